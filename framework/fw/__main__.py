@@ -1,0 +1,5 @@
+import sys
+
+from fw.cli import main
+
+sys.exit(main())

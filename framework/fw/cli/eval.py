@@ -1,0 +1,25 @@
+"""Score a checkpoint."""
+
+import argparse
+
+import fw
+from fw.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_saved_run(parser)
+    parser.add_argument("--data", metavar="NAME", help="a key under the run's data")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options.add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fw.core.storage import to_json
+
+    options.load_plugins(arguments)
+    scores = fw.evaluate(
+        arguments.folder, arguments.data, arguments.stage, arguments.checkpoint, arguments.device
+    )
+    width = max(map(len, scores))
+    table = "\n".join(f"{name:{width}}  {round(value, 4)}" for name, value in scores.items())
+    print(to_json(scores) if arguments.json else table)

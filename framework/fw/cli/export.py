@@ -1,0 +1,18 @@
+"""Write a checkpoint as a folder that plain transformers loads."""
+
+import argparse
+from pathlib import Path
+
+import fw
+from fw.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_saved_run(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options.load_plugins(arguments)
+    fw.export(arguments.folder, arguments.out, arguments.stage, arguments.checkpoint)
+    print(f"Exported to {arguments.out}")

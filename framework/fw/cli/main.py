@@ -1,0 +1,74 @@
+"""Finding the command, and turning its outcome into an exit status."""
+
+import argparse
+import importlib
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import metadata
+from types import ModuleType
+
+from fw.config import UserError
+from fw.config.errors import suggest, summarize
+
+_BUILT_IN = ("train", "check", "eval", "export", "list", "init")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        arguments = _parse(words)
+        arguments.run(arguments)
+    except UserError as error:
+        return _fail(f"error: {error}", 2, "--debug" in words)
+    except KeyboardInterrupt as interruption:
+        return 128 + int(getattr(interruption, "signal_number", signal.SIGINT))
+    except BrokenPipeError:  # as in `fw list | head`
+        return 128 + 13
+    except (OSError, FloatingPointError) as error:  # the message says all that a traceback would
+        return _fail(f"failed: {error}", 1, "--debug" in words)
+    except Exception as error:
+        return _fail(f"failed: {summarize(error)}", 1, show_traceback=True)
+    return 0
+
+
+def _fail(message: str, status: int, show_traceback: bool) -> int:
+    if show_traceback:
+        traceback.print_exc()
+    print(message, file=sys.stderr)
+    return status
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="fw", description="Train NLP models from Jsonnet experiments.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("fw-train"))
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, module: ModuleType) -> None:
+        summary = (module.__doc__ or "").strip().split("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--debug", action="store_true", help="show the traceback of an error")
+        command.set_defaults(run=module.run)
+
+    for name in _BUILT_IN:
+        add(name, importlib.import_module(f"fw.cli.{name}"))
+    wanted = next((word for word in words if not word.startswith("-")), None)
+    for point in metadata.entry_points(group="fw.commands"):
+        if point.name in commands.choices:
+            if point.name == wanted:
+                raise UserError(f'the command "{wanted}" has a second provider, {point.value}.')
+        elif point.name != wanted:  # import only the one that is needed
+            commands.add_parser(point.name, help=f"From the plugin {point.module.split('.')[0]}.")
+        else:
+            try:
+                add(point.name, point.load())
+            except Exception as error:
+                raise UserError(f"{point.value} failed to load: {summarize(error)}") from error
+    if wanted and wanted not in commands.choices:
+        raise UserError(f'unknown command "{wanted}". {suggest(wanted, commands.choices)}')
+    return parser.parse_args(words)

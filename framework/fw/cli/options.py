@@ -1,0 +1,76 @@
+"""Options that several commands share."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import fw
+from fw.config.jsonnet import evaluate_file
+
+if TYPE_CHECKING:
+    from fw.train import Experiment
+
+
+def add_plugins(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE_OR_MODULE",
+        help="import this to register its components; may be repeated",
+    )
+
+
+def load_plugins(arguments: argparse.Namespace) -> None:
+    for plugin in arguments.plugin:
+        fw.load_plugin(plugin)
+
+
+def add_experiment(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, required=True, metavar="FILE", help="a Jsonnet file")
+    parser.add_argument(
+        "--config-args",
+        "--config_args",
+        metavar="CODE",
+        help="the file's top-level argument `args`, such as '{lr: 3e-4}'",
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="PATH=VALUE",
+        help="override a value, such as train.optimizer.lr=1e-4; may be repeated",
+    )
+    parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    add_plugins(parser)
+
+
+def load_experiment(arguments: argparse.Namespace, name: str | None = None) -> "Experiment":
+    device = [f"device={arguments.device}"] if arguments.device else []
+    # Before anything imports torch, so that a slip in the file is reported at once.
+    config = evaluate_file(arguments.config, arguments.config_args, arguments.set + device)
+    load_plugins(arguments)
+    return fw.Experiment(config, name or arguments.config.stem, arguments.config.parent)
+
+
+def add_saved_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--stage", metavar="ID", help="default: the last stage")
+    parser.add_argument(
+        "--checkpoint",
+        type=_checkpoint,
+        default="last",
+        metavar="last|best|STEP",
+        help="default: last",
+    )
+    add_plugins(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def _checkpoint(text: str) -> str | int:
+    if text not in ("last", "best") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f'expected last, best or a step number; got "{text}"')
+    return int(text) if text.isdecimal() else text

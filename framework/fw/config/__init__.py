@@ -1,0 +1,32 @@
+"""The registry, Jsonnet, and construction from signatures. Nothing here imports torch."""
+
+from fw.config.annotations import (
+    Count,
+    DataKey,
+    Fraction,
+    HubName,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+)
+from fw.config.construct import Lazy, build
+from fw.config.errors import UserError
+from fw.config.registry import declare_kind, load_plugin, register
+
+__all__ = [
+    "Count",
+    "DataKey",
+    "Fraction",
+    "HubName",
+    "Lazy",
+    "Natural",
+    "NonNegative",
+    "Positive",
+    "Range",
+    "UserError",
+    "build",
+    "declare_kind",
+    "load_plugin",
+    "register",
+]

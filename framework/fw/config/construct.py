@@ -1,0 +1,300 @@
+"""From JSON to objects in two passes: check everything against signatures, then build."""
+
+import json
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import attrs
+
+from fw.config.annotations import DataKey, HubName, Range
+from fw.config.errors import UserError, located, suggest
+from fw.config.paths import PublicFile, SearchPath
+from fw.config.registry import Component, registry
+from fw.config.signature import LISTS, MAPS, REQUIRED, UNIONS, describe, parameters
+
+T = TypeVar("T")
+
+_JSON_TYPES: dict[Any, tuple[type, ...]] = {
+    bool: (bool,),
+    int: (int, float),
+    float: (int, float),
+    str: (str,),
+    type(None): (type(None),),
+    Path: (str, dict),
+    DataKey: (str,),
+    HubName: (str,),
+}
+
+
+class Lazy(Generic[T]):
+    """A component whose config is checked early, and which its owner builds later.
+
+    As an argument's default it is written `Lazy("optimizer", "adamw")`.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        config: str | Mapping[str, Any],
+        place: str = "",
+        search: SearchPath | None = None,
+    ) -> None:
+        self.kind = kind
+        self.config: dict[str, Any] = {"name": config} if isinstance(config, str) else dict(config)
+        self.place = place or kind
+        self.search = search or SearchPath()
+
+    def __repr__(self) -> str:
+        return f"Lazy({self.kind!r}, {self.config!r})"
+
+    @cached_property
+    def component(self) -> Component:
+        with located(self.place):
+            name = self.config.get("name")
+            if not isinstance(name, str):
+                raise UserError(
+                    f'"name" must pick a {self.kind}. {suggest("", registry.names(self.kind))}'
+                )
+            return registry.component(self.kind, name)
+
+    @cached_property
+    def call(self) -> "Call":
+        given = {key: value for key, value in self.config.items() if key != "name"}
+        skip = len(self.component.kind.runtime_arguments)
+        owner = f'{self.kind} "{self.component.name}"'
+        return check_call(self.component.factory, given, self.place, self.search, skip, owner)
+
+    def check(self) -> "Lazy[T]":
+        self.call  # noqa: B018
+        return self
+
+    def build(self, *runtime_arguments: Any) -> T:
+        expected = self.component.kind.runtime_arguments
+        if len(runtime_arguments) != len(expected):
+            raise TypeError(f"a {self.kind} is built with the run-time arguments {expected}")
+        return typing.cast(T, self.call.build(*runtime_arguments))
+
+    def replace(self, **changes: Any) -> "Lazy[T]":
+        return Lazy[T](self.kind, self.config | changes, self.place, self.search).check()
+
+
+def build(kind: str, config: str | Mapping[str, Any], *runtime_arguments: Any) -> Any:
+    """Build a registered component, as in `build("optimizer", "adamw", model.parameters())`."""
+    return Lazy[Any](kind, config).build(*runtime_arguments)
+
+
+@attrs.frozen
+class Call:
+    """A constructor with checked arguments."""
+
+    factory: Callable[..., Any]
+    arguments: dict[str, Any]
+    defaults: dict[str, Any]
+    place: str
+
+    def build(self, *runtime_arguments: Any) -> Any:
+        arguments = _resolve(self.arguments)
+        with located(self.place):
+            try:
+                return self.factory(*runtime_arguments, **arguments)
+            except ValueError as error:  # how most constructors reject an argument
+                raise UserError(str(error)) from error
+
+
+@attrs.frozen
+class Reference:
+    """A checked value that names something outside its component: a file or a data set."""
+
+    annotation: Any
+    value: Any
+    place: str
+    search: SearchPath
+
+    def resolve(self) -> Any:
+        with located(self.place):
+            if isinstance(self.value, PublicFile):
+                return self.value.fetch()
+            if self.annotation is Path:
+                return self.search.find(self.value)
+            if self.annotation is HubName:
+                return self.search.find_folder_or_name(self.value)
+            return self.value
+
+
+@attrs.frozen
+class _Eager:
+    """A component that is built just before its owner."""
+
+    lazy: Lazy[Any]
+
+
+def check_call(
+    factory: Callable[..., Any],
+    given: Mapping[str, Any],
+    place: str,
+    search: SearchPath,
+    skip: int = 0,
+    owner: str = "",
+) -> Call:
+    with located(place):
+        schema = parameters(factory, skip)
+    for key in given:
+        if key not in schema:
+            whose = f" for {owner}" if owner else ""
+            raise UserError(f'unknown key "{key}"{whose}. {suggest(key, schema)}', place)
+    arguments, defaults = {}, {}
+    for key, parameter in schema.items():
+        here = f"{place}.{key}" if place else key
+        annotation, default = parameter.annotation, parameter.default
+        if isinstance(default, Lazy):
+            arguments[key] = default = _check(annotation, default.config, here, search)
+        elif annotation is DataKey and isinstance(default, str):
+            arguments[key] = default = _check(annotation, default, here, search)
+        if key in given:
+            value = given[key]
+            if isinstance(parameter.default, Lazy) and isinstance(value, dict):
+                value = {"name": parameter.default.config["name"], **value}
+            arguments[key] = _check(annotation, value, here, search)
+        elif default is REQUIRED:
+            raise UserError(f'"{key}" is missing. Add it as {describe(annotation)}.', place)
+        defaults[key] = default
+    return Call(factory, arguments, defaults, place)
+
+
+def _json_types(annotation: Any) -> tuple[type, ...]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _json_types(arguments[0])
+    if origin in UNIONS:
+        return tuple(each for member in arguments for each in _json_types(member))
+    if origin is Literal:
+        return tuple(type(choice) for choice in arguments)
+    if origin in LISTS and arguments:
+        return (list, tuple)
+    if annotation in _JSON_TYPES:
+        return _JSON_TYPES[annotation]
+    if registry.kind_of(arguments[0] if origin is Lazy else annotation):
+        return (str, dict)
+    if (origin in MAPS and arguments) or (origin is None and attrs.has(annotation)):
+        return (dict,)
+    raise UserError(
+        f"a config cannot give an argument annotated {annotation}. Use a scalar, Path, Literal, "
+        "optional, list[T], dict[str, T], attrs record, registered kind or Lazy[kind]."
+    )
+
+
+def _check(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
+    if annotation is Any:
+        return value
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+
+    def mismatch(hint: str = "") -> UserError:
+        shown = json.dumps(value, ensure_ascii=False, default=str)
+        shown = shown if len(shown) < 80 else f"{shown[:76]} ..."
+        return UserError(f"expected {describe(annotation)}; got {shown}. {hint}".strip(), place)
+
+    with located(place):
+        accepted = _json_types(annotation)
+    if type(value) not in accepted:
+        if isinstance(value, str) and (float in accepted or bool in accepted):
+            raise mismatch("Write the value without quotes.")
+        raise mismatch("Put it in [ ]." if list in accepted else "")
+    if origin in UNIONS:
+        members = [member for member in arguments if type(value) in _json_types(member)]
+        if len(members) > 1 and set(members) != {int, float}:
+            raise UserError(f"the members of {annotation} must differ in JSON type.", place)
+        return value if len(members) > 1 else _check(members[0], value, place, search)
+    if origin is Annotated:
+        checked = _check(arguments[0], value, place, search)
+        if any(isinstance(bounds, Range) and checked not in bounds for bounds in arguments[1:]):
+            raise mismatch()
+        return checked
+    if origin is Literal:
+        if value not in arguments:
+            raise mismatch(suggest(str(value), map(str, arguments)))
+        return value
+    if origin in LISTS:
+        fixed = origin is tuple and arguments[-1] is not ...
+        if fixed and len(value) != len(arguments):
+            raise mismatch()
+        items = [
+            _check(arguments[index if fixed else 0], item, f"{place}.{index}", search)
+            for index, item in enumerate(value)
+        ]
+        return tuple(items) if origin is tuple else items
+    if origin in MAPS:
+        return {k: _check(arguments[1], v, f"{place}.{k}", search) for k, v in value.items()}
+    if annotation is Path and isinstance(value, dict):
+        return Reference(Path, check_call(PublicFile, value, place, search).build(), place, search)
+    if annotation in (Path, DataKey, HubName):
+        if not value:
+            raise mismatch()
+        return Reference(annotation, value, place, search)
+    if annotation in (int, float):  # Jsonnet has one type of number
+        if annotation is int and value % 1:
+            raise mismatch()
+        return annotation(value)
+    if annotation in _JSON_TYPES:
+        return value
+    if kind := registry.kind_of(arguments[0] if origin is Lazy else annotation):
+        lazy = Lazy[Any](kind.name, value, place, search).check()
+        return lazy if origin is Lazy else _Eager(lazy)
+    return check_call(annotation, value, place, search)
+
+
+def _resolve(checked: Any) -> Any:
+    match checked:
+        case _Eager():
+            return checked.lazy.build()
+        case Call():
+            return checked.build()
+        case Reference():
+            return checked.resolve()
+        case dict():
+            return {key: _resolve(value) for key, value in checked.items()}
+        case list() | tuple():
+            return type(checked)(map(_resolve, checked))
+    return checked
+
+
+def walk(checked: Any) -> Iterator[Lazy[Any] | Reference]:
+    """Every component and reference inside a checked value, at any depth."""
+    match checked:
+        case Reference():
+            yield checked
+        case Lazy():
+            yield checked
+            yield from walk(checked.call)
+        case _Eager():
+            yield from walk(checked.lazy)
+        case Call():
+            yield from walk(checked.arguments)
+        case dict():
+            yield from walk(list(checked.values()))
+        case list() | tuple():
+            for item in checked:
+                yield from walk(item)
+
+
+def canonical(checked: Any) -> Any:
+    """A checked value as JSON without its defaults, so that equal settings compare equal."""
+    match checked:
+        case Reference(value=PublicFile() as public):
+            return {"sha256": public.sha256.lower()}
+        case Reference():
+            return checked.value
+        case Lazy():
+            return {"name": checked.component.name, **canonical(checked.call)}
+        case _Eager():
+            return canonical(checked.lazy)
+        case Call():
+            defaults = canonical(checked.defaults)
+            return {k: v for k, v in canonical(checked.arguments).items() if v != defaults[k]}
+        case dict():
+            return {key: canonical(value) for key, value in checked.items()}
+        case list() | tuple():
+            return [canonical(item) for item in checked]
+    return checked

@@ -1,0 +1,62 @@
+"""The one error type for mistakes that the user can mend, and helpers that word it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+_MOST_LISTED = 20
+
+
+class UserError(Exception):
+    """A mistake in a command, config or data file. Commands print it and exit with status 2.
+
+    `place` is a path in the experiment, such as `stages.sft.optimizer`.
+    """
+
+    def __init__(self, message: str, place: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.place = place
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Give `place` to the errors that have none. A place written `.key` is taken as inside it."""
+    try:
+        yield
+    except UserError as error:
+        if place and (not error.place or error.place.startswith(".")):
+            error.place = place + error.place
+        raise
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists the choices."""
+    options = sorted(set(choices))
+    by_folded = {option.casefold(): option for option in options}
+    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1):
+        return f'Did you mean "{by_folded[nearest[0]]}"?'
+    if not options:
+        return "There are none to choose from."
+    more = f", and {len(options) - _MOST_LISTED} more" if len(options) > _MOST_LISTED else ""
+    return f"Choose from: {', '.join(options[:_MOST_LISTED])}{more}."
+
+
+def summarize(error: BaseException) -> str:
+    """Another library's exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"cannot import {module} ({error}). In your clone of fw, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,196 @@
+"""Kinds and their named components, and the plugins that provide them."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import logging
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+
+from fw.config.errors import UserError, suggest, summarize
+
+log = logging.getLogger(__name__)
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+@attrs.frozen
+class Kind:
+    name: str
+    protocol: type
+    runtime_arguments: tuple[str, ...]
+
+
+@attrs.frozen
+class Component:
+    kind: Kind
+    name: str
+    factory: Callable[..., Any]
+
+    @property
+    def provider(self) -> str:
+        return f"{self.factory.__module__}.{getattr(self.factory, '__qualname__', self.name)}"
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._kinds: dict[str, Kind] = {}
+        self._components: dict[str, dict[str, list[Component]]] = defaultdict(dict)
+        self._broken: dict[str, str] = {}
+        self._discovered = False
+        self._discovering = False
+
+    def declare_kind(
+        self, name: str, protocol: type, runtime_arguments: Sequence[str] = ()
+    ) -> None:
+        """Add a kind. An argument annotated `protocol` or `Lazy[protocol]` then takes one.
+
+        Its constructors get `runtime_arguments` first, from the caller; the config gives the rest.
+        """
+        known = self._kinds.get(name)
+        if known and repr(known.protocol) != repr(protocol):
+            raise UserError(f'kind "{name}" is declared by both {known.protocol} and {protocol}.')
+        self._kinds[name] = Kind(name, protocol, tuple(runtime_arguments))
+
+    def register(self, kind: str, name: str) -> Callable[[Factory], Factory]:
+        """A decorator that makes a class or function available as `{ name: ... }`."""
+
+        def add(factory: Factory) -> Factory:
+            component = Component(self.kind(kind), name, factory)
+            # The same provider may come again: notebooks run a cell twice.
+            known = self._components[kind].get(name, [])
+            providers = [
+                *(each for each in known if each.provider != component.provider),
+                component,
+            ]
+            # Between installed plugins, a clash stops only the experiments that use the name.
+            if len(providers) > 1 and not self._discovering:
+                raise _clash(providers)
+            self._components[kind][name] = providers
+            return factory
+
+        return add
+
+    def kinds(self) -> dict[str, Kind]:
+        self._discover()
+        return dict(sorted(self._kinds.items()))
+
+    def kind(self, name: str) -> Kind:
+        if name not in self._kinds and name not in self.kinds():
+            raise UserError(f'unknown kind "{name}". {suggest(name, self._kinds)}')
+        return self._kinds[name]
+
+    def kind_of(self, protocol: object) -> Kind | None:
+        return next((kind for kind in self.kinds().values() if kind.protocol is protocol), None)
+
+    def names(self, kind: str) -> list[str]:
+        self._discover()
+        return sorted(self._components[self.kind(kind).name])
+
+    def component(self, kind: str, name: str) -> Component:
+        names = self.names(kind)
+        if name not in names:
+            lines = [f'unknown {kind} "{name}". {suggest(name, names)}']
+            lines += [
+                f'It may come from the plugin "{plugin}", which failed to load: {error}'
+                for plugin, error in self._broken.items()
+            ]
+            if not self._broken and not lines[0].endswith("?"):
+                lines.append("If it is your own, load it with --plugin FILE_OR_MODULE.")
+            raise UserError("\n".join(lines))
+        providers = self._components[kind][name]
+        if len(providers) > 1:
+            raise _clash(providers)
+        return providers[0]
+
+    def load_plugin(self, plugin: str | Path) -> None:
+        """Import a Python file or module, so that it registers its components."""
+        self._discover()
+        try:
+            if str(plugin).endswith(".py") or Path(plugin).name != str(plugin):
+                _import_file(Path(plugin))
+            else:
+                _import_module(str(plugin))
+        except UserError as error:
+            raise UserError(str(error), f"plugin {plugin}") from error
+        except Exception as error:
+            raise UserError(f"failed to load: {_where(error)}", f"plugin {plugin}") from error
+
+    def _discover(self) -> None:
+        if self._discovered:
+            return
+        self._discovered = self._discovering = True
+        points = importlib.metadata.entry_points(group="fw.plugins")
+        try:
+            # The built-ins go first, because they declare the kinds that the others use.
+            for point in sorted(points, key=lambda p: (not p.module.startswith("fw."), p.name)):
+                try:
+                    point.load()
+                except Exception as error:
+                    self._broken[point.name] = _where(error)
+                    log.warning('The plugin "%s" failed to load: %s', point.name, _where(error))
+        finally:
+            self._discovering = False
+
+
+def _clash(providers: Sequence[Component]) -> UserError:
+    first = providers[0]
+    return UserError(
+        f'{first.kind.name} "{first.name}" is provided by both '
+        f"{' and '.join(each.provider for each in providers)}. Rename or uninstall one."
+    )
+
+
+def _where(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    if frame.filename.startswith("<"):
+        return summarize(error)
+    return f"{summarize(error)} ({frame.filename}:{frame.lineno})"
+
+
+def _import_module(name: str) -> None:
+    # Unlike `python -m fw`, the `fw` script does not have the working directory on its path.
+    sys.path.append(str(Path.cwd()))
+    try:
+        importlib.import_module(name)
+    finally:
+        sys.path.remove(str(Path.cwd()))
+
+
+def _import_file(path: Path) -> None:
+    file = (path / "__init__.py" if path.is_dir() else path).resolve()
+    if not file.is_file():
+        raise UserError(f"there is no file {file}.")
+    name = path.resolve().stem
+    # Never take the place of another module: the file may be called optim.py or random.py.
+    while name in sys.modules or _found_elsewhere(name, file):
+        loaded = getattr(sys.modules.get(name), "__file__", None)
+        if loaded and Path(loaded).resolve() == file:
+            return
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{file} is not a Python file.")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+def _found_elsewhere(name: str, file: Path) -> bool:
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    return bool(spec and spec.origin and Path(spec.origin).resolve() != file)
+
+
+registry = Registry()
+register = registry.register
+declare_kind = registry.declare_kind
+load_plugin = registry.load_plugin

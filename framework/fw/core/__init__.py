@@ -1,0 +1,43 @@
+"""The kinds' protocols, and what all parts share: examples, runs, checkpoints and devices."""
+
+from fw.core.context import Context, StageContext
+from fw.core.examples import Batch, Example
+from fw.core.kinds import (
+    Algorithm,
+    DataScheduler,
+    Dataset,
+    Evaluator,
+    Logger,
+    LRScheduler,
+    Objective,
+    Stage,
+    Stateful,
+)
+from fw.core.model import Model
+from fw.core.randomness import derive_seed
+from fw.core.run import Run
+from fw.core.runtime import Runtime
+from fw.core.signals import Interrupted
+from fw.core.text import TextFormat
+
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "Context",
+    "DataScheduler",
+    "Dataset",
+    "Evaluator",
+    "Example",
+    "Interrupted",
+    "LRScheduler",
+    "Logger",
+    "Model",
+    "Objective",
+    "Run",
+    "Runtime",
+    "Stage",
+    "StageContext",
+    "Stateful",
+    "TextFormat",
+    "derive_seed",
+]

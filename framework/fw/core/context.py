@@ -1,0 +1,71 @@
+"""What evaluators and stages are given to work with."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fw.core import storage
+from fw.core.checkpoints import Checkpoint, Checkpoints
+from fw.core.examples import Example
+from fw.core.metrics import MetricsFile
+from fw.core.model import Model
+from fw.core.randomness import Seeds
+from fw.core.runtime import Runtime
+from fw.core.signals import Signals
+
+
+@attrs.define(kw_only=True)
+class Context:
+    model: Model
+    examples: Callable[[str], Sequence[Example]]
+    """Reads a data set by its key, encoded for this model."""
+    data_keys: Collection[str] = ()
+    folder: Path
+    """Where outputs belong."""
+    runtime: Runtime = attrs.field(factory=Runtime)
+    seeds: Seeds = attrs.field(factory=Seeds)
+    step: int = 0
+    """How many steps the stage has finished."""
+    batch_size: int = 16
+    """How many examples fit into one forward pass, as far as is known."""
+
+
+@attrs.define(kw_only=True)
+class StageContext(Context):
+    id: str
+    resumed: Checkpoint | None = None
+    """Where an earlier attempt left off. `model` and `step` are already restored from it."""
+    signals: Signals = attrs.field(factory=Signals)
+    _metrics: MetricsFile
+    _publish: Callable[[dict[str, Any]], None] = lambda record: None
+    _began: float = attrs.field(init=False, factory=time.monotonic)
+    records: int = attrs.field(init=False, default=0)
+
+    def __attrs_post_init__(self) -> None:
+        if self.resumed:
+            self.step = self.resumed.step
+            self.records = self.resumed.manifest["records"]
+            self._began -= self.resumed.manifest["elapsed"]
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder / "checkpoints")
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """Write this step's record to `metrics.jsonl` and to the loggers."""
+        record = {"stage": self.id, "step": self.step, "elapsed": self._elapsed(), **values}
+        self._metrics.append(record)
+        self.records += 1
+        self._publish(record)
+
+    def save(self, state: Mapping[str, Any], best_step: int | None = None) -> None:
+        """Checkpoint the model at this step, with `state` for `resumed.load_state()`."""
+        storage.sync(self._metrics.path)
+        notes = {"best_step": best_step, "records": self.records, "elapsed": self._elapsed()}
+        self.checkpoints.save(self.step, self.model, state, **notes)
+
+    def _elapsed(self) -> float:
+        return round(time.monotonic() - self._began, 3)

@@ -1,0 +1,65 @@
+"""Examples and batches: what data sets give, and what models and objectives take."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import attrs
+import torch
+
+Tokens = tuple[int, ...]
+
+
+@attrs.frozen
+class Example:
+    """Token ids. The model reads `prompt`, and every token of `target` is scored."""
+
+    prompt: Tokens = attrs.field(converter=tuple)
+    target: Tokens = attrs.field(converter=tuple)
+    prompt_text: str = ""
+    target_text: str = ""
+    cut: int = 0
+    """How many tokens were removed to fit the length limit."""
+    extra: Mapping[str, Any] = attrs.field(factory=dict)
+    """Whatever else a method needs, such as a label."""
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.target)
+
+
+@attrs.frozen(slots=False)
+class Batch:
+    """The examples of one forward pass. Each model lays them out in its own way."""
+
+    examples: Sequence[Example]
+    device: torch.device = attrs.field(factory=lambda: torch.device("cpu"))
+    share: float = 1.0
+    """Its part of the step's loss. The shares of a step's batches add up to 1."""
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
+
+    def padded(self, rows: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Ids padded on the right, and a mask of the real ones; both [rows, longest]."""
+        width = max(map(len, rows))
+        ids = [[*row, *[0] * (width - len(row))] for row in rows]
+        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
+        return self.tensor(ids), self.tensor(mask)
+
+    @cached_property
+    def targets(self) -> torch.Tensor:
+        """Every scored token, example after example: [scored]."""
+        return self.tensor([token for example in self.examples for token in example.target])
+
+    @cached_property
+    def target_rows(self) -> torch.Tensor:
+        """The example that each scored token belongs to: [scored]."""
+        return self.tensor([row for row, each in enumerate(self.examples) for _ in each.target])
+
+    def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
+        """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return torch.nn.functional.cross_entropy(logits, self.targets, reduction="none")

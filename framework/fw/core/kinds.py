@@ -1,0 +1,114 @@
+"""The built-in kinds of component: each one's protocol and run-time arguments."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from fw.config import declare_kind
+from fw.core.context import Context, StageContext
+from fw.core.examples import Batch, Example
+from fw.core.model import Model
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that training changes. Checkpoints save and restore it."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Dataset(Protocol):
+    """The constructor reads and checks the files, before any model is loaded."""
+
+    def examples(self, model: Model) -> Sequence[Example]: ...
+
+
+class DataScheduler(Stateful, Protocol):
+    """Chooses each step's data from the seed and its own position alone."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def __next__(self) -> Any: ...
+
+
+class LRScheduler(Protocol):
+    """One that also has `observe(scores)` is told the scores of each periodic evaluation."""
+
+    def __call__(self, step: int, peak: float) -> float:
+        """The rate of the update that follows `step` finished steps."""
+
+
+class Objective(Protocol):
+    def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
+        """Means over the batch. "loss" is minimised; all of them are logged."""
+
+    def weight(self, example: Example) -> float:
+        """What the example adds to the means' denominator. It sets each batch's `share`."""
+
+
+class Algorithm(Protocol):
+    """Everything inside one step. If it is `Stateful`, checkpoints include it."""
+
+    def step(
+        self, step: int, data: Mapping[str, Iterator[Any]]
+    ) -> Mapping[str, torch.Tensor | float]:
+        """Pull data, drive the updaters, and return the values to log."""
+
+
+class Evaluator(Protocol):
+    @property
+    def scores(self) -> Sequence[str]:
+        """The names that it reports, such as "val/loss"."""
+
+    def __call__(self, context: Context) -> Mapping[str, float]:
+        """Runs with dropout and gradients off, and with random generators of its own."""
+
+
+class Logger(Protocol):
+    def log(self, record: Mapping[str, Any]) -> None:
+        """Takes one record of `metrics.jsonl`."""
+
+    def close(self, status: str) -> None:
+        """The status is "finished", "interrupted" or "failed"."""
+
+
+class Stage:
+    """One part of an experiment. Its constructor does no work: it is called during validation."""
+
+    def run(self, context: StageContext) -> Mapping[str, Any]:
+        """Do the work and return the final scores. The model is then saved and passed on."""
+        raise NotImplementedError
+
+    def validate(self, data_keys: Collection[str]) -> None:
+        """Raise `UserError` for what a signature cannot check."""
+
+    def rehearse(self, context: StageContext) -> bool:
+        """For `fw check`: set up as `run` would, and change the model's shape, but do no work.
+
+        Returns whether it could. Later stages are rehearsed only if so.
+        """
+        return False
+
+    def adjustable(self) -> Collection[str]:
+        """The arguments that cannot alter the mathematics, and so may change on a resume."""
+        return ()
+
+    def extendable(self) -> Collection[str]:
+        """The arguments that may grow, to do more work at the end of a run."""
+        return ()
+
+
+declare_kind("model", Model)
+declare_kind("dataset", Dataset)
+declare_kind("data_scheduler", DataScheduler, ["feed"])
+declare_kind("optimizer", torch.optim.Optimizer, ["params"])
+declare_kind("lr_scheduler", LRScheduler, ["max_steps"])
+declare_kind("objective", Objective)
+declare_kind("algorithm", Algorithm, ["training"])
+declare_kind("evaluator", Evaluator)
+declare_kind("logger", Logger, ["run"])
+declare_kind("stage", Stage)

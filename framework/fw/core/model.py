@@ -1,0 +1,137 @@
+"""The base class of models, and how one is stored and rebuilt."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from fw.config import Lazy, UserError
+from fw.config.paths import SearchPath
+from fw.core.examples import Batch
+from fw.core.storage import read_json, write_json, write_tensors
+from fw.core.text import TextFormat
+
+MODEL_FILES = ("model.json", "model.safetensors")
+
+
+class Model(torch.nn.Module):
+    """Implement `forward`, and set `text` if the model is to read text data sets."""
+
+    text: TextFormat
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._source: dict[str, Any] | None = None
+        self._pretrained: dict[str, str] = {}
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """The logits that predict `batch.targets`: [scored, vocabulary]."""
+        raise NotImplementedError
+
+    def default_trainable(self) -> list[str]:
+        """The parameters that train when a stage gives no `trainable` patterns."""
+        return [name for name, _ in self.named_parameters()]
+
+    def shape(self) -> dict[str, Any]:
+        """How the model has changed since construction, as JSON that `reshape` can repeat."""
+        return {}
+
+    def reshape(self, shape: dict[str, Any]) -> None:
+        """Give a newly built model the `shape` of a saved one. The weights are loaded next."""
+
+    def pinned_arguments(self) -> dict[str, Any]:
+        """Constructor arguments that make a rebuild find the same pretrained weights."""
+        return {}
+
+    def mark_pretrained(self, names: set[str]) -> None:
+        """The constructor loaded these weights, so checkpoints omit them until they change."""
+        self._pretrained = {n: fingerprint(t) for n, t in weights(self).items() if n in names}
+
+    def export(self, folder: Path) -> None:
+        raise UserError(f"a {type(self).__name__} has no form that transformers can load.")
+
+
+def weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and persistent buffers. A tied weight stands once, under its first name."""
+    named = {
+        id(tensor): (name, tensor)
+        for name, tensor in reversed(model.state_dict(keep_vars=True).items())
+    }
+    return dict(sorted(named.values(), key=lambda pair: pair[0]))
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    """A hash of the row and column sums of a tensor's bits.
+
+    Integer sums are exact on any device, and only the sums have to leave it.
+    """
+    integer = torch.int32 if tensor.element_size() % 4 == 0 else torch.uint8
+    bits = torch.atleast_2d(tensor.detach()).contiguous().view(integer).flatten(1)
+    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    for dimension in (0, 1):
+        digest.update(bits.sum(dimension, dtype=torch.int32).cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def build_model(lazy: Lazy[Model]) -> Model:
+    model = lazy.build()
+    if not isinstance(model, Model):
+        raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
+    if model._source is None:  # a model read from a checkpoint already knows its origin
+        model._source = {
+            "config": lazy.config | model.pinned_arguments(),
+            "search": [str(root) for root in lazy.search.roots()],
+        }
+    return model
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """The content of `model.json`. Two models with the same description are the same."""
+    prints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
+    pretrained = {n: print_ for n, print_ in prints.items() if model._pretrained.get(n) == print_}
+    return {
+        "source": model._source,
+        "shape": model.shape(),
+        "stored": {name: print_ for name, print_ in prints.items() if name not in pretrained},
+        "pretrained": pretrained,
+    }
+
+
+def write_model(folder: Path, model: Model) -> None:
+    description, tensors = describe_model(model), weights(model)
+    write_json(folder / "model.json", description)
+    write_tensors(folder / "model.safetensors", {n: tensors[n] for n in description["stored"]})
+
+
+def read_model(folder: Path) -> Model:
+    description = read_json(folder / "model.json")
+    source, place = description["source"], f"{folder / 'model.json'}: model"
+    search = SearchPath(tuple(map(Path, source["search"])))
+    model = build_model(Lazy("model", source["config"], place, search))
+    model._source = source
+    model.reshape(description["shape"])
+
+    tensors = weights(model)
+    if unmatched := sorted(tensors.keys() ^ {*description["stored"], *description["pretrained"]}):
+        raise UserError(
+            f"the saved and the rebuilt model differ in {len(unmatched)} weights, such as "
+            f"{unmatched[0]}. Has its code changed, or do shape() and reshape() miss a part?",
+            place,
+        )
+    for name, print_ in description["pretrained"].items():
+        if model._pretrained.get(name) != print_:
+            raise UserError(
+                f"the pretrained weight {name} is not the one that this run began with, and a "
+                f"checkpoint holds only what changed. Restore the original of {source['config']}.",
+                place,
+            )
+    with safetensors.safe_open(folder / "model.safetensors", "pt") as file, torch.no_grad():
+        for name in description["stored"]:
+            saved = file.get_tensor(name)
+            if saved.shape != tensors[name].shape:
+                shapes = f"{list(saved.shape)}, but is rebuilt as {list(tensors[name].shape)}"
+                raise UserError(f"{name} was saved as {shapes}.", place)
+            tensors[name].copy_(saved)
+    return model

@@ -1,0 +1,100 @@
+"""A run's folder, as anyone may read it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fw.config import UserError
+from fw.config.errors import suggest
+from fw.core import storage
+from fw.core.checkpoints import Checkpoint, Checkpoints, Choice
+from fw.core.metrics import MetricsFile
+from fw.core.model import Model
+
+FORMAT_VERSION = 1
+
+
+class StageFolder:
+    """`stages/<id>/`. Its `stage.json` says how it was set up and, once finished, its results."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._file = path / "stage.json"
+        self.record: dict[str, Any] = storage.read_json(self._file) if self._file.exists() else {}
+
+    @property
+    def finished(self) -> bool:
+        return self.record.get("results") is not None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether starting it afresh would lose anything."""
+        saved = (path.relative_to(self.path) for path in self.path.rglob("*") if path.is_file())
+        return any(
+            path.name != "stage.json" and not any(part.startswith(".") for part in path.parts)
+            for path in saved
+        )
+
+    def update(self, **changes: Any) -> None:
+        self.record |= changes
+        self.path.mkdir(parents=True, exist_ok=True)
+        storage.write_json(self._file, self.record)
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not (self.path / "run.json").is_file():
+            inside = sorted(file.parent for file in self.path.glob("*/run.json"))
+            hint = f"Did you mean {inside[0]}?" if inside else "Name a folder that fw train made."
+            raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
+        if (version := self.info.get("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, and this fw reads version "
+                f"{FORMAT_VERSION}. Upgrade fw."
+            )
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return dict(storage.read_json(self.path / "run.json"))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(storage.read_json(self.path / "config.json"))
+
+    @property
+    def results(self) -> dict[str, dict[str, Any]]:
+        """The final scores of each finished stage, by its id."""
+        return {stage.id: stage.record["results"] for stage in self.stages() if stage.finished}
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return MetricsFile(self.path / "metrics.jsonl").read()
+
+    def stages(self) -> list[StageFolder]:
+        """Those that have begun, in order."""
+        folders = [StageFolder(file.parent) for file in self.path.glob("stages/*/stage.json")]
+        return sorted(folders, key=lambda folder: folder.record["position"])
+
+    def stage(self, stage_id: str | None = None) -> StageFolder:
+        """By default, the last one that has a checkpoint."""
+        saved = {stage.id: stage for stage in self.stages() if stage.checkpoints.all()}
+        if not saved:
+            raise UserError(f"{self.path} has no checkpoint yet. Train further first.")
+        if stage_id is not None and stage_id not in saved:
+            raise UserError(
+                f'{self.path} has no saved stage "{stage_id}". {suggest(stage_id, saved)}'
+            )
+        return saved[stage_id or list(saved)[-1]]
+
+    def checkpoint(self, stage: str | None = None, checkpoint: Choice = "last") -> Checkpoint:
+        return self.stage(stage).checkpoints.choose(checkpoint)
+
+    def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
+        """On the CPU, with dropout off."""
+        return self.checkpoint(stage, checkpoint).load_model().eval()

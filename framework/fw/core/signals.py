@@ -1,0 +1,59 @@
+"""SIGINT and SIGTERM, held back while stopping would lose work."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
+        self.signal_number = signal_number
+
+
+class Signals:
+    """Raises `Interrupted` when a signal comes, or, while held, leaves it `pending`."""
+
+    def __init__(self) -> None:
+        self.pending: int | None = None
+        self._held = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is not threading.main_thread():
+            yield  # Python lets only the main thread handle signals
+            return
+        previous = [signal.signal(number, self._receive) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, previous, strict=True):
+                signal.signal(number, handler)
+
+    @contextmanager
+    def held(self, held: bool = True) -> Iterator[None]:
+        """A pending signal is raised as soon as signals are no longer held."""
+        before, self._held = self._held, held
+        try:
+            self._raise_unless_held()
+            yield
+        finally:
+            self._held = before
+        self._raise_unless_held()
+
+    def _receive(self, number: int, _frame: object) -> None:
+        impatient = self.pending is not None and number == signal.SIGINT
+        self.pending = number
+        if impatient:
+            raise Interrupted(number)
+        self._raise_unless_held()
+        log.warning("Saving after this step. Press Ctrl-C again to stop without saving.")
+
+    def _raise_unless_held(self) -> None:
+        if self.pending is not None and not self._held:
+            raise Interrupted(self.pending)

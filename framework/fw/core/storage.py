@@ -1,0 +1,177 @@
+"""Writing files so that a kill leaves the old version or the new one, and never with pickle."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from fw.config import UserError
+
+PARTIAL = ".partial"
+
+
+def sync(path: Path) -> None:
+    if os.name != "posix":  # elsewhere, a folder or a read-only file cannot be flushed
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    aside = path.with_name(f".{path.name}{PARTIAL}")
+    aside.write_text(text, encoding="utf-8", newline="")
+    sync(aside)
+    aside.replace(path)
+    sync(path.parent)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: finite(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(each) for each in item]
+        if isinstance(item, torch.Tensor | np.ndarray | np.generic):
+            return finite(item.tolist())
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent, ensure_ascii=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError) as error:
+        raise UserError(
+            f"{path} is missing or damaged ({error}). Restore it from a copy."
+        ) from error
+
+
+def read_journal(path: Path) -> list[tuple[str, Any]]:
+    """Each line of a JSON Lines file that we append to, with its value.
+
+    A kill can leave the last line unfinished; that one is left out.
+    """
+    *lines, _unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    entries = []
+    for number, line in enumerate(lines, 1):
+        try:
+            entries.append((line.decode() + "\n", json.loads(line)))
+        except ValueError as error:
+            raise UserError(f"{path}:{number} is damaged ({error}). Remove that line.") from error
+    return entries
+
+
+@contextmanager
+def folder_written_aside(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then takes the place of `path` in one rename."""
+    aside = path.with_name(f".{path.name}{PARTIAL}")
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir(parents=True)
+    try:
+        yield aside
+        for written in [*aside.rglob("*"), aside]:
+            sync(written)
+        if path.exists():
+            remove_folder(path)
+        aside.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames first, so that a kill cannot leave half a folder under the real name."""
+    aside = path.with_name(f".{path.name}.old{PARTIAL}")
+    shutil.rmtree(aside, ignore_errors=True)
+    shutil.rmtree(path.rename(aside))
+
+
+def unused_path(path: Path) -> Path:
+    """`path` with the lowest number that is still free."""
+    number = 1
+    while (candidate := path.with_name(f"{path.name}-{number}")).exists():
+        number += 1
+    return candidate
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    ready, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        ready[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses views
+        storages.add(storage)
+    try:
+        safetensors.torch.save_file(ready, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def write_state(folder: Path, state: Mapping[str, Any]) -> None:
+    """Store nested containers of scalars, arrays and tensors as JSON plus safetensors."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def pack(value: Any, where: str) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            key, is_array = f"{len(tensors)}:{where}", isinstance(value, np.ndarray)
+            tensors[key] = torch.from_numpy(value.copy()) if is_array else value  # type: ignore[union-attr,assignment]
+            return {"array" if is_array else "tensor": key}
+        if isinstance(value, Mapping):
+            return {"dict": [[pack(k, where), pack(v, f"{where}/{k}")] for k, v in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [pack(item, f"{where}/{index}") for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, np.generic):
+            return pack(value.item(), where)
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise TypeError(
+            f"cannot checkpoint the {type(value).__name__} at {where}: a state_dict may hold "
+            "only tensors, arrays, scalars, lists, tuples and dicts"
+        )
+
+    (folder / "state.json").write_text(json.dumps(pack(state, "state")), encoding="utf-8")
+    write_tensors(folder / "state.safetensors", tensors)
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    tensors = safetensors.torch.load_file(folder / "state.safetensors")
+
+    def unpack(value: Any) -> Any:
+        match value:
+            case list():
+                return [unpack(item) for item in value]
+            case {"tuple": items}:
+                return tuple(unpack(items))
+            case {"dict": pairs}:
+                return {unpack(key): unpack(item) for key, item in pairs}
+            case {"tensor": key}:
+                return tensors[key].clone()  # do not keep a map of a file that will be deleted
+            case {"array": key}:
+                return tensors[key].numpy().copy()
+            case {"float": text}:
+                return float(text)
+        return value
+
+    return dict(unpack(read_json(folder / "state.json")))

@@ -1,0 +1,91 @@
+"""The one rule that turns text into token ids, for training and for generation alike."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import attrs
+
+from fw.config import UserError
+from fw.core.examples import Example, Tokens
+
+
+@attrs.frozen(slots=False)
+class TextFormat:
+    tokenizer: Any
+    """A `transformers` tokenizer."""
+    joined: bool = True
+    """Whether prompt and target are one sequence, or go to an encoder and a decoder."""
+    max_length: int | None = None
+    """How many positions the model has, if it has a limit."""
+
+    @property
+    def end(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def start(self) -> int:
+        """What the first token of a text is predicted from."""
+        begin = self.tokenizer.bos_token_id
+        return self.end if begin is None else int(begin)
+
+    def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+        """Without any start or end token."""
+        if not texts:
+            return []
+        encoded = self.tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return [tuple(ids) for ids in encoded["input_ids"]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
+        before, after = self._frame
+        return [(before + ids + after) or (self.start,) for ids in self.tokenize(texts)]
+
+    def encode(
+        self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
+    ) -> list[Example]:
+        """Tokenise prompt and target apart, so that no token spans both, and add end-of-text."""
+        limit = self.limit(max_length)
+        encoded = zip(self.encode_prompts(prompts), self.tokenize(targets), strict=True)
+        return [
+            self.fit(Example(prompt, (*target, self.end), *texts), limit)
+            for (prompt, target), *texts in zip(encoded, prompts, targets, strict=True)
+        ]
+
+    def limit(self, max_length: int | None) -> int | None:
+        if max_length and self.max_length and max_length > self.max_length:
+            raise UserError(
+                f"{max_length} is more than the model's {self.max_length} positions. Lower it.",
+                ".max_length",
+            )
+        return max_length or self.max_length
+
+    def fit(self, example: Example, limit: int | None) -> Example:
+        """Cut to `limit`. A target that is cut loses its end, end-of-text included.
+
+        In one sequence the prompt gives way first, from its start, down to half the limit.
+        An encoder's prompt has the whole limit to itself, and loses its end.
+        """
+        if limit is None or len(example) <= limit:
+            return example
+        prompt, (before, after) = example.prompt, self._frame
+        room = max(limit - len(example.target), limit // 2) if self.joined else limit
+        if len(prompt) > room and self.joined:
+            prompt = before + prompt[len(prompt) - room + len(before) :]
+        elif len(prompt) > room:
+            prompt = prompt[: room - len(after)] + after
+        target = example.target[: limit - len(prompt) if self.joined else limit]
+        cut = len(example) - len(prompt) - len(target)
+        return attrs.evolve(example, prompt=prompt, target=target, cut=cut)
+
+    @cached_property
+    def _frame(self) -> tuple[Tokens, Tokens]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        ids, special = tuple(encoded["input_ids"]), encoded["special_tokens_mask"]
+        first, last = special.index(0), len(special) - special[::-1].index(0)
+        return ids[:first], () if self.joined else ids[last:]

@@ -1,0 +1,23 @@
+"""Running evaluators without leaving a trace on training."""
+
+from collections.abc import Iterable
+
+import torch
+
+from fw.core import Context, Evaluator, derive_seed
+from fw.core.randomness import private_random
+
+
+def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
+    modes = {module: module.training for module in context.model.modules()}
+    context.model.eval()
+    scores: dict[str, float] = {}
+    try:
+        for evaluator in evaluators:
+            seed = derive_seed(context.seeds.model, "evaluation")
+            with torch.no_grad(), private_random(context.runtime.device, seed):
+                scores |= {name: float(value) for name, value in evaluator(context).items()}
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return scores

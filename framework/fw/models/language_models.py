@@ -1,0 +1,165 @@
+"""Hugging Face language models as `fw` models."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import transformers
+
+from fw.config import HubName, UserError, register
+from fw.core import Batch, Model, TextFormat
+from fw.models import loading, packing
+
+log = logging.getLogger(__name__)
+
+
+class LanguageModel(Model):
+    """`network` is the `transformers` model."""
+
+    encoder_decoder: ClassVar[bool]
+
+    def __init__(
+        self,
+        pretrained: HubName | None = None,
+        revision: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        tokenizer: HubName | None = None,
+        fast_path: bool = True,
+    ) -> None:
+        super().__init__()
+        self._commit = None
+        if pretrained:
+            settings, self._commit = loading.pretrained_config(pretrained, revision)
+            loading.change_config(settings, config or {})
+        if pretrained and not tokenizer:
+            vocabulary = loading.load_tokenizer(pretrained, revision, ".pretrained")
+        else:
+            vocabulary = loading.load_tokenizer(tokenizer or loading.BYTES, None, ".tokenizer")
+        if pretrained:
+            auto = self._auto_class(settings)
+            self.network, missing = loading.load_network(auto, pretrained, revision, settings)
+            self.mark_pretrained(
+                {f"network.{n}" for n in self.network.state_dict().keys() - missing}
+            )
+        else:
+            settings = loading.fresh_config(config or {}, vocabulary)
+            self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
+
+        rows = self.network.get_input_embeddings().num_embeddings
+        if len(vocabulary) > rows:
+            problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
+            raise UserError(problem, ".tokenizer")
+        positions = getattr(settings.get_text_config(), "max_position_embeddings", None)
+        limit = positions if positions and positions > 0 else None
+        self.text = TextFormat(vocabulary, not self.encoder_decoder, limit)
+        self.eval()
+        self.packed = fast_path and self._speed_up()
+
+    def pinned_arguments(self) -> dict[str, Any]:
+        return {"revision": self._commit} if self._commit else {}
+
+    def export(self, folder: Path) -> None:
+        with loading.quietly():
+            self.network.save_pretrained(folder)
+        self.text.tokenizer.save_pretrained(folder)
+
+    def _auto_class(self, settings: Any) -> Any:
+        causal = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        seq2seq = (
+            transformers.AutoModelForSeq2SeqLM,
+            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        )
+        auto, supported = seq2seq if self.encoder_decoder else causal
+        if settings.is_encoder_decoder != self.encoder_decoder:
+            kind = "an encoder-decoder" if settings.is_encoder_decoder else "no encoder-decoder"
+            name = "seq2seq_lm" if settings.is_encoder_decoder else "causal_lm"
+            raise UserError(f"{settings.model_type} is {kind}. Use name: '{name}'.")
+        # transformers gives BERT and its kin a causal head, but they would still see the answer.
+        reads_ahead = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+            self.encoder_decoder or getattr(settings, "is_decoder", False)
+        )
+        if type(settings) not in supported or reads_ahead:
+            raise UserError(
+                f"{settings.model_type} does not predict the next token. Use another model."
+            )
+        return auto
+
+    def _speed_up(self) -> bool:
+        loading.fuse_gelu(self.network)
+        obstacle = (
+            "it has an encoder" if self.encoder_decoder else packing.enable_packing(self.network)
+        )
+        if obstacle:
+            log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
+        return obstacle is None
+
+    def _logits_at(
+        self, batch: Batch, starts: Sequence[int], inputs: dict[str, Any]
+    ) -> torch.Tensor:
+        """Logits for each example's target, whose first token is predicted at flat index `start`.
+
+        The other positions are dropped just before the output layer. Whatever the network does
+        to its logits afterwards, such as scaling them, still applies.
+        """
+        spans = zip(starts, batch.examples, strict=True)
+        scored = batch.tensor(
+            [s + offset for s, each in spans for offset in range(len(each.target))]
+        )
+        dropped = False
+
+        def drop_unscored(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+            nonlocal dropped
+            dropped = True
+            return arguments[0].flatten(0, -2).index_select(0, scored)[None]
+
+        head = self.network.get_output_embeddings() or torch.nn.Identity()
+        with head.register_forward_pre_hook(drop_unscored):
+            logits: torch.Tensor = self.network(**inputs, use_cache=False).logits.flatten(0, -2)
+        return logits if dropped else logits.index_select(0, scored)
+
+
+@register("model", "causal_lm")
+class CausalLM(LanguageModel):
+    """Any AutoModelForCausalLM: `pretrained` by hub name or folder, or fresh from `config`."""
+
+    encoder_decoder = False
+    _told_of_window = False
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        rows = [each.prompt + each.target[:-1] for each in batch.examples]
+        width = max(map(len, rows))
+        if self._can_pack(width):
+            inputs = packing.packed_inputs(batch, rows)
+            offsets = [0, *accumulate(map(len, rows[:-1]))]
+        else:
+            inputs = dict(zip(("input_ids", "attention_mask"), batch.padded(rows), strict=True))
+            offsets = list(range(0, width * len(rows), width))
+        starts = [
+            at + len(each.prompt) - 1 for at, each in zip(offsets, batch.examples, strict=True)
+        ]
+        return self._logits_at(batch, starts, inputs)
+
+    def _can_pack(self, width: int) -> bool:
+        window = packing.attention_window(self.network.config)
+        fits = window is None or width <= window
+        if self.packed and not fits and not self._told_of_window:
+            log.info("Batches longer than the attention window (%d tokens) are padded.", window)
+            self._told_of_window = True
+        return self.packed and fits
+
+
+@register("model", "seq2seq_lm")
+class Seq2SeqLM(LanguageModel):
+    """Any AutoModelForSeq2SeqLM, such as T5. The prompt goes to the encoder."""
+
+    encoder_decoder = True
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        ids, mask = batch.padded([each.prompt for each in batch.examples])
+        first = self.network.config.decoder_start_token_id
+        shifted, _ = batch.padded([(first, *each.target[:-1]) for each in batch.examples])
+        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
+        return self._logits_at(batch, range(0, shifted.numel(), shifted.shape[1]), inputs)

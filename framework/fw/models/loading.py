@@ -1,0 +1,178 @@
+"""Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers.activations import NewGELUActivation
+from transformers.utils import cached_file
+
+from fw.config import UserError
+from fw.config.errors import suggest, summarize
+
+log = logging.getLogger(__name__)
+
+BYTES = "bytes"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without the progress bars of `transformers`, which would fill a log file."""
+    was_enabled = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def _fetching(what: str, name: str, place: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except (OSError, ValueError) as error:
+        advice = (
+            "Is it a folder that save_pretrained or fw export wrote?"
+            if Path(name).is_dir()
+            else 'Check the spelling (hub names look like "distilbert/distilgpt2"), the network, '
+            "and for a gated model your HF_TOKEN. Or give a local folder."
+        )
+        problem = f'cannot load the {what} "{name}". {advice}\n{summarize(error)}'
+        raise UserError(problem, place) from error
+
+
+def byte_tokenizer() -> Any:
+    """256 bytes and end-of-text, for small fresh models. It needs no download."""
+    level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(level.alphabet()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = level(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def load_tokenizer(name: str, revision: str | None, place: str) -> Any:
+    if name == BYTES:
+        return byte_tokenizer()
+    with _fetching("tokenizer", name, place):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+    # Given a folder without tokenizer files, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f'"{name}" has no tokenizer files. Name a tokenizer to use.', ".tokenizer")
+    if tokenizer.eos_token_id is None:
+        raise UserError(f'the tokenizer of "{name}" has no end-of-text token. Name another.', place)
+    return tokenizer
+
+
+def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]:
+    """The config, and the commit that a hub name stands for today."""
+    with _fetching("model", name, ".pretrained"):
+        config = transformers.AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+        if Path(name).is_dir():
+            return config, None
+        file = cached_file(name, "config.json", revision=revision, local_files_only=True)
+        return config, Path(file).parent.name
+
+
+def fresh_config(settings: Mapping[str, Any], tokenizer: Any) -> Any:
+    known = transformers.CONFIG_MAPPING
+    model_type = settings.get("model_type")
+    if model_type is None:
+        raise UserError(
+            "give pretrained: 'NAME', or for a fresh model config: { model_type: 'gpt2', ... }."
+        )
+    if model_type not in known:
+        problem = f'unknown model type "{model_type}". {suggest(str(model_type), known.keys())}'
+        raise UserError(problem, ".config.model_type")
+    defaults = known[model_type]()
+    end = tokenizer.eos_token_id
+    begin = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    from_tokenizer = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": begin,
+        "eos_token_id": end,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    if defaults.is_encoder_decoder:
+        start = end if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        from_tokenizer |= {"pad_token_id": start, "decoder_start_token_id": start}
+    chosen = _checked_settings(defaults, {k: v for k, v in settings.items() if k != "model_type"})
+    with _rejecting_settings():
+        return known[model_type](**from_tokenizer | chosen)
+
+
+def change_config(config: Any, settings: Mapping[str, Any]) -> None:
+    with _rejecting_settings():
+        config.update(_checked_settings(config, settings))
+
+
+def _checked_settings(config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`transformers` accepts any key, so a misspelt one would pass unnoticed."""
+    known = {*config.to_dict(), *config.attribute_map, "tie_word_embeddings"}
+    for key in settings:
+        if key not in known:
+            problem = f'{config.model_type} has no setting "{key}". {suggest(key, known)}'
+            raise UserError(problem, ".config")
+    # Jsonnet writes 0.0 as 0.
+    return {
+        key: float(value)
+        if type(value) is int and type(getattr(config, key, 0)) is float
+        else value
+        for key, value in settings.items()
+    }
+
+
+@contextmanager
+def _rejecting_settings() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # each config class validates in its own way
+        raise UserError(" ".join(str(error).split()), ".config") from error
+
+
+def load_network(
+    auto_class: Any, name: str, revision: str | None, config: Any
+) -> tuple[Any, set[str]]:
+    """In fp32, whatever the file holds. Also returns the weights that the file lacks."""
+    with _fetching("model", name, ".pretrained"):
+        try:
+            network, report = auto_class.from_pretrained(
+                name,
+                revision=revision,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        except RuntimeError as error:
+            problem = f'the weights of "{name}" do not fit this config. {summarize(error)}'
+            raise UserError(problem, ".config") from error
+    if missing := set(report["missing_keys"]):
+        log.warning(
+            '"%s" lacks %d weights, such as %s; they start at random.',
+            name,
+            len(missing),
+            min(missing),
+        )
+    return network, missing
+
+
+def fuse_gelu(network: torch.nn.Module) -> None:
+    """GPT-2 spells out the tanh form of GELU in eight operations; torch has it in one."""
+    for parent in network.modules():
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, torch.nn.GELU(approximate="tanh"))

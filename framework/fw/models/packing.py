@@ -1,0 +1,111 @@
+"""The fast path: examples joined into one row, and padded only inside attention.
+
+Every other layer treats tokens one by one, so it does no work on padding.
+"""
+
+import logging
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import attrs
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from fw.core import Batch
+
+log = logging.getLogger(__name__)
+
+IMPLEMENTATION = "fw_packed"
+
+
+@attrs.define
+class Packing:
+    slots: torch.Tensor
+    """Where each token of the joined row lies in the padded grid, flattened: [tokens]."""
+    rows: int
+    width: int
+    calls: int = 0
+
+    def pad(self, states: torch.Tensor) -> torch.Tensor:
+        """[1, heads, tokens, size] to [rows, heads, width, size]."""
+        tokens = states[0].transpose(0, 1)
+        grid = tokens.new_zeros(self.rows * self.width, *tokens.shape[1:])
+        return grid.index_copy_(0, self.slots, tokens).unflatten(0, (self.rows, -1)).transpose(1, 2)
+
+    def unpad(self, grid: torch.Tensor) -> torch.Tensor:
+        """[rows, width, heads, size] to [1, tokens, heads, size]."""
+        return grid.flatten(0, 1).index_select(0, self.slots)[None]
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    fw_packing: Packing | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if fw_packing is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    fw_packing.calls += 1
+    # The padding is on the right, where causal attention never looks, so no mask is needed.
+    padded, _ = sdpa_attention_forward(
+        module, *map(fw_packing.pad, (query, key, value)), None, **options
+    )
+    return fw_packing.unpad(padded), None
+
+
+transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+
+
+def packed_inputs(batch: Batch, rows: Sequence[Sequence[int]]) -> dict[str, Any]:
+    width = max(map(len, rows))
+    slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
+    packing = Packing(batch.tensor(slots), len(rows), width)
+    return {
+        "input_ids": batch.tensor([list(chain.from_iterable(rows))]),
+        "position_ids": (packing.slots % width)[None],
+        # Any four-dimensional mask stops transformers from building one of tokens x tokens.
+        "attention_mask": batch.tensor([[[[1]]]], torch.bool),
+        "fw_packing": packing,
+    }
+
+
+def attention_window(config: Any) -> int | None:
+    """The length beyond which the model's attention is no longer plainly causal."""
+    text = config.get_text_config()
+    windows = [getattr(text, key, None) for key in ("sliding_window", "attention_chunk_size")]
+    return min((window for window in windows if window), default=None)
+
+
+def enable_packing(network: Any) -> str | None:
+    """Switch the network to the fast path, or say why it cannot take it.
+
+    Architectures are too many to list, so this tries it: a model that mixes tokens outside
+    attention, or biases attention by position, gives other logits when its examples are joined.
+    """
+    original = network.config._attn_implementation
+    if original != "sdpa" or not network._supports_attention_backend:
+        return "its attention cannot be replaced"
+    rows = [[11, 5, 23, 42, 7], [19, 3], [8, 31, 2]]
+    batch = Batch([], network.device)
+    ids, mask = batch.padded(rows)
+    with torch.no_grad():
+        expected = network(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask.bool()]
+        network.set_attn_implementation(IMPLEMENTATION)
+        inputs = packed_inputs(batch, rows)
+        try:
+            logits = network(**inputs, use_cache=False).logits[0]
+            layers = network.config.get_text_config().num_hidden_layers
+            tolerance = 1e-4 * float(expected.abs().max())
+            if inputs["fw_packing"].calls >= layers and logits.allclose(expected, 0, tolerance):
+                return None
+        except Exception:  # whatever the model makes of these inputs, padding still works
+            log.debug("The fast path failed its trial.", exc_info=True)
+    network.set_attn_implementation(original)
+    return "joining examples would change its results"

@@ -1,0 +1,111 @@
+"""Learning-rate schedules: a linear warm-up from zero, then a decay to `min_lr`."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import attrs
+
+from fw.config import Count, Natural, NonNegative, Positive, Range, register
+
+
+@register("lr_scheduler", "constant")
+@attrs.define
+class Constant:
+    """The peak rate, after the warm-up."""
+
+    max_steps: int
+    warmup_steps: Natural = 0
+
+    def __call__(self, step: int, peak: float) -> float:
+        if step < self.warmup_steps:
+            return peak * step / self.warmup_steps
+        return self.after_warmup(step, peak)
+
+    def after_warmup(self, step: int, peak: float) -> float:
+        return peak
+
+
+@attrs.define
+class _Floored(Constant):
+    min_lr: NonNegative = 0.0
+
+    def floor(self, peak: float) -> float:
+        return min(self.min_lr, peak)  # a group with a tiny rate must not rise to the floor
+
+
+@register("lr_scheduler", "linear")
+@attrs.define
+class Linear(_Floored):
+    """A straight line to `min_lr`, reached after `decay_steps` (default: at the last step)."""
+
+    decay_steps: Count | None = None
+
+    def after_warmup(self, step: int, peak: float) -> float:
+        span = self.decay_steps or max(1, self.max_steps - self.warmup_steps)
+        progress = min(1.0, (step - self.warmup_steps) / span)
+        return self.floor(peak) + (peak - self.floor(peak)) * self.remaining(progress)
+
+    def remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+@register("lr_scheduler", "cosine")
+@attrs.define
+class Cosine(Linear):
+    """Half a cosine wave down to `min_lr`."""
+
+    def remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@register("lr_scheduler", "polynomial")
+@attrs.define
+class Polynomial(Linear):
+    """(1 - progress) ** power, down to `min_lr`."""
+
+    power: Positive = 1.0
+
+    def remaining(self, progress: float) -> float:
+        return float((1 - progress) ** self.power)
+
+
+@register("lr_scheduler", "inverse_sqrt")
+@attrs.define
+class InverseSqrt(_Floored):
+    """peak * sqrt(warmup_steps / step), and at least `min_lr`."""
+
+    warmup_steps: Count = attrs.field(kw_only=True)
+
+    def after_warmup(self, step: int, peak: float) -> float:
+        return max(peak * math.sqrt(self.warmup_steps / step), self.floor(peak))
+
+
+@register("lr_scheduler", "plateau")
+@attrs.define
+class Plateau(_Floored):
+    """Multiplies the rate by `factor` once over `patience` evaluations in a row fail to improve."""
+
+    metric: str = "val/loss"
+    mode: Literal["min", "max"] = "min"
+    factor: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.5
+    patience: Natural = 10
+    _best: float = attrs.field(default=math.inf, init=False)
+    _failures: int = attrs.field(default=0, init=False)
+    _cuts: int = attrs.field(default=0, init=False)
+
+    def after_warmup(self, step: int, peak: float) -> float:
+        return max(peak * self.factor**self._cuts, self.floor(peak))
+
+    def observe(self, scores: Mapping[str, float]) -> None:
+        cost = scores[self.metric] * (1 if self.mode == "min" else -1)
+        self._failures = 0 if cost < self._best else self._failures + 1
+        self._best = min(self._best, cost)
+        if self._failures > self.patience:
+            self._failures, self._cuts = 0, self._cuts + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "failures": self._failures, "cuts": self._cuts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best, self._failures, self._cuts = state["best"], state["failures"], state["cuts"]

@@ -1,0 +1,100 @@
+"""Deciding whether a config may continue an existing run."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from fw.config import UserError
+from fw.config.construct import canonical
+from fw.core.run import StageFolder
+from fw.train.plan import Plan, StagePlan
+
+_DEFAULT = "(not set)"
+
+
+@attrs.frozen
+class Change:
+    path: tuple[str, ...]
+    old: Any
+    new: Any
+
+    def at(self, place: str) -> str:
+        old, new = (
+            v if v is _DEFAULT else json.dumps(v, ensure_ascii=False) for v in (self.old, self.new)
+        )
+        return f"{'.'.join(filter(None, (place, *self.path)))}: {old} -> {new}"
+
+    @property
+    def grows(self) -> bool:
+        numbers = isinstance(self.old, int | float) and isinstance(self.new, int | float)
+        return numbers and self.new > self.old
+
+
+@attrs.define
+class Verdict:
+    notices: list[str] = attrs.field(factory=list)
+    extended: bool = False
+    """Whether the last stage that has begun is now to do more work."""
+
+
+def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted({*old, *new}):
+            yield from differences(old.get(key, _DEFAULT), new.get(key, _DEFAULT), (*path, key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, (*path, str(index)))
+    elif old != new:
+        yield Change(path, old, new)
+
+
+def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
+    """Refuses, with the differences, any change that would alter work already done."""
+    verdict = Verdict()
+    refused: dict[str, str] = {}
+    for position, folder in enumerate(begun):
+        planned = plan.stages[position] if position < len(plan.stages) else None
+        if planned is None or planned.id != folder.id:
+            now = f'is "{planned.id}"' if planned else "is gone"
+            refused.setdefault(f'stage {position + 1} was "{folder.id}", and now {now}', folder.id)
+            break
+        for line in _review_stage(folder, planned, plan, folder is begun[-1], verdict):
+            refused.setdefault(line, folder.id)
+    if refused:
+        first = next(iter(refused.values()))
+        raise UserError(
+            f"the run {begun[0].path.parents[1]} was begun with a different config:\n"
+            + "".join(f"  {line}\n" for line in refused)
+            + f"Undo the change, start another run with --name, or pass --redo {first} "
+            "to set that stage and the later ones aside."
+        )
+    return verdict
+
+
+def _review_stage(
+    folder: StageFolder, planned: StagePlan, plan: Plan, is_last: bool, verdict: Verdict
+) -> Iterator[str]:
+    """Yields what is refused, and notes the rest in `verdict`."""
+    old, new = dict(folder.record["settings"]), plan.settings(planned)
+    place = planned.config.place
+    for change in differences(old.pop("stage"), new.pop("stage")):
+        if change.path[0] in planned.stage.adjustable():
+            effect = " The stage has finished, so this has no effect." if folder.finished else ""
+            verdict.notices.append(f"Changed {change.at(place)}.{effect}")
+        elif change.path[0] in planned.stage.extendable() and change.grows and is_last:
+            verdict.extended = True
+            verdict.notices.append(
+                f"Extending {change.at(place)}. A decaying rate now follows the new length."
+            )
+        else:
+            yield change.at(place)
+    model_place = planned.model.place if planned.model else f"{place}.model"
+    yield from (
+        change.at(model_place) for change in differences(old.pop("model"), new.pop("model"))
+    )
+    yield from (change.at("") for change in differences(old, new))
+    for key, used in folder.record["data"].items():
+        now = canonical(plan.data[key]) if key in plan.data else _DEFAULT
+        yield from (change.at(f"data.{key}") for change in differences(used["config"], now))

@@ -1,0 +1,58 @@
+"""The way in from Python: load an experiment, check it, train it."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from fw.config import UserError
+from fw.config.jsonnet import evaluate_file
+from fw.config.paths import SearchPath
+from fw.core import Run
+from fw.tracking.console import show_messages
+from fw.train.plan import Plan
+from fw.train.rehearsal import rehearse
+from fw.train.runner import Runner
+
+
+class Experiment:
+    """A config in which every stage has been validated. Nothing has been read or downloaded."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        name: str = "experiment",
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Relative paths are looked for in the working directory, `folder`, then $FW_DATA."""
+        show_messages()
+        if name.startswith(".") or not name or Path(name).name != name:
+            raise UserError(f'"{name}" cannot be the name of a run\'s folder.', "--name")
+        self.name = name
+        self.config: dict[str, Any] = json.loads(json.dumps(config, default=os.fspath))
+        self._plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        args: Mapping[str, Any] | str | None = None,
+        overrides: Mapping[str, Any] | Sequence[str] = (),
+        name: str | None = None,
+    ) -> Self:
+        """`args` and `overrides` are as --config-args and --set, or the same as dicts."""
+        if isinstance(args, Mapping):
+            args = json.dumps(args, default=os.fspath)
+        if isinstance(overrides, Mapping):
+            overrides = [f"{k}={json.dumps(v, default=os.fspath)}" for k, v in overrides.items()]
+        file = Path(path)
+        return cls(evaluate_file(file, args, overrides), name or file.stem, file.parent)
+
+    def check(self, examples: int = 3) -> str:
+        """Read the data and set every stage up. Returns counts and a few `examples` of each set."""
+        return rehearse(self._plan, examples)
+
+    def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
+        """Run in `logdir/<name>`, or resume there."""
+        return Runner(self._plan, Path(logdir).expanduser() / self.name).run(redo)

@@ -1,0 +1,135 @@
+"""An experiment's config, checked as a whole before anything is read or downloaded."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fw.config import DataKey, Lazy, Natural, UserError
+from fw.config.construct import Reference, canonical, check_call, walk
+from fw.config.errors import located, suggest
+from fw.config.paths import SearchPath
+from fw.core import Dataset, Logger, Model, Stage
+from fw.core.randomness import Seeds
+from fw.core.runtime import Precision
+
+_SAFE_NAME = re.compile(r"\w[\w-]*")
+
+
+@attrs.frozen(kw_only=True)
+class _TopLevel:
+    seed: Natural = 0
+    init_seed: Natural | None = None
+    data_seed: Natural | None = None
+    model_seed: Natural | None = None
+    model: Lazy[Model] | None = None
+    data: Mapping[str, Lazy[Dataset]] | None = None
+    train: Any = None
+    stages: Sequence[Any] | None = None
+    loggers: Sequence[Lazy[Logger]] = ()
+    device: str = "auto"
+    precision: Precision = "fp32"
+
+
+@attrs.frozen
+class _RunnerKeys:
+    """The keys that any stage takes, because they are for the runner."""
+
+    id: str = "train"
+    model: Lazy[Model] | None = None
+
+
+@attrs.frozen
+class StagePlan:
+    id: str
+    position: int
+    config: Lazy[Stage]
+    stage: Stage
+    model: Lazy[Model] | None
+    """None if it takes over the model of the stage before."""
+
+    @property
+    def data_keys(self) -> list[str]:
+        return list(dict.fromkeys(each.value for each in data_references(self.config)))
+
+
+def data_references(config: Any) -> list[Reference]:
+    return [p for p in walk(config) if isinstance(p, Reference) and p.annotation is DataKey]
+
+
+def stage_configs(config: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each stage's place and config, with the shorthands written out."""
+    train, stages = config.get("train"), config.get("stages")
+    if (train is None) == (stages is None) or stages == []:
+        raise UserError("an experiment needs either train: {...} or stages: [{...}, ...].")
+    expanded = []
+    for position, stage in enumerate([train] if stages is None else stages):
+        if not isinstance(stage, str | dict):
+            place = "train" if stages is None else f"stages.{position}"
+            raise UserError(f"expected a stage, which is an object; got {stage!r}.", place)
+        given = {"name": stage} if isinstance(stage, str) else stage
+        full = {"id": "train", "name": "trainer", **given}
+        expanded.append(("train" if stages is None else f"stages.{full['id']}", full))
+    return expanded
+
+
+class Plan:
+    def __init__(self, config: Mapping[str, Any], search: SearchPath) -> None:
+        self.config, self.search = dict(config), search
+        top = check_call(_TopLevel, config, "", search, owner="an experiment").build()
+        self.device: str = top.device
+        self.precision: Precision = top.precision
+        self.loggers: Sequence[Lazy[Logger]] = top.loggers
+        self.data: Mapping[str, Lazy[Dataset]] = top.data or {}
+        streams = (top.init_seed, top.data_seed, top.model_seed)
+        self.seeds = Seeds(*(top.seed if seed is None else seed for seed in streams))
+        for key in self.data:
+            _check_name(key, "data")
+
+        checked = [self._check_stage(place, stage) for place, stage in stage_configs(config)]
+        if top.model is None and checked[0][0].model is None:
+            raise UserError(
+                "\"model\" is missing. Add model: { name: 'causal_lm', pretrained: ... }."
+            )
+        self.stages: list[StagePlan] = []
+        for position, (keys, lazy) in enumerate(checked):
+            if keys.id in [earlier.id for earlier in self.stages]:
+                problem = f'two stages have the id "{keys.id}". Give each stage an id of its own.'
+                raise UserError(problem, "stages")
+            model = keys.model or (top.model if position == 0 else None)
+            planned = StagePlan(keys.id, position, lazy, lazy.build(), model)
+            self._check_references(planned)
+            self.stages.append(planned)
+
+    def settings(self, planned: StagePlan) -> dict[str, Any]:
+        """All that a stage's result depends on, besides its data and the stages before it."""
+        return {
+            "stage": canonical(planned.config),
+            "model": canonical(planned.model),
+            "seed": attrs.asdict(self.seeds),
+            "precision": self.precision,
+        }
+
+    def _check_stage(self, place: str, config: dict[str, Any]) -> tuple[_RunnerKeys, Lazy[Stage]]:
+        ours = {key: config.pop(key) for key in ("id", "model") if key in config}
+        keys = check_call(_RunnerKeys, ours, place, self.search).build()
+        _check_name(keys.id, f"{place}.id")
+        return keys, Lazy[Stage]("stage", config, place, self.search).check()
+
+    def _check_references(self, planned: StagePlan) -> None:
+        for reference in data_references(planned.config):
+            if reference.value not in self.data:
+                hint = suggest(reference.value, self.data) if self.data else "Add it under data."
+                raise UserError(
+                    f'there is no data set "{reference.value}". {hint}', reference.place
+                )
+        with located(planned.config.place):
+            planned.stage.validate(self.data.keys())
+
+
+def _check_name(name: str, place: str) -> None:
+    if not _SAFE_NAME.fullmatch(name):
+        raise UserError(
+            f'"{name}" becomes part of a file name. Use letters, digits, _ and -.', place
+        )

@@ -1,0 +1,213 @@
+"""Running an experiment's stages in order, from wherever an earlier attempt stopped."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fw.config import UserError
+from fw.config.errors import located, suggest
+from fw.core import Example, Model, Run, Runtime, StageContext, storage
+from fw.core.checkpoints import Checkpoint
+from fw.core.metrics import MetricsFile
+from fw.core.model import build_model
+from fw.core.randomness import GlobalRandom, private_random
+from fw.core.run import StageFolder
+from fw.core.runtime import choose_device
+from fw.core.signals import Signals
+from fw.tracking.console import copy_messages, format_values
+from fw.tracking.loggers import Loggers
+from fw.train import changes, run_folder
+from fw.train.datasets import Datasets
+from fw.train.plan import Plan, StagePlan
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, plan: Plan, path: Path) -> None:
+        self.plan, self.path = plan, path
+        self.runtime = Runtime(choose_device(plan.device), plan.precision)
+        self.datasets = Datasets(plan.data)
+        self.metrics = MetricsFile(path / "metrics.jsonl")
+        self.signals = Signals()
+        self.model: Model | None = None
+        self.handed_on: Checkpoint | None = None
+        """The last checkpoint of the stage before."""
+
+    def run(self, redo: str | None = None) -> Run:
+        with self.signals.installed(), private_random(self.runtime.device):
+            if not self.path.exists():
+                self.datasets.read(self.plan.data)  # so that a mistake in the data leaves no folder
+            with run_folder.locked(self.path):
+                run, done, notices = self._prepare(redo)
+                with copy_messages(self.path / "log.txt"):
+                    for notice in notices:
+                        log.info("%s", notice)
+                    self._run_stages(run, done)
+        return run
+
+    def _prepare(self, redo: str | None) -> tuple[Run, list[StageFolder], list[str]]:
+        """Returns the finished stages. Nothing on disk changes until every check has passed."""
+        stages = Run(self.path).stages() if (self.path / "run.json").exists() else []
+        begun = [stage for stage in stages if stage.finished or stage.has_work]
+        kept = begun[: self._redo_position(redo, stages)]
+        verdict = changes.review(kept, self.plan)
+        reopen = bool(kept) and kept[-1].finished and (verdict.extended or _end_is_lost(kept[-1]))
+        done = [stage for stage in (kept[:-1] if reopen else kept) if stage.finished]
+
+        needed = {key for planned in self.plan.stages[len(done) :] for key in planned.data_keys}
+        spent = {key for stage in done for key in stage.record["data"]} - needed
+        if len(done) < len(self.plan.stages):
+            self.datasets.read(key for key in self.plan.data if key not in spent)
+
+        if replaced := begun[len(kept) :]:
+            run_folder.set_aside(Run(self.path), replaced)
+        for stage in stages:
+            if stage not in begun:
+                storage.remove_folder(stage.path)
+        if reopen:
+            kept[-1].update(results=None)
+        run = run_folder.begin(self.path, self.plan, self.runtime.device)
+        storage.write_json(self.path / "config.json", self.plan.config)
+        if kept and (added := [p.id for p in self.plan.stages[len(kept) :]]):
+            verdict.notices.append(f"Stages still to begin: {', '.join(added)}.")
+        return run, done, verdict.notices
+
+    def _redo_position(self, redo: str | None, stages: Sequence[StageFolder]) -> int | None:
+        if redo is None:
+            return None
+        positions = {planned.id: planned.position for planned in self.plan.stages}
+        for stage in stages:
+            positions[stage.id] = min(
+                stage.record["position"], positions.get(stage.id, len(stages))
+            )
+        if redo not in positions:
+            raise UserError(f'there is no stage "{redo}". {suggest(redo, positions)}', "--redo")
+        return positions[redo]
+
+    def _run_stages(self, run: Run, done: list[StageFolder]) -> None:
+        for stage in done:
+            log.info("%s: already finished.  %s", stage.id, format_values(stage.record["results"]))
+        remaining = self.plan.stages[len(done) :]
+        loggers = Loggers(self.plan.loggers if remaining else [], run)
+        status = "failed"
+        try:
+            for planned in remaining:
+                self._run_stage(planned, run, loggers)
+            status = "finished"
+        except KeyboardInterrupt:
+            status = "interrupted"
+            log.info("Interrupted. The same command resumes from the last checkpoint.")
+            raise
+        except Exception:
+            log.exception("The run failed.", extra={"file_only": True})
+            raise
+        finally:
+            # A full disk must not hide the error that it caused first.
+            with suppress(*([] if status == "finished" else [OSError])):
+                run_folder.summarize(run, status)
+            loggers.close(status)
+
+    def _run_stage(self, planned: StagePlan, run: Run, loggers: Loggers) -> None:
+        folder = StageFolder(self.path / "stages" / planned.id)
+        resumed = folder.checkpoints.recover()
+        if resumed and not resumed.resumable:  # the runner saved it, after the stage's work
+            storage.remove_folder(resumed.path)
+            resumed = None
+        if resumed:
+            log.info("%s: resuming from step %d.", planned.id, resumed.step)
+        earlier = run.stages()[: planned.position]
+        model = self._model_for(planned, resumed, earlier).to(self.runtime.device).eval()
+        folder.update(
+            position=planned.position,
+            settings=self.plan.settings(planned),
+            data=folder.record.get("data", {}),
+        )
+        context = self.context(planned, model, folder, resumed, loggers)
+        counts = {stage.id: stage.record["records"] for stage in earlier}
+        with located(planned.config.place):
+            for key in planned.data_keys:
+                context.examples(key)
+            self.metrics.keep(counts | {planned.id: context.records})
+            run_folder.summarize(run, "running")
+            GlobalRandom(self.runtime.device).seed(context.seeds.init)
+            results = planned.stage.run(context)
+        self._hand_on(context)
+        results = {"step": context.step, **results}
+        folder.update(results=results, records=context.records, step=context.step)
+        log.info("%s: finished.  %s", planned.id, format_values(results))
+
+    def context(
+        self,
+        planned: StagePlan,
+        model: Model,
+        folder: StageFolder,
+        resumed: Checkpoint | None,
+        loggers: Loggers,
+    ) -> StageContext:
+        @functools.cache
+        def examples(key: str) -> Sequence[Example]:
+            with private_random(self.runtime.device, self.plan.seeds.data):
+                encoded = self.datasets.encode(key, model)
+            now, before = self.datasets.describe(key, encoded), folder.record["data"].get(key)
+            if before and before["tokens_sha256"] != now["tokens_sha256"]:
+                raise UserError(
+                    f'the examples are not the ones that stage "{planned.id}" began with '
+                    f"({before['examples']} then, {now['examples']} now). Restore the data, "
+                    f"or pass --redo {planned.id}.",
+                    f"data.{key}",
+                )
+            folder.update(data=folder.record["data"] | {key: now})
+            return encoded
+
+        return StageContext(
+            id=planned.id,
+            model=model,
+            examples=examples,
+            data_keys=self.plan.data.keys(),
+            folder=folder.path,
+            runtime=self.runtime,
+            seeds=self.plan.seeds.for_stage(planned.id),
+            resumed=resumed,
+            signals=self.signals,
+            metrics=self.metrics,
+            publish=loggers.log,
+        )
+
+    def _model_for(
+        self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]
+    ) -> Model:
+        if resumed or planned.model:
+            self.model = self.handed_on = None  # free it before the next one is loaded
+        GlobalRandom(self.runtime.device).seed(self.plan.seeds.for_stage(planned.id).init)
+        if resumed:
+            return resumed.load_model()
+        if planned.model:
+            return build_model(planned.model)
+        if self.model is None:
+            self.handed_on = earlier[-1].checkpoints.choose(earlier[-1].record["step"])
+            return self.handed_on.load_model()
+        return self.model
+
+    def _hand_on(self, context: StageContext) -> None:
+        """Every stage ends with a checkpoint that holds the very model that the next one gets."""
+        model, saved = context.model, context.checkpoints.all()
+        model.zero_grad(set_to_none=True)
+        if saved and saved[-1].step == context.step:
+            if not saved[-1].holds(model):
+                raise RuntimeError(
+                    f'stage "{context.id}" changed the model after its last checkpoint, so a '
+                    "resumed run would differ. Make that change in a stage of its own."
+                )
+            self.handed_on = saved[-1]
+        else:
+            unchanged = self.handed_on if self.handed_on and self.handed_on.holds(model) else None
+            self.handed_on = context.checkpoints.save(context.step, unchanged or model)
+        self.model = model
+
+
+def _end_is_lost(stage: StageFolder) -> bool:
+    saved = stage.checkpoints.all()
+    return not saved or saved[-1].step != stage.record["step"] or bool(saved[-1].damage(True))

@@ -1,0 +1,56 @@
+"""Ordinary training: the `supervised` algorithm and the likelihood objective."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import attrs
+import torch
+
+from fw.config import register
+from fw.core import Batch, Example, Model
+from fw.train.training import Training
+
+
+@register("objective", "likelihood")
+@attrs.frozen
+class Likelihood:
+    """Negative log-likelihood of the targets, in nats.
+
+    `per: 'token'` averages over all scored tokens, `'example'` averages each example's own mean,
+    and `'sequence'` averages each example's sum.
+    """
+
+    per: Literal["token", "example", "sequence"] = "token"
+
+    def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
+        losses = batch.token_losses(model(batch))
+        if self.per == "example":
+            lengths = batch.tensor([len(example.target) for example in batch.examples])
+            losses = losses / lengths[batch.target_rows]
+        return {"loss": losses.sum() / sum(map(self.weight, batch.examples))}
+
+    def weight(self, example: Example) -> float:
+        return len(example.target) if self.per == "token" else 1
+
+
+@register("algorithm", "supervised")
+class Supervised:
+    """One update a step, down the gradient of the trainer's objective."""
+
+    def __init__(self, training: Training) -> None:
+        self.training = training
+
+    def step(
+        self, step: int, data: Mapping[str, Iterator[list[Batch]]]
+    ) -> Mapping[str, torch.Tensor | float]:
+        training = self.training
+        totals: dict[str, torch.Tensor | float] = defaultdict(float)
+        for batch in next(data["train"]):
+            with training.runtime.autocast():
+                losses = training.objective(training.model, batch)
+            training.updater.backward(losses["loss"] * batch.share)
+            for name, loss in losses.items():
+                totals[name] += loss.detach() * batch.share
+        training.updater.step()
+        return totals

@@ -1,0 +1,94 @@
+"""What an algorithm is given, and where it declares what more it needs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+import torch
+
+from fw.config import Lazy
+from fw.core import DataScheduler, Objective, StageContext, Stateful, derive_seed
+from fw.data import Feed
+from fw.optim import Updater, UpdateRule
+
+Kept = TypeVar("Kept", bound=Stateful)
+
+MAIN = "train"
+
+
+class Training:
+    """Whatever is declared here is scheduled, logged and checkpointed by the trainer."""
+
+    max_steps: int
+
+    def __init__(
+        self,
+        context: StageContext,
+        objective: Objective,
+        batch_size: int,
+        micro_batch_size: int | None,
+    ) -> None:
+        self.context = context
+        self.model = context.model
+        self.runtime = context.runtime
+        self.objective = objective
+        self.data: dict[str, DataScheduler] = {}
+        self.updaters: dict[str, Updater] = {}
+        self._feeds: list[Feed] = []
+        self._kept: dict[str, Stateful] = {}
+        self._template = Feed(
+            examples=(),
+            batch_size=batch_size,
+            micro_batch_size=micro_batch_size,
+            weight=objective.weight,
+            runtime=context.runtime,
+        )
+
+    @property
+    def updater(self) -> Updater:
+        """The main one, over the model's trainable parameters."""
+        return self.updaters[MAIN]
+
+    @property
+    def tokens(self) -> int:
+        return sum(feed.tokens for feed in self._feeds)
+
+    def add_updater(
+        self, name: str, parameters: Iterable[tuple[str, torch.nn.Parameter]], rule: UpdateRule
+    ) -> Updater:
+        """Its rates and gradient norm are logged under `name/`."""
+        trainable = [pair for pair in parameters if pair[1].requires_grad]
+        updater = self.keep(f"updaters/{name}", Updater(trainable, rule, self.max_steps))
+        self.updaters[name] = updater
+        return updater
+
+    def add_data(
+        self,
+        name: str,
+        key: str,
+        scheduler: Lazy[DataScheduler] = Lazy("data_scheduler", "shuffle"),
+        batch_size: int | None = None,
+    ) -> None:
+        """Serve the data set `key` to the algorithm as `data[name]`."""
+        feed = attrs.evolve(
+            self._template,
+            examples=self.context.examples(key),
+            batch_size=batch_size or self._template.batch_size,
+            seed=derive_seed(self.context.seeds.data, name),
+        )
+        self._feeds.append(feed)
+        self.data[name] = self.keep(f"data/{name}", scheduler.build(feed))
+
+    def keep(self, name: str, part: Kept) -> Kept:
+        """Include `part`, such as a second network, in every checkpoint."""
+        if name in self._kept:
+            raise ValueError(f'"{name}" is declared twice')
+        self._kept[name] = part
+        return part
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._kept.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._kept.items():
+            part.load_state_dict(state[name])

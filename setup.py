@@ -1,0 +1,46 @@
+from setuptools import find_packages, setup
+
+BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
+
+setup(
+    name="fw-train",
+    version="0.1.0",
+    description="A training framework for NLP methods that do not fit a stock trainer",
+    python_requires=">=3.11",
+    package_dir={"": "framework"},
+    packages=find_packages("framework"),
+    package_data={"fw": ["py.typed", "config/*.libsonnet", "cli/starter/*"]},
+    install_requires=[
+        "attrs>=23.2",
+        "filelock>=3.13",
+        "jsonnet>=0.22",
+        "numpy>=1.26",
+        "pooch>=1.8",
+        "rich>=13.7",
+        "safetensors>=0.5",
+        "torch>=2.11",
+        "transformers>=5.17,<6",
+        "wandb>=0.32",
+    ],
+    extras_require={
+        "hub": ["datasets>=4"],
+        "parquet": ["pyarrow>=17"],
+        "tensorboard": ["tensorboard>=2.17"],
+        "bench": ["accelerate", "peft"],
+        "dev": [
+            "datasets>=4",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "peft",
+            "pyarrow>=17",
+            "pytest",
+            "ruff",
+            "tensorboard>=2.17",
+        ],
+    },
+    entry_points={
+        "console_scripts": ["fw = fw.cli:main"],
+        "fw.plugins": [f"fw.{package} = fw.{package}" for package in BUILT_IN],
+    },
+)
