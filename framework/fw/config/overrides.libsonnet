@@ -29,8 +29,8 @@ function(experiment, path, value)
     else if std.isString(node) then set({ name: node }, depth)
     else if std.isArray(node) then
       local chosen = position(node, depth);
-      if chosen >= 0 then
-        std.mapWithIndex(function(i, item) if i == chosen then set(item, depth + 1) else item, node)
+      assert chosen >= 0;  // evaluates it even if the list is empty
+      std.mapWithIndex(function(i, item) if i == chosen then set(item, depth + 1) else item, node)
     else if std.isObject(node) then
       local key = path[depth];
       node { [key]: set(if key in super then super[key], depth + 1) }

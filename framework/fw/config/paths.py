@@ -1,5 +1,6 @@
 """Finding the files that an experiment names."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -29,9 +30,9 @@ class SearchPath:
 
     def find(self, name: str) -> Path:
         candidates = self.candidates(name)
-        for candidate in candidates:
-            if candidate.exists():
-                return candidate
+        if found := [candidate for candidate in candidates if candidate.exists()]:
+            _warn_of_namesakes(*found)
+            return found[0]
         looked = ", ".join(str(candidate) for candidate in candidates)
         siblings = [
             str(Path(name).with_name(sibling.name))
@@ -93,6 +94,13 @@ class PublicFile:
                 f"Check the url and the sha256, or put the file at $FW_DATA/{self.file}."
             ) from error
         return target
+
+
+@functools.cache
+def _warn_of_namesakes(used: Path, *others: Path) -> None:
+    for other in others:
+        if not other.samefile(used):
+            log.warning("Using %s, and not %s. A full path would choose.", used, other)
 
 
 def file_sha256(path: Path) -> str:

@@ -119,11 +119,12 @@ class Checkpoints:
                 raise UserError(f"{self.folder} has no whole checkpoint. Train further first.")
             if choice == "last":
                 return newest
-            if (choice := newest.manifest.get("best_step")) is None:
+            if newest.manifest.get("best_step") is None:
                 raise UserError(
                     f'stage "{self.folder.parent.name}" has no best checkpoint. Use "last", or '
                     "train with best: { metric: 'val/loss', mode: 'min' }."
                 )
+            choice = newest.manifest["best_step"]
         by_step = {checkpoint.step: checkpoint for checkpoint in self.all()}
         if choice not in by_step:
             steps = ", ".join(map(str, by_step)) or "none"

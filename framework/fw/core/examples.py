@@ -1,6 +1,6 @@
 """Examples and batches: what data sets give, and what models and objectives take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,16 @@ import torch
 Tokens = tuple[int, ...]
 
 
+def _tokens(ids: Iterable[int]) -> Tokens:
+    return tuple(ids)
+
+
 @attrs.frozen
 class Example:
     """Token ids. The model reads `prompt`, and every token of `target` is scored."""
 
-    prompt: Tokens = attrs.field(converter=tuple)
-    target: Tokens = attrs.field(converter=tuple)
+    prompt: Tokens = attrs.field(converter=_tokens)
+    target: Tokens = attrs.field(converter=_tokens)
     prompt_text: str = ""
     target_text: str = ""
     cut: int = 0

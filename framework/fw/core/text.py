@@ -52,8 +52,10 @@ class TextFormat:
         limit = self.limit(max_length)
         encoded = zip(self.encode_prompts(prompts), self.tokenize(targets), strict=True)
         return [
-            self.fit(Example(prompt, (*target, self.end), *texts), limit)
-            for (prompt, target), *texts in zip(encoded, prompts, targets, strict=True)
+            self.fit(Example(prompt, (*target, self.end), prompt_text, target_text), limit)
+            for (prompt, target), prompt_text, target_text in zip(
+                encoded, prompts, targets, strict=True
+            )
         ]
 
     def limit(self, max_length: int | None) -> int | None:

@@ -1,7 +1,6 @@
 """Copies of the metric records for other tools. `metrics.jsonl` stays the record."""
 
 import logging
-import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -35,7 +34,7 @@ class Wandb:
     ) -> None:
         import wandb
 
-        chosen = mode or os.environ.get("WANDB_MODE") or wandb.setup().settings.mode
+        chosen = mode or wandb.setup().settings.mode
         if chosen == "online" and not wandb.login(prompt=False):
             log.warning(
                 "wandb has no login, so it logs offline. Run `wandb login`, "

@@ -112,7 +112,7 @@ class Plan:
         }
 
     def _check_stage(self, place: str, config: dict[str, Any]) -> tuple[_RunnerKeys, Lazy[Stage]]:
-        ours = {key: config.pop(key) for key in ("id", "model") if key in config}
+        ours: dict[str, Any] = {key: config.pop(key) for key in ("id", "model") if key in config}
         keys = check_call(_RunnerKeys, ours, place, self.search).build()
         _check_name(keys.id, f"{place}.id")
         return keys, Lazy[Stage]("stage", config, place, self.search).check()
