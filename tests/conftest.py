@@ -1,0 +1,41 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.helpers import write_rows
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Each test works in a folder of its own, which holds a small generated table."""
+    monkeypatch.chdir(tmp_path)
+    for variable in ("FW_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / ".cache"))
+    write_rows(tmp_path / "train.csv", range(22))
+    write_rows(tmp_path / "val.csv", range(100, 107))
+
+
+@pytest.fixture
+def messages(caplog):
+    """What fw has told the user so far."""
+    logger = logging.getLogger("fw")
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("FW_DATA")
+    if not folder or not (Path(folder) / "e2e").is_dir():
+        pytest.skip("needs the public data sets: set FW_DATA to the folder that holds them")
+    return Path(folder)

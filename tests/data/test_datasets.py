@@ -1,0 +1,123 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import fw
+from tests.helpers import experiment, tiny_model, train
+
+ROWS = [{"q": 'a, "b"\nc', "a b": "é £"}, {"q": "{q}", "a b": "007"}]
+
+
+def table(path, **more):
+    return fw.build(
+        "dataset", {"name": "table", "path": path, "prompt": "{q}", "target": "{a b}", **more}
+    )
+
+
+def write(name):
+    if name.endswith("sv"):
+        with Path(name).open("w", newline="", encoding="utf-8-sig") as file:
+            writer = csv.DictWriter(file, ROWS[0], delimiter="," if "csv" in name else "\t")
+            writer.writeheader()
+            writer.writerows(ROWS)
+    elif name.endswith("parquet"):
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), name)
+    else:
+        text = json.dumps(ROWS) if name.endswith("json") else "\n".join(map(json.dumps, ROWS))
+        Path(name).write_text(text)
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.tsv", "x.json", "x.jsonl", "x.parquet"])
+def test_every_format_gives_the_same_rows(name):
+    write(name)
+    read = table(name)
+    assert (read.prompts, read.targets) == (['a, "b"\nc', "{q}"], ["é £", "007"])
+    assert table(name, limit=1).targets == ["é £"]
+
+
+def test_a_template_substitutes_columns_and_nothing_more():
+    Path("x.jsonl").write_text('{"q": 1.50, "a b": [1, true]}')
+    read = table("x.jsonl", prompt='{"v": {q}} {} {q!r} %s')
+    assert (read.prompts, read.targets) == (['{"v": 1.50} {} {q!r} %s'], ["[1, true]"])
+
+
+def test_a_file_without_a_header():
+    Path("x.txt").write_text("1\t2\n")
+    assert table("x.txt", format="tsv", columns=["q", "a b"]).targets == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "x.csv",
+            b"q,ab\n1,2\n",
+            'dataset.target: .*x.csv:2 has no column "a b". Did you mean "ab"',
+        ),
+        ("x.csv", b'q,a b\n"1\n1",2\n3\n', "x.csv:4 has 1 cells, but there are 2 columns"),
+        ("x.csv", b"q,a b\n1, \n", "x.csv:2 has an empty target"),
+        ("x.csv", b'q,a b\n1,"2\n3,4\n', "x.csv:2 has unbalanced quotes"),
+        ("x.csv", b"q,a b\n1,\xe9\n", "x.csv:2 is not UTF-8"),
+        ("x.csv", b"q,q\n1,2\n", 'two columns named "q"'),
+        ("x.csv", b"q,a b\n", "no rows"),
+        ("x.jsonl", b'{"q": 1, "a b": 2}\n{"q"\n', "x.jsonl:2 is not valid JSON"),
+        ("x.jsonl", b'{"q": null, "a b": 2}', 'x.jsonl:1 has no value for "q"'),
+        ("x.json", b"[[1]]", "row 1 is not an object"),
+        ("x.parquet", b"nonsense", "as Parquet"),
+        ("x.dat", b"", "cannot tell the format"),
+    ],
+)
+def test_a_fault_is_reported_with_its_line(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(fw.UserError, match=message):
+        table(name)
+
+
+@pytest.mark.parametrize("key", ["prompt", "target"])
+def test_a_column_name_without_braces_is_caught(key):
+    write("x.csv")
+    with pytest.raises(fw.UserError, match=f"dataset.{key}: 'q'"):
+        table("x.csv", **{key: "q"})
+
+
+def test_cut_examples_are_counted_and_reported(messages):
+    config = experiment(max_steps=1)
+    config["data"]["val"]["max_length"] = 20
+    run = train(config)
+    # "say 10x =" has 9 bytes and each repeat 4, so those with three or four repeats are too long.
+    assert "data.val: 3 of 7 examples were over the length limit" in messages.text
+    assert run.info["data"]["val"]["cut"] == 3
+
+
+def test_text_scores_every_token_once(messages):
+    Path("x.txt").write_bytes(b"a rather long first line\r\nb\r\n\r\nc\n")
+    model = tiny_model()
+
+    def examples(**more):
+        return fw.build("dataset", {"name": "text", "path": "x.txt", **more}).examples(model)
+
+    pieces = examples(max_length=8)
+    scored = model.text.decode([token for piece in pieces for token in piece.target])
+    assert scored.split("<|endoftext|>") == ["a rather long first line", "b", "c", ""]
+    assert max(map(len, pieces)) == 8 and pieces[1].prompt == pieces[0].target[-1:]
+    assert "1 of 3 documents are over 8 tokens" in messages.text
+    assert [len(examples(document=unit)) for unit in ("line", "paragraph", "file")] == [3, 2, 1]
+
+
+def test_hub_reads_local_folders(monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path(".cache").resolve())
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    Path("files").mkdir()
+    write("files/test.jsonl")
+    datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
+    for folder in ("files", "saved"):
+        config = {"name": "hub", "path": folder, "prompt": "{q}", "target": "{a b}"}
+        assert fw.build("dataset", config | {"split": "test"}).targets == ["é £", "007"]
+        with pytest.raises(fw.UserError, match='cannot load the split "train"'):
+            fw.build("dataset", config)

@@ -1,0 +1,44 @@
+import pytest
+
+import fw
+from fw.config.jsonnet import evaluate_file
+from fw.config.paths import PublicFile
+from tests.helpers import ROOT
+
+EXPERIMENTS = ROOT / "experiments"
+LIBRARIES = sorted(set(EXPERIMENTS.glob("lib/*")) - {EXPERIMENTS / "lib/github.libsonnet"})
+
+
+@pytest.mark.parametrize("file", sorted(EXPERIMENTS.rglob("*.jsonnet")), ids=lambda file: file.name)
+def test_every_shipped_experiment_is_valid(file):
+    assert fw.Experiment.load(file).name == file.stem
+
+
+def leaves(node):
+    if isinstance(node, str) or "sha256" in node:
+        return [node]
+    return [leaf for child in node.values() for leaf in leaves(child)]
+
+
+@pytest.mark.parametrize("library", LIBRARIES, ids=lambda file: file.stem)
+def test_the_data_libraries_name_the_real_files(library, real_data):
+    for leaf in leaves(evaluate_file(library)):
+        assert (real_data / (leaf if isinstance(leaf, str) else leaf["file"])).exists()
+        if isinstance(leaf, dict):
+            PublicFile(**leaf).fetch()  # checks the sha256
+
+
+@pytest.mark.slow
+def test_pretrained_distilgpt2_has_its_known_loss_on_e2e(real_data):
+    overrides = {"train.max_steps": 1, "train.batch_size": 8, "train.trainable": ["ln_f"]}
+    run = fw.Experiment.load(EXPERIMENTS / "finetune/cpu.jsonnet", overrides=overrides).train(
+        "runs"
+    )
+    assert run.info["data"]["train"]["examples"] == 16686
+    assert run.metrics[0]["val/loss"] == pytest.approx(3.73, abs=0.01)
+
+
+@pytest.mark.slow
+def test_quickstart_learns():
+    run = fw.Experiment.load(EXPERIMENTS / "quickstart.jsonnet").train("runs")
+    assert run.results["train"]["val/loss"] < 0.5 < 3 < run.metrics[0]["val/loss"]
