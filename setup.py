@@ -17,6 +17,8 @@ setup(
         "numpy>=1.26",
         "pooch>=1.8",
         "rich>=13.7",
+        "rouge-score>=0.1.2",
+        "sacrebleu>=2.4",
         "safetensors>=0.5",
         "torch>=2.11",
         "transformers>=5.17,<6",

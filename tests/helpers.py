@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -125,3 +126,30 @@ def load_plain(folder, **options):
     seq2seq = config.is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     return auto.from_pretrained(folder, **options)
+
+
+def plain_logits(network, batch):
+    """The logits of the scored tokens by transformers alone, one example at a time."""
+    logits = []
+    for each in batch.examples:
+        prompt, target = torch.tensor([each.prompt]), torch.tensor([each.target])
+        if network.config.is_encoder_decoder:
+            logits.append(network(input_ids=prompt, labels=target).logits[0])
+        else:
+            ids = torch.cat([prompt, target], 1)
+            logits.append(network(input_ids=ids).logits[0, len(each.prompt) - 1 : -1])
+    return torch.cat(logits)
+
+
+def randomize(model):
+    """Moves adapters and added tokens away from where they start, so that they matter."""
+    for parameter in [*model.adapters.parameters(), *model.added_tokens.parameters()]:
+        torch.nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+def interrupt(config, step, how="crash", stage="train", name="run"):
+    logger = {"name": "toy_signal", "step": step, "stage": stage, "signal_name": how}
+    with pytest.raises(KeyboardInterrupt) as stop:
+        train(config | {"loggers": [logger]}, name)
+    return stop.value

@@ -7,8 +7,9 @@ from fw.config import Lazy, UserError, build, declare_kind, load_plugin, registe
 
 if TYPE_CHECKING:
     from fw.core import Batch, Example, Model, Run, Stage, StageContext
+    from fw.models import load_model
     from fw.optim import UpdateRule
-    from fw.train import Experiment, Training, evaluate, export
+    from fw.train import Experiment, Training, evaluate, export, generate
 
 __all__ = [
     "Batch",
@@ -26,6 +27,8 @@ __all__ = [
     "declare_kind",
     "evaluate",
     "export",
+    "generate",
+    "load_model",
     "load_plugin",
     "register",
 ]
@@ -34,7 +37,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The names that need torch are imported on first use, so that `fw --help` is quick."""
     if name in __all__:
-        for package in ("core", "optim", "train"):
+        for package in ("core", "models", "optim", "train"):
             module = importlib.import_module(f"fw.{package}")
             if name in module.__all__:
                 return getattr(module, name)

@@ -28,7 +28,7 @@ def test_set_works_through_both_shorthands():
 
 def test_set_finds_list_items_by_id_name_and_position():
     source = "{ stages: [{ id: 'a', n: 1, m: self.n }, { n: 2 }], loggers: ['x', 'y'] }"
-    overrides = ["stages.a.n=7", "stages.train.n=8", "loggers.y.k=1", "loggers[0]=z"]
+    overrides = ["stages.a.n=7", "train.n=8", "loggers.y.k=1", "loggers[0]=z"]
     assert evaluate(source, *overrides) == {
         "stages": [{"id": "a", "n": 7, "m": 7}, {"n": 8}],
         "loggers": ["z", {"name": "y", "k": 1}],

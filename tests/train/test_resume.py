@@ -18,6 +18,7 @@ from tests.helpers import (
     TOYS,
     assert_same_run,
     experiment,
+    interrupt,
     model_config,
     saved_steps,
     train,
@@ -41,13 +42,6 @@ def growing(steps=6):
         trainer(id="second", max_steps=steps, trainable=["layers"], algorithm=ADVERSARIAL),
     ]
     return experiment(stages, top={"model": {"name": "toy_growing", "base": model_config()}})
-
-
-def interrupt(config, step, how="crash", stage="train", name="run"):
-    logger = {"name": "toy_signal", "step": step, "stage": stage, "signal_name": how}
-    with pytest.raises(KeyboardInterrupt) as stop:
-        train(config | {"loggers": [logger]}, name)
-    return stop.value
 
 
 @pytest.mark.parametrize(

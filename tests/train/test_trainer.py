@@ -176,7 +176,7 @@ def test_frozen_pretrained_weights_are_checked_and_not_copied():
     ("changes", "message"),
     [
         ({"epochs": 1}, "train: give exactly one of max_steps and epochs"),
-        ({"data": "trian"}, 'train.data: there is no data set "trian". Did you mean "train"'),
+        ({"data": "trian"}, 'train.data: there is no data set .*"trian". Did you mean "train"'),
         (
             {"evaluators": [{"name": "loss", "data": "test"}]},
             "train.evaluators.0.data: there is no",

@@ -10,9 +10,17 @@ from fw.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_saved_run(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--format",
+        choices=["transformers", "peft", "fw"],
+        default="transformers",
+        help="transformers (default) merges LoRA; peft holds a LoRA alone; fw holds any model",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     options.load_plugins(arguments)
-    fw.export(arguments.folder, arguments.out, arguments.stage, arguments.checkpoint)
+    fw.export(
+        arguments.folder, arguments.out, arguments.stage, arguments.checkpoint, arguments.format
+    )
     print(f"Exported to {arguments.out}")

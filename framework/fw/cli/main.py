@@ -12,7 +12,7 @@ from types import ModuleType
 from fw.config import UserError
 from fw.config.errors import suggest, summarize
 
-_BUILT_IN = ("train", "check", "eval", "export", "list", "init")
+_BUILT_IN = ("train", "check", "eval", "generate", "export", "list", "init")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,9 +1,18 @@
 """Run an experiment. The same command resumes it."""
 
 import argparse
+import json
+from collections import defaultdict
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fw.cli import options
+
+if TYPE_CHECKING:
+    from fw.core import Run
+
+_SHOWN = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,3 +28,25 @@ def run(arguments: argparse.Namespace) -> None:
     experiment = options.load_experiment(arguments, arguments.name)
     finished = experiment.train(arguments.logdir, arguments.redo)
     print(f"The run is in {finished.path}")
+    _show_outputs(finished)
+
+
+def _show_outputs(run: "Run") -> None:
+    """The first few prompts that stages generated from, with each stage's output."""
+    from fw.train.stages.generate import OUTPUTS
+
+    outputs: dict[str, dict[str, str]] = defaultdict(dict)
+    for stage in run.stages():
+        if (stage.path / OUTPUTS).is_file():
+            with (stage.path / OUTPUTS).open(encoding="utf-8") as file:
+                for row in map(json.loads, islice(file, _SHOWN)):
+                    outputs[row["prompt"]].setdefault(stage.id, row["output"])
+    for prompt, by_stage in outputs.items():
+        print(f"\n{_one_line(prompt)}")
+        for stage_id, output in by_stage.items():
+            print(f"  {stage_id:>{max(map(len, by_stage))}}: {_one_line(output)}")
+
+
+def _one_line(text: str) -> str:
+    line = text.strip(" ").replace("\n", "\\n")
+    return line if len(line) <= 160 else f"{line[:156]} ..."

@@ -1,6 +1,7 @@
 """The registry, Jsonnet, and construction from signatures. Nothing here imports torch."""
 
 from fw.config.annotations import (
+    THIS_RUN,
     Count,
     DataKey,
     Fraction,
@@ -9,12 +10,14 @@ from fw.config.annotations import (
     NonNegative,
     Positive,
     Range,
+    RunFolder,
 )
 from fw.config.construct import Lazy, build
 from fw.config.errors import UserError
 from fw.config.registry import declare_kind, load_plugin, register
 
 __all__ = [
+    "THIS_RUN",
     "Count",
     "DataKey",
     "Fraction",
@@ -24,6 +27,7 @@ __all__ = [
     "NonNegative",
     "Positive",
     "Range",
+    "RunFolder",
     "UserError",
     "build",
     "declare_kind",

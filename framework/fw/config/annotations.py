@@ -1,6 +1,7 @@
 """Annotations that tell construction more than a plain type can."""
 
 import math
+from pathlib import Path
 from typing import Annotated, NewType
 
 import attrs
@@ -37,3 +38,8 @@ DataKey = NewType("DataKey", str)
 
 HubName = NewType("HubName", str)
 """A name on a hub, or a local folder, which is looked for like any relative path."""
+
+RunFolder = NewType("RunFolder", Path)
+"""A run's folder. If left at `THIS_RUN`, a `stage` argument beside it names an earlier stage."""
+
+THIS_RUN = RunFolder(Path("<this run>"))

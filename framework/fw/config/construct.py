@@ -9,7 +9,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import attrs
 
-from fw.config.annotations import DataKey, HubName, Range
+from fw.config.annotations import THIS_RUN, DataKey, HubName, Range, RunFolder
 from fw.config.errors import UserError, located, suggest
 from fw.config.paths import PublicFile, SearchPath
 from fw.config.registry import Component, registry
@@ -26,6 +26,7 @@ _JSON_TYPES: dict[Any, tuple[type, ...]] = {
     Path: (str, dict),
     DataKey: (str,),
     HubName: (str,),
+    RunFolder: (str,),
 }
 
 
@@ -117,7 +118,9 @@ class Reference:
         with located(self.place):
             if isinstance(self.value, PublicFile):
                 return self.value.fetch()
-            if self.annotation is Path:
+            if self.value is THIS_RUN:
+                return self.search.run or THIS_RUN
+            if self.annotation in (Path, RunFolder):
                 return self.search.find(self.value)
             if self.annotation is HubName:
                 return self.search.find_folder_or_name(self.value)
@@ -153,6 +156,8 @@ def check_call(
             arguments[key] = default = _check(annotation, default.config, here, search)
         elif annotation is DataKey and isinstance(default, str):
             arguments[key] = default = _check(annotation, default, here, search)
+        elif default is THIS_RUN:
+            arguments[key] = default = Reference(RunFolder, THIS_RUN, here, search)
         if key in given:
             value = given[key]
             if isinstance(parameter.default, Lazy) and isinstance(value, dict):
@@ -229,7 +234,7 @@ def _check(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
         return {k: _check(arguments[1], v, f"{place}.{k}", search) for k, v in value.items()}
     if annotation is Path and isinstance(value, dict):
         return Reference(Path, check_call(PublicFile, value, place, search).build(), place, search)
-    if annotation in (Path, DataKey, HubName):
+    if annotation in (Path, DataKey, HubName, RunFolder):
         if not value:
             raise mismatch()
         return Reference(annotation, value, place, search)
@@ -260,8 +265,8 @@ def _resolve(checked: Any) -> Any:
     return checked
 
 
-def walk(checked: Any) -> Iterator[Lazy[Any] | Reference]:
-    """Every component and reference inside a checked value, at any depth."""
+def walk(checked: Any) -> Iterator[Lazy[Any] | Call | Reference]:
+    """Every component, call and reference inside a checked value, at any depth."""
     match checked:
         case Reference():
             yield checked
@@ -271,12 +276,23 @@ def walk(checked: Any) -> Iterator[Lazy[Any] | Reference]:
         case _Eager():
             yield from walk(checked.lazy)
         case Call():
+            yield checked
             yield from walk(checked.arguments)
         case dict():
             yield from walk(list(checked.values()))
         case list() | tuple():
             for item in checked:
                 yield from walk(item)
+
+
+def readers_of_this_run(checked: Any) -> list[Call]:
+    """The parts that need what an earlier stage of the same run leaves behind."""
+    return [
+        part
+        for part in walk(checked)
+        if isinstance(part, Call)
+        and any(isinstance(a, Reference) and a.value is THIS_RUN for a in part.arguments.values())
+    ]
 
 
 def canonical(checked: Any) -> Any:

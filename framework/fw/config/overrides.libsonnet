@@ -42,6 +42,9 @@ function(experiment, path, value)
     if position([experiment.train], 1) == 0 then experiment { train: set(super.train, 2) }
     else experiment
   else if path[0] == 'train' && has('stages') && !std.objectHasAll(experiment, 'train') then
-    error '--set %s: this experiment lists stages, so write stages.<id>.%s'
-          % [std.join('.', path), std.join('.', path[1:])]
+    if std.member(std.map(stageId, experiment.stages), 'train') then
+      (import 'overrides.libsonnet')(experiment, ['stages'] + path, value)
+    else
+      error '--set %s: no stage has the id "train", so write stages.<id>.%s'
+            % [std.join('.', path), std.join('.', path[1:])]
   else set(experiment, 0)

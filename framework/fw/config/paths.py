@@ -19,6 +19,8 @@ class SearchPath:
     """Where relative paths are looked for: the working directory, `folders`, then $FW_DATA."""
 
     folders: tuple[Path, ...] = ()
+    run: Path | None = None
+    """What `THIS_RUN` stands for, once that is known."""
 
     def roots(self) -> list[Path]:
         shared = [Path(os.environ["FW_DATA"])] if os.environ.get("FW_DATA") else []

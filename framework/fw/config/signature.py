@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import attrs
 
-from fw.config.annotations import DataKey, HubName
+from fw.config.annotations import DataKey, HubName, RunFolder
 from fw.config.errors import UserError, summarize
 from fw.config.registry import registry
 
@@ -29,6 +29,7 @@ _WORDS: dict[Any, str] = {
     Path: "a path",
     DataKey: "a key under data",
     HubName: "a hub name or folder",
+    RunFolder: "a run's folder",
 }
 
 

@@ -3,17 +3,21 @@
 from fw.core.context import Context, StageContext
 from fw.core.examples import Batch, Example
 from fw.core.kinds import (
+    Adapter,
     Algorithm,
     DataScheduler,
     Dataset,
+    Decoder,
     Evaluator,
+    Guide,
     Logger,
     LRScheduler,
+    Metric,
     Objective,
     Stage,
     Stateful,
 )
-from fw.core.model import Model
+from fw.core.model import Continuation, Model
 from fw.core.randomness import derive_seed
 from fw.core.run import Run
 from fw.core.runtime import Runtime
@@ -21,16 +25,21 @@ from fw.core.signals import Interrupted
 from fw.core.text import TextFormat
 
 __all__ = [
+    "Adapter",
     "Algorithm",
     "Batch",
     "Context",
+    "Continuation",
     "DataScheduler",
     "Dataset",
+    "Decoder",
     "Evaluator",
     "Example",
+    "Guide",
     "Interrupted",
     "LRScheduler",
     "Logger",
+    "Metric",
     "Model",
     "Objective",
     "Run",

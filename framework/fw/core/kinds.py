@@ -1,14 +1,14 @@
 """The built-in kinds of component: each one's protocol and run-time arguments."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 
 from fw.config import declare_kind
 from fw.core.context import Context, StageContext
-from fw.core.examples import Batch, Example
-from fw.core.model import Model
+from fw.core.examples import Batch, Example, Tokens
+from fw.core.model import Continuation, Model
 
 
 @runtime_checkable
@@ -18,6 +18,36 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Adapter(Protocol):
+    def modules(self, network: Any) -> Mapping[str, torch.nn.Module]:
+        """New modules, by the name of the part of `network` that each adapts.
+
+        Each is called with that part's input and output, and returns what to add to the output.
+        If it has `weight_change()`, an export merges that into the part's weight.
+        """
+
+
+class Guide(Protocol):
+    def begin(self, model: Model, prompts: Sequence[Tokens]) -> Continuation:
+        """Its `logits` are added to those of `model`, and it is advanced along with it."""
+
+
+class Decoder(Protocol):
+    @property
+    def rows_per_prompt(self) -> int:
+        """How many sequences it keeps going for one prompt."""
+
+    def __call__(
+        self, model: Model, prompts: Sequence[Tokens], seeds: Sequence[int]
+    ) -> Sequence[Sequence[Tokens]]:
+        """Each prompt's outputs, with their end-of-text token unless they were cut off."""
+
+
+class Metric(Protocol):
+    def __call__(self, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        """`references` has a list for each prediction."""
 
 
 class Dataset(Protocol):
@@ -81,6 +111,9 @@ class Logger(Protocol):
 class Stage:
     """One part of an experiment. Its constructor does no work: it is called during validation."""
 
+    output_dataset: ClassVar[str | None] = None
+    """The data set that reads its output, given `stage`. Its id can then be used as a data key."""
+
     def run(self, context: StageContext) -> Mapping[str, Any]:
         """Do the work and return the final scores. The model is then saved and passed on."""
         raise NotImplementedError
@@ -105,6 +138,10 @@ class Stage:
 
 
 declare_kind("model", Model)
+declare_kind("adapter", Adapter)
+declare_kind("guide", Guide)
+declare_kind("decoder", Decoder)
+declare_kind("metric", Metric)
 declare_kind("dataset", Dataset)
 declare_kind("data_scheduler", DataScheduler, ["feed"])
 declare_kind("optimizer", torch.optim.Optimizer, ["params"])

@@ -43,8 +43,7 @@ class MetricsFile:
         return [record for _, record in storage.read_journal(self.path)]
 
     def append(self, record: Mapping[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8", newline="") as file:
-            file.write(storage.to_json(record) + "\n")
+        storage.append_to_journal(self.path, record)
 
     def keep(self, counts: Mapping[str, int]) -> None:
         """Keep, untouched, just the first `counts[stage]` records of each stage."""

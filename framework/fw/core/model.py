@@ -1,19 +1,36 @@
 """The base class of models, and how one is stored and rebuilt."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors
 import torch
 
 from fw.config import Lazy, UserError
 from fw.config.paths import SearchPath
-from fw.core.examples import Batch
+from fw.core.examples import Batch, Tokens
 from fw.core.storage import read_json, write_json, write_tensors
 from fw.core.text import TextFormat
 
+FORMAT_VERSION = 1
 MODEL_FILES = ("model.json", "model.safetensors")
+
+
+class Continuation(Protocol):
+    """A batch of sequences that a model extends, one token at a time."""
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """For the next token of each row: [rows, vocabulary]."""
+
+    def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        """Row i becomes the old row `rows[i]` (default: itself), followed by `tokens[i]`."""
+
+
+class NotExportable(UserError):
+    """The model has no form that plain `transformers` loads."""
 
 
 class Model(torch.nn.Module):
@@ -29,6 +46,13 @@ class Model(torch.nn.Module):
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits that predict `batch.targets`: [scored, vocabulary]."""
         raise NotImplementedError
+
+    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        """Read the prompts, ready for a decoder to go on from them."""
+        raise UserError(f"a {type(self).__name__} cannot generate: it has no begin().")
+
+    def stop_tokens(self) -> set[int]:
+        return {self.text.end}
 
     def default_trainable(self) -> list[str]:
         """The parameters that train when a stage gives no `trainable` patterns."""
@@ -49,8 +73,8 @@ class Model(torch.nn.Module):
         """The constructor loaded these weights, so checkpoints omit them until they change."""
         self._pretrained = {n: fingerprint(t) for n, t in weights(self).items() if n in names}
 
-    def export(self, folder: Path) -> None:
-        raise UserError(f"a {type(self).__name__} has no form that transformers can load.")
+    def export(self, folder: Path, format: str = "transformers") -> None:
+        raise NotExportable(f"a {type(self).__name__} has no {format} form")
 
 
 def weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -92,6 +116,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     prints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
     pretrained = {n: print_ for n, print_ in prints.items() if model._pretrained.get(n) == print_}
     return {
+        "format_version": FORMAT_VERSION,
         "source": model._source,
         "shape": model.shape(),
         "stored": {name: print_ for name, print_ in prints.items() if name not in pretrained},
@@ -105,10 +130,20 @@ def write_model(folder: Path, model: Model) -> None:
     write_tensors(folder / "model.safetensors", {n: tensors[n] for n in description["stored"]})
 
 
+def check_format(folder: Path, description: dict[str, Any]) -> None:
+    if (version := description.get("format_version")) != FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {version}, and this fw reads version {FORMAT_VERSION}. "
+            "Upgrade fw."
+        )
+
+
 def read_model(folder: Path) -> Model:
     description = read_json(folder / "model.json")
     source, place = description["source"], f"{folder / 'model.json'}: model"
-    search = SearchPath(tuple(map(Path, source["search"])))
+    check_format(folder, description)
+    run = next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
+    search = SearchPath(tuple(map(Path, source["search"])), run)
     model = build_model(Lazy("model", source["config"], place, search))
     model._source = source
     model.reshape(description["shape"])

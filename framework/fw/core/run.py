@@ -9,9 +9,7 @@ from fw.config.errors import suggest
 from fw.core import storage
 from fw.core.checkpoints import Checkpoint, Checkpoints, Choice
 from fw.core.metrics import MetricsFile
-from fw.core.model import Model
-
-FORMAT_VERSION = 1
+from fw.core.model import Model, check_format
 
 
 class StageFolder:
@@ -50,11 +48,10 @@ class Run:
             inside = sorted(file.parent for file in self.path.glob("*/run.json"))
             hint = f"Did you mean {inside[0]}?" if inside else "Name a folder that fw train made."
             raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
-        if (version := self.info.get("format_version")) != FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {version}, and this fw reads version "
-                f"{FORMAT_VERSION}. Upgrade fw."
-            )
+        check_format(self.path, self.info)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -81,8 +78,8 @@ class Run:
         folders = [StageFolder(file.parent) for file in self.path.glob("stages/*/stage.json")]
         return sorted(folders, key=lambda folder: folder.record["position"])
 
-    def stage(self, stage_id: str | None = None) -> StageFolder:
-        """By default, the last one that has a checkpoint."""
+    def stage(self, stage_id: str | None = None, checkpoint: Choice = "last") -> StageFolder:
+        """By default the last one that has saved; for "best" or a step, the last that trained."""
         saved = {stage.id: stage for stage in self.stages() if stage.checkpoints.all()}
         if not saved:
             raise UserError(f"{self.path} has no checkpoint yet. Train further first.")
@@ -90,10 +87,11 @@ class Run:
             raise UserError(
                 f'{self.path} has no saved stage "{stage_id}". {suggest(stage_id, saved)}'
             )
-        return saved[stage_id or list(saved)[-1]]
+        trained = [id_ for id_, stage in saved.items() if stage.checkpoints.all()[-1].step]
+        return saved[stage_id or (trained if trained and checkpoint != "last" else list(saved))[-1]]
 
     def checkpoint(self, stage: str | None = None, checkpoint: Choice = "last") -> Checkpoint:
-        return self.stage(stage).checkpoints.choose(checkpoint)
+        return self.stage(stage, checkpoint).checkpoints.choose(checkpoint)
 
     def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
         """On the CPU, with dropout off."""

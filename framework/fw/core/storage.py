@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,10 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
+def write_lines(path: Path, rows: Iterable[Any]) -> None:
+    write_text(path, "".join(to_json(row) + "\n" for row in rows))
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
@@ -78,6 +82,14 @@ def read_journal(path: Path) -> list[tuple[str, Any]]:
         except ValueError as error:
             raise UserError(f"{path}:{number} is damaged ({error}). Remove that line.") from error
     return entries
+
+
+def append_to_journal(path: Path, value: Any) -> None:
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) not in (b"", b"\n"):  # a kill left half a line
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write(to_json(value).encode() + b"\n")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The one rule that turns text into token ids, for training and for generation alike."""
 
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -57,6 +58,14 @@ class TextFormat:
                 encoded, prompts, targets, strict=True
             )
         ]
+
+    def room_after(self, prompt: Tokens) -> int:
+        """How many tokens can be generated for it before the model's positions run out."""
+        if self.max_length is None:
+            return sys.maxsize
+        if self.joined:
+            return self.max_length - len(prompt)
+        return self.max_length if len(prompt) <= self.max_length else 0
 
     def limit(self, max_length: int | None) -> int | None:
         if max_length and self.max_length and max_length > self.max_length:

@@ -4,8 +4,18 @@ from collections.abc import Iterable
 
 import torch
 
+from fw.config import UserError
 from fw.core import Context, Evaluator, derive_seed
 from fw.core.randomness import private_random
+
+
+def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
+    names = [name for evaluator in evaluators for name in evaluator.scores]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UserError(
+            f'two of them report "{repeated[0]}". Remove or relabel one.', ".evaluators"
+        )
+    return names
 
 
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:

@@ -1,5 +1,8 @@
-"""Hugging Face models."""
+"""Hugging Face models, adapters and decoders."""
 
+from fw.models import decoding  # noqa: F401 (registers its components)
+from fw.models.adapters.routing import Adapters
 from fw.models.language_models import CausalLM, Seq2SeqLM
+from fw.models.saved import load_model
 
-__all__ = ["CausalLM", "Seq2SeqLM"]
+__all__ = ["Adapters", "CausalLM", "Seq2SeqLM", "load_model"]

@@ -4,14 +4,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import transformers
 
-from fw.config import HubName, UserError, register
-from fw.core import Batch, Model, TextFormat
-from fw.models import loading, packing
+from fw.config import HubName, Lazy, UserError, register
+from fw.core import Adapter, Batch, Continuation, Model, TextFormat
+from fw.core.examples import Tokens
+from fw.models import continuations, exporting, loading, packing
+from fw.models.adapters.routing import Adapters
+from fw.models.added_tokens import AddedTokens
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,7 @@ class LanguageModel(Model):
         revision: str | None = None,
         config: Mapping[str, Any] | None = None,
         tokenizer: HubName | None = None,
+        adapter: Lazy[Adapter] | None = None,
         fast_path: bool = True,
     ) -> None:
         super().__init__()
@@ -57,14 +61,48 @@ class LanguageModel(Model):
         self.text = TextFormat(vocabulary, not self.encoder_decoder, limit)
         self.eval()
         self.packed = fast_path and self._speed_up()
+        self.added_tokens = AddedTokens(first_id=len(vocabulary))
+        self.adapters = Adapters(self.network)
+        if adapter:
+            self.adapters.add("default", adapter)
+            self.adapters.use("default")
+
+    def add_tokens(
+        self,
+        tokens: Sequence[str],
+        special: bool = True,
+        center: Literal["mean", "zero"] = "mean",
+        std: float = 0.02,
+    ) -> None:
+        self.added_tokens.add(
+            self.network, self.text.tokenizer, tokens, special, center == "mean", std
+        )
+
+    def stop_tokens(self) -> set[int]:
+        # Chat models end a turn with another token than their tokenizer's end-of-text.
+        more = self.network.generation_config.eos_token_id
+        return {self.text.end, *([more] if isinstance(more, int) else more or ())}
+
+    def default_trainable(self) -> list[str]:
+        """The adapters in use, if there are any, or else the network; and added tokens."""
+        chosen = set(self.adapters.parameters(active_only=True))
+        chosen = chosen or set(self.network.parameters()) - set(self.adapters.parameters())
+        chosen |= set(self.added_tokens.parameters())
+        return [name for name, parameter in self.named_parameters() if parameter in chosen]
+
+    def shape(self) -> dict[str, Any]:
+        return {"tokens": self.added_tokens.shape(), "adapters": self.adapters.shape()}
+
+    def reshape(self, shape: dict[str, Any]) -> None:
+        for group in shape["tokens"][len(self.added_tokens) :]:
+            self.add_tokens(group["tokens"], group["special"])
+        self.adapters.reshape(shape["adapters"])
 
     def pinned_arguments(self) -> dict[str, Any]:
         return {"revision": self._commit} if self._commit else {}
 
-    def export(self, folder: Path) -> None:
-        with loading.quietly():
-            self.network.save_pretrained(folder)
-        self.text.tokenizer.save_pretrained(folder)
+    def export(self, folder: Path, format: str = "transformers") -> None:
+        {"transformers": exporting.write_merged, "peft": exporting.write_peft}[format](self, folder)
 
     def _auto_class(self, settings: Any) -> Any:
         causal = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -142,6 +180,9 @@ class CausalLM(LanguageModel):
         ]
         return self._logits_at(batch, starts, inputs)
 
+    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        return continuations.CausalContinuation(self.network, prompts)
+
     def _can_pack(self, width: int) -> bool:
         window = packing.attention_window(self.network.config)
         fits = window is None or width <= window
@@ -163,3 +204,6 @@ class Seq2SeqLM(LanguageModel):
         shifted, _ = batch.padded([(first, *each.target[:-1]) for each in batch.examples])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
         return self._logits_at(batch, range(0, shifted.numel(), shifted.shape[1]), inputs)
+
+    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        return continuations.Seq2SeqContinuation(self.network, prompts)

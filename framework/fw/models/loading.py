@@ -75,6 +75,9 @@ def load_tokenizer(name: str, revision: str | None, place: str) -> Any:
 
 def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]:
     """The config, and the commit that a hub name stands for today."""
+    if (Path(name) / "model.json").is_file():
+        problem = f"{name} is in fw's own format. Use model: {{ name: 'saved', run: '{name}' }}."
+        raise UserError(problem, ".pretrained")
     with _fetching("model", name, ".pretrained"):
         config = transformers.AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=False

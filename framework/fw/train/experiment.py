@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import attrs
+
 from fw.config import UserError
 from fw.config.jsonnet import evaluate_file
 from fw.config.paths import SearchPath
@@ -55,4 +57,5 @@ class Experiment:
 
     def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
         """Run in `logdir/<name>`, or resume there."""
-        return Runner(self._plan, Path(logdir).expanduser() / self.name).run(redo)
+        path = Path(logdir).expanduser() / self.name
+        return Runner(Plan(self.config, attrs.evolve(self._plan.search, run=path)), path).run(redo)

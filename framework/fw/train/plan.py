@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from fw.config import DataKey, Lazy, Natural, UserError
-from fw.config.construct import Reference, canonical, check_call, walk
+from fw.config.construct import Reference, canonical, check_call, readers_of_this_run, walk
 from fw.config.errors import located, suggest
 from fw.config.paths import SearchPath
 from fw.core import Dataset, Logger, Model, Stage
@@ -81,7 +81,7 @@ class Plan:
         self.device: str = top.device
         self.precision: Precision = top.precision
         self.loggers: Sequence[Lazy[Logger]] = top.loggers
-        self.data: Mapping[str, Lazy[Dataset]] = top.data or {}
+        self.data: dict[str, Lazy[Dataset]] = dict(top.data or {})
         streams = (top.init_seed, top.data_seed, top.model_seed)
         self.seeds = Seeds(*(top.seed if seed is None else seed for seed in streams))
         for key in self.data:
@@ -101,6 +101,17 @@ class Plan:
             planned = StagePlan(keys.id, position, lazy, lazy.build(), model)
             self._check_references(planned)
             self.stages.append(planned)
+            self._offer_output(planned)
+        self._check_earlier_stages(list(self.data.values()))
+
+    @property
+    def given_data(self) -> list[str]:
+        """The data sets that can be read before any stage has run."""
+        return [key for key, config in self.data.items() if not readers_of_this_run(config)]
+
+    def inputs(self, planned: StagePlan) -> list[Any]:
+        """The checked configs of a stage, its model and its data."""
+        return [planned.config, planned.model, *(self.data[key] for key in planned.data_keys)]
 
     def settings(self, planned: StagePlan) -> dict[str, Any]:
         """All that a stage's result depends on, besides its data and the stages before it."""
@@ -122,10 +133,42 @@ class Plan:
             if reference.value not in self.data:
                 hint = suggest(reference.value, self.data) if self.data else "Add it under data."
                 raise UserError(
-                    f'there is no data set "{reference.value}". {hint}', reference.place
+                    f'there is no data set or earlier output "{reference.value}". {hint}',
+                    reference.place,
                 )
+        self._check_earlier_stages(self.inputs(planned))
         with located(planned.config.place):
             planned.stage.validate(self.data.keys())
+
+    def _check_earlier_stages(self, configs: list[Any]) -> None:
+        earlier = {planned.id: planned.stage for planned in self.stages}
+        for call in readers_of_this_run(configs):
+            wanted = call.arguments.get("stage")
+            if wanted is None:
+                raise UserError(
+                    "give an earlier stage's id as stage, or a folder as run.", call.place
+                )
+            if wanted not in earlier:
+                hint = suggest(wanted, earlier) if earlier else "For another run's stage, give run."
+                raise UserError(
+                    f'there is no earlier stage "{wanted}". {hint}', f"{call.place}.stage"
+                )
+            if call.arguments.get("checkpoint") == "best" and not getattr(
+                earlier[wanted], "best", True
+            ):
+                problem = f"stage \"{wanted}\" keeps no best checkpoint. Give it best: {{}}."
+                raise UserError(problem, f"{call.place}.checkpoint")
+
+    def _offer_output(self, planned: StagePlan) -> None:
+        if planned.stage.output_dataset is None:
+            return
+        if planned.id in self.data:
+            problem = (
+                f'"{planned.id}" would name both its output and a data set. Give it another id.'
+            )
+            raise UserError(problem, planned.config.place)
+        config = {"name": planned.stage.output_dataset, "stage": planned.id}
+        self.data[planned.id] = Lazy("dataset", config, f"data.{planned.id}", self.search)
 
 
 def _check_name(name: str, place: str) -> None:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from fw.config.construct import readers_of_this_run
 from fw.config.errors import located
 from fw.core import Example, Model, Runtime, StageContext
 from fw.core.metrics import MetricsFile
@@ -22,7 +23,7 @@ def rehearse(plan: Plan, shown: int) -> str:
     """Returns a report on the data sets. The models stay on the CPU."""
     choose_device(plan.device)
     datasets = Datasets(plan.data)
-    datasets.read(plan.data)
+    datasets.read(plan.given_data)
     reports: dict[str, str] = {}
 
     def examples(model: Model, key: str) -> Sequence[Example]:
@@ -33,11 +34,12 @@ def rehearse(plan: Plan, shown: int) -> str:
     runtime = Runtime(precision=plan.precision)
     with tempfile.TemporaryDirectory() as scratch, private_random(runtime.device, plan.seeds.init):
         for planned in plan.stages:
-            if planned.model:
+            if planned.model and not readers_of_this_run(planned.model):
                 model, shape_known = build_model(planned.model), True
+            shape_known = shape_known and not readers_of_this_run(plan.inputs(planned))
             if not shape_known:
                 log.info(
-                    "%s: its config is valid. Its model depends on an earlier stage's work.",
+                    "%s: its config is valid. The rest depends on an earlier stage's work.",
                     planned.id,
                 )
                 continue
@@ -53,7 +55,7 @@ def rehearse(plan: Plan, shown: int) -> str:
             )
             with located(planned.config.place):
                 shape_known = planned.stage.rehearse(context)
-        for key in plan.data:
+        for key in plan.given_data:
             if key not in reports:
                 examples(model, key)
     return "\n".join(reports[key] for key in sorted(reports))

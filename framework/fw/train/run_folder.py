@@ -16,7 +16,8 @@ import torch
 
 from fw.config import UserError
 from fw.core import Run, storage
-from fw.core.run import FORMAT_VERSION, StageFolder
+from fw.core.model import FORMAT_VERSION
+from fw.core.run import StageFolder
 from fw.train.plan import Plan
 
 log = logging.getLogger(__name__)

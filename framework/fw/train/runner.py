@@ -39,7 +39,7 @@ class Runner:
     def run(self, redo: str | None = None) -> Run:
         with self.signals.installed(), private_random(self.runtime.device):
             if not self.path.exists():
-                self.datasets.read(self.plan.data)  # so that a mistake in the data leaves no folder
+                self.datasets.read(self.plan.given_data)  # a mistake in it then leaves no folder
             with run_folder.locked(self.path):
                 run, done, notices = self._prepare(redo)
                 with copy_messages(self.path / "log.txt"):
@@ -60,7 +60,7 @@ class Runner:
         needed = {key for planned in self.plan.stages[len(done) :] for key in planned.data_keys}
         spent = {key for stage in done for key in stage.record["data"]} - needed
         if len(done) < len(self.plan.stages):
-            self.datasets.read(key for key in self.plan.data if key not in spent)
+            self.datasets.read(key for key in self.plan.given_data if key not in spent)
 
         if replaced := begun[len(kept) :]:
             run_folder.set_aside(Run(self.path), replaced)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fw.config import Lazy, UserError
 from fw.config.construct import canonical
@@ -13,35 +13,33 @@ from fw.config.paths import SearchPath
 from fw.config.signature import parameters
 from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime, storage
 from fw.core.checkpoints import Choice
+from fw.core.model import NotExportable, write_model
 from fw.core.randomness import Seeds, private_random
 from fw.core.runtime import choose_device
 from fw.evaluation import score
+from fw.models import load_model
 from fw.tracking.console import show_messages
 from fw.train.datasets import Datasets
 from fw.train.plan import data_references, stage_configs
 
 log = logging.getLogger(__name__)
 
-RunLike = Run | str | os.PathLike[str]
-
-
-def _open(run: RunLike) -> Run:
-    show_messages()
-    return run if isinstance(run, Run) else Run(run)
+FORMATS = ("transformers", "peft", "fw")
 
 
 def evaluate(
-    run: RunLike,
+    run: str | os.PathLike[str],
     data: str | None = None,
     stage: str | None = None,
     checkpoint: Choice = "last",
     device: str = "auto",
 ) -> dict[str, float]:
     """Score a checkpoint with its stage's evaluators (default: loss), on `data` if given."""
-    run = _open(run)
-    folder, config = run.stage(stage), run.config
+    show_messages()
+    run = Run(run)
+    folder, config = run.stage(stage, checkpoint), run.config
     chosen = folder.checkpoints.choose(checkpoint)
-    search = SearchPath(tuple(map(Path, run.info["search"])))
+    search = SearchPath(tuple(map(Path, run.info["search"])), run.path)
     place, settings = next(each for each in stage_configs(config) if each[1]["id"] == folder.id)
 
     configs = enumerate(settings.get("evaluators") or ["loss"])
@@ -55,7 +53,11 @@ def evaluate(
         evaluators = list({repr(canonical(each)): each for each in pointed}.values())
         if not evaluators:
             raise UserError(f'no evaluator of stage "{folder.id}" takes a data set.', "--data")
-    named = (config.get("data") or {}).items()
+    # Stages record the data that they read, which includes the outputs of earlier stages.
+    outputs = {
+        key: used["config"] for each in run.stages() for key, used in each.record["data"].items()
+    }
+    named = (outputs | (config.get("data") or {})).items()
     datasets = Datasets(
         {key: Lazy[Dataset]("dataset", c, f"data.{key}", search) for key, c in named}
     )
@@ -95,13 +97,33 @@ def evaluate(
 
 
 def export(
-    run: RunLike, out: str | os.PathLike[str], stage: str | None = None, checkpoint: Choice = "last"
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    stage: str | None = None,
+    checkpoint: Choice = "last",
+    format: Literal["transformers", "peft", "fw"] = "transformers",
 ) -> Path:
-    """Write a checkpoint as a folder that plain `transformers` loads."""
+    """Write a checkpoint for plain `transformers`, or for `peft`, or in fw's own format.
+
+    A model that `transformers` cannot load is written in fw's format, with a warning.
+    """
+    show_messages()
+    if format not in FORMATS:
+        raise UserError(f'unknown format "{format}". {suggest(format, FORMATS)}', "--format")
     target = Path(out).expanduser().resolve()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
-    model = _open(run).load_model(stage, checkpoint)
+    model = load_model(run, stage, checkpoint)
     with storage.folder_written_aside(target) as aside:
-        model.export(aside)
+        try:
+            write_model(aside, model) if format == "fw" else model.export(aside, format)
+        except NotExportable as reason:
+            if format != "transformers":
+                raise
+            write_model(aside, model)
+            log.warning(
+                "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
+                "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
+                *(reason, out, out),
+            )
     return target

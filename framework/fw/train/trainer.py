@@ -13,7 +13,7 @@ from fw.core import Algorithm, DataScheduler, Evaluator, Objective, Stage, Stage
 from fw.core.metrics import Averages
 from fw.core.patterns import select
 from fw.core.randomness import GlobalRandom
-from fw.evaluation import score
+from fw.evaluation.scoring import score, score_names
 from fw.optim import UpdateRule
 from fw.tracking import Progress
 from fw.train.best import Best, BestSoFar
@@ -48,9 +48,7 @@ class Trainer(UpdateRule, Stage):
     def validate(self, data_keys: Collection[str]) -> None:
         if (self.max_steps is None) == (self.epochs is None):
             raise UserError("give exactly one of max_steps and epochs. (null removes one.)")
-        scores = [name for each in self.evaluators_for(data_keys) for name in each.scores]
-        if repeated := [name for name in scores if scores.count(name) > 1]:
-            raise UserError(f'two of them report "{repeated[0]}". Remove one.', ".evaluators")
+        scores = score_names(self.evaluators_for(data_keys))
         for place, metric in self._watched_scores().items():
             if metric not in scores:
                 hint = suggest(metric, scores) if scores else "Add data.val, or evaluators."

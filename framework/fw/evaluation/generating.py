@@ -1,0 +1,141 @@
+"""Running a decoder over many prompts: in batches by length, with progress, and resumably."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from fw.config import Lazy, UserError
+from fw.config.construct import canonical
+from fw.config.errors import located
+from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed, storage
+from fw.core.examples import Tokens
+from fw.core.model import describe_model
+from fw.tracking import Progress
+
+log = logging.getLogger(__name__)
+
+BATCH_SIZE = 64
+
+
+@attrs.frozen
+class Prompt:
+    text: str
+    tokens: Tokens
+    origin: str
+    """Where it came from, for error messages."""
+    references: list[str] = attrs.field(factory=list)
+
+
+@attrs.frozen
+class Output:
+    prompt: Prompt
+    tokens: Tokens
+    """With the end-of-text token, if it `finished`."""
+    text: str
+    finished: bool
+    """False if the length limit cut it off."""
+
+    def row(self) -> dict[str, Any]:
+        return {"prompt": self.prompt.text, "output": self.text, "finished": self.finished}
+
+
+def distinct_prompts(context: Context, key: str) -> list[Prompt]:
+    """A data set's prompts in their order of first appearance, each with all its targets."""
+    groups: dict[str | Tokens, list[tuple[int, Example]]] = {}
+    for number, example in enumerate(context.examples(key), 1):
+        groups.setdefault(example.prompt_text or example.prompt, []).append((number, example))
+    prompts = []
+    for group in groups.values():
+        number, example = max(group, key=lambda pair: len(pair[1].prompt))  # the least cut
+        text = context.model.text
+        references = [each.target_text or text.decode(each.target[:-1]) for _, each in group]
+        origin = f"data.{key}, example {number}"
+        prompts.append(Prompt(example.prompt_text, example.prompt, origin, references))
+    return prompts
+
+
+def check_prompts(model: Model, prompts: Sequence[Prompt]) -> None:
+    [empty] = model.text.encode_prompts([""])
+    for prompt in prompts:
+        if prompt.tokens == empty and not prompt.text:
+            raise UserError(
+                "the prompt is empty. Give the model a text to go on from.", prompt.origin
+            )
+        if model.text.room_after(prompt.tokens) < 1:
+            raise UserError(
+                f"the prompt has {len(prompt.tokens)} tokens, and the model only "
+                f"{model.text.max_length} positions. Shorten it.",
+                prompt.origin,
+            )
+
+
+@attrs.frozen
+class Generation:
+    """A prompt's outputs depend on `seed` and on its index, not on `batch_size`."""
+
+    model: Model
+    decoder: Lazy[Decoder]
+    prompts: Sequence[Prompt]
+    runtime: Runtime
+    seed: int = 0
+    batch_size: int = BATCH_SIZE
+    """Sequences in a forward pass. Each beam and each sample is one."""
+
+    def run(self, label: str, journal: Path | None = None) -> list[list[Output]]:
+        """Each finished batch is added to `journal`, and what that already holds is skipped."""
+        check_prompts(self.model, self.prompts)
+        decoder = self.decoder.build()
+        done: dict[int, list[Tokens]] = {}
+        if journal and (entries := storage.read_journal(journal)):
+            done = {index: list(map(tuple, ids)) for _, batch in entries for index, ids in batch}
+            log.info(
+                "%s: resuming with %d of %d prompts done.", label, len(done), len(self.prompts)
+            )
+        # The longest go first, so that a lack of memory shows at once.
+        order = sorted(range(len(self.prompts)), key=lambda index: -len(self.prompts[index].tokens))
+        todo = [index for index in order if index not in done]
+        size, made = max(1, self.batch_size // decoder.rows_per_prompt), 0
+        with Progress(label, len(order), len(done)) as progress, located(self.decoder.place):
+            for indices in (todo[start : start + size] for start in range(0, len(todo), size)):
+                prompts = [self.prompts[index].tokens for index in indices]
+                seeds = [derive_seed(self.seed, index) for index in indices]
+                with torch.no_grad(), self.runtime.autocast():
+                    batch = dict(zip(indices, decoder(self.model, prompts, seeds), strict=True))
+                if journal:
+                    storage.append_to_journal(journal, list(batch.items()))
+                done |= batch
+                made += sum(len(tokens) for sequences in batch.values() for tokens in sequences)
+                progress.update(len(done), made)
+        outputs = [[self._output(p, ids) for ids in done[n]] for n, p in enumerate(self.prompts)]
+        if cut := sum(not output.finished for group in outputs for output in group):
+            total = sum(map(len, outputs))
+            log.info("%s: %d of %d outputs were cut off at the length limit.", label, cut, total)
+        return outputs
+
+    @contextmanager
+    def resumably(self, label: str, destination: Path) -> Iterator[list[list[Output]]]:
+        """Yields the outputs. Until the block ends, a journal beside `destination` has them."""
+        model = describe_model(self.model)
+        work = [
+            [model[key] for key in ("shape", "stored", "pretrained")],
+            [canonical(self.decoder), self.seed, self.runtime.precision],
+            [prompt.tokens for prompt in self.prompts],
+        ]
+        # Named after the work, so that another model's or decoder's outputs are never taken up.
+        key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:12]
+        journal = destination.with_name(f"{destination.name}.{key}.unfinished")
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        yield self.run(label, journal)
+        journal.unlink(missing_ok=True)
+
+    def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
+        finished = tokens[-1] in self.model.stop_tokens()
+        text = self.model.text.decode(tokens[:-1] if finished else tokens)
+        return Output(prompt, tokens, text, finished)

@@ -1,0 +1,71 @@
+"""Scoring what a model writes."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from fw.config import Count, DataKey, Lazy, UserError, register
+from fw.config.errors import located
+from fw.core import Context, Decoder, Metric, storage
+from fw.evaluation.generating import BATCH_SIZE, Generation, distinct_prompts
+
+
+@register("evaluator", "generation")
+@attrs.frozen(kw_only=True)
+class GenerationEvaluator:
+    """Decodes each distinct prompt, scores the outputs against all its targets, and saves them.
+
+    Scores are named `<label>/<metric>`. The label defaults to the data key, and `metrics` may be
+    an object whose keys name them.
+    """
+
+    metrics: Sequence[Lazy[Metric]] | Mapping[str, Lazy[Metric]]
+    data: DataKey = DataKey("val")
+    decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    label: str | None = None
+    batch_size: Count = BATCH_SIZE
+
+    def __attrs_post_init__(self) -> None:
+        if not self.metrics or len(self._named_metrics()) < len(self.metrics):
+            example = "{ cased: 'bleu', uncased: { name: 'bleu', lowercase: true } }"
+            raise UserError(
+                f"give one or more, each with a name of its own: {example}.", ".metrics"
+            )
+        if self.label is not None and not re.fullmatch(r"\w[\w-]*", self.label):
+            raise UserError(
+                "it becomes part of a file name. Use letters, digits, _ and -.", ".label"
+            )
+
+    @property
+    def scores(self) -> list[str]:
+        return [f"{self.label or self.data}/{name}" for name in self._named_metrics()]
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        label, prompts = self.label or self.data, distinct_prompts(context, self.data)
+        file = context.folder / "predictions" / f"{label}-step-{context.step:08d}.jsonl"
+        generation = Generation(
+            context.model,
+            self.decoder,
+            prompts,
+            context.runtime,
+            context.seeds.model,
+            self.batch_size,
+        )
+        with generation.resumably(label, file) as groups:
+            outputs = [output for group in groups for output in group]
+            storage.write_lines(
+                file, (o.row() | {"references": o.prompt.references} for o in outputs)
+            )
+            predictions = [output.text.strip() for output in outputs]
+            references = [[text.strip() for text in output.prompt.references] for output in outputs]
+            scores = {}
+            for name, metric in zip(self.scores, self._named_metrics().values(), strict=True):
+                with located(metric.place):
+                    scores[name] = metric.build()(predictions, references)
+        return scores
+
+    def _named_metrics(self) -> Mapping[str, Lazy[Metric]]:
+        if isinstance(self.metrics, Mapping):
+            return self.metrics
+        return {metric.component.name: metric for metric in self.metrics}

@@ -1,0 +1,67 @@
+"""BLEU and self-BLEU, on sacrebleu."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import zip_longest
+from statistics import fmean
+from typing import Any, Literal
+
+import attrs
+
+from fw.config import Count, UserError, register
+from fw.evaluation.metrics.common import References, check_aligned, ngrams
+
+
+@register("metric", "bleu")
+@attrs.frozen
+class Bleu:
+    """Corpus BLEU from sacrebleu, 0-100, with its exponential smoothing."""
+
+    lowercase: bool = False
+    max_order: Count = 4
+    tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+
+    def __call__(self, predictions: Sequence[str], references: References) -> float:
+        check_aligned(predictions, references)
+        # None, because an empty string would count as a reference of length zero.
+        columns = list(zip_longest(*references, fillvalue=None))
+        return float(self._scorer().corpus_score(list(predictions), columns).score)
+
+    def _scorer(self) -> Any:
+        import sacrebleu
+
+        return sacrebleu.BLEU(self.lowercase, True, self.tokenize, max_ngram_order=self.max_order)
+
+
+@register("metric", "self_bleu")
+class SelfBleu(Bleu):
+    """Mean sentence BLEU of each prediction against all the others, 0-100. Lower is more varied.
+
+    A match count of zero is replaced by 0.1. References are not used.
+    """
+
+    def __call__(self, predictions: Sequence[str], references: References = ()) -> float:
+        if isinstance(predictions, str) or len(predictions) < 2:
+            raise UserError("self_bleu needs a list of at least two predictions.")
+        scorer = self._scorer()
+        texts = [text.lower() if self.lowercase else text for text in predictions]
+        sentences = [scorer.tokenizer(text.rstrip()).split() for text in texts]
+        counts = [[ngrams(s, order + 1) for order in range(self.max_order)] for s in sentences]
+        # Clipped against the others, a count is at most the second highest of all. So one pass
+        # over the n-grams stands in for comparing every pair of sentences.
+        highest: dict[tuple[str, ...], list[int]] = defaultdict(lambda: [0, 0])
+        for gram, count in (item for orders in counts for each in orders for item in each.items()):
+            highest[gram] = sorted([*highest[gram], count])[1:]
+        lengths = Counter(map(len, sentences))
+
+        def score(length: int, orders: list[Counter[tuple[str, ...]]]) -> float:
+            matches = [sum(min(n, highest[gram][0]) for gram, n in each.items()) for each in orders]
+            others = lengths - Counter([length])
+            nearest = min(others, key=lambda other: (abs(other - length), other))
+            totals = [each.total() for each in orders]
+            result = scorer.compute_bleu(
+                matches, totals, length, nearest, "floor", 0.1, True, self.max_order
+            )
+            return float(result.score)
+
+        return fmean(score(len(s), orders) for s, orders in zip(sentences, counts, strict=True))

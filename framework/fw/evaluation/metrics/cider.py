@@ -1,0 +1,66 @@
+"""CIDEr-D (Vedantam et al., 2015)."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from fw.config import UserError, register
+from fw.evaluation.metrics.common import References, check_aligned, ngrams
+
+_ORDERS = range(1, 5)
+_SIGMA = 6
+
+# Close to the Penn Treebank tokeniser of the official scorer, with punctuation dropped.
+_CLITIC = r"(?:n't|'(?:s|re|ll|ve|d|m))\b"
+_WORD = re.compile(rf"{_CLITIC}|\d+(?:[.,]\d+)+|\w+(?:[-/]\w+)*|[£#$%&]")
+
+_Vector = dict[tuple[str, ...], float]
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(re.sub(rf"(?<=\w)({_CLITIC})", r" \1", text.lower()))
+
+
+def _clipped_cosine(ours: _Vector, theirs: _Vector) -> float:
+    norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
+    overlap = sum(min(ours[gram], theirs[gram]) * theirs[gram] for gram in ours if gram in theirs)
+    return overlap / norms if norms else 0.0
+
+
+@register("metric", "cider")
+class Cider:
+    """CIDEr-D as the COCO and E2E scorers compute it, on their scale of 0-10."""
+
+    def __call__(self, predictions: Sequence[str], references: References) -> float:
+        check_aligned(predictions, references)
+        # Several samples for one prompt share its references, which then count as one document.
+        groups = {tuple(group): [_words(text) for text in group] for group in references}
+        if len(groups) < 2:
+            raise UserError("cider weighs words by their rarity, so it needs at least two prompts.")
+        frequency = Counter(
+            gram
+            for group in groups.values()
+            for gram in {g for words in group for order in _ORDERS for g in ngrams(words, order)}
+        )
+
+        def vectors(words: list[str]) -> list[_Vector]:
+            return [
+                {
+                    g: n * math.log(len(groups) / max(1, frequency[g]))
+                    for g, n in ngrams(words, order).items()
+                }
+                for order in _ORDERS
+            ]
+
+        def score(words: list[str], group: list[list[str]]) -> float:
+            ours = vectors(words)
+            return 10 * fmean(
+                fmean(map(_clipped_cosine, ours, vectors(other)))
+                * math.exp(-((len(words) - len(other)) ** 2) / (2 * _SIGMA**2))
+                for other in group
+            )
+
+        pairs = zip(predictions, references, strict=True)
+        return fmean(score(_words(text), groups[tuple(group)]) for text, group in pairs)

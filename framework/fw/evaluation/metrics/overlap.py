@@ -1,0 +1,79 @@
+"""Metrics that score each prediction against its closest reference, and average, on 0-100."""
+
+import string
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Literal
+
+import attrs
+
+from fw.config import UserError, register
+from fw.evaluation.metrics.common import References, check_aligned
+
+_PUNCTUATION_TO_SPACE = str.maketrans(dict.fromkeys(string.punctuation, " "))
+
+
+def _mean_of_best(
+    score: Callable[[str, str], float], predictions: Sequence[str], references: References
+) -> float:
+    check_aligned(predictions, references)
+    pairs = zip(predictions, references, strict=True)
+    return 100 * fmean(max(score(text, each) for each in group) for text, group in pairs)
+
+
+def _plain_words(text: str) -> list[str]:
+    words = text.lower().translate(_PUNCTUATION_TO_SPACE).split()
+    return [word for word in words if word not in ("a", "an", "the")]
+
+
+@register("metric", "exact_match")
+@attrs.frozen
+class ExactMatch:
+    """The percentage of predictions equal to a reference, apart from spacing.
+
+    `normalize` also ignores case, punctuation and English articles.
+    """
+
+    normalize: bool = False
+
+    def __call__(self, predictions: Sequence[str], references: References) -> float:
+        words = _plain_words if self.normalize else str.split
+        return _mean_of_best(lambda a, b: words(a) == words(b), predictions, references)
+
+
+@register("metric", "token_f1")
+class TokenF1:
+    """Word-overlap F1 as in ConvAI2, 0-100: without case, punctuation or English articles."""
+
+    def __call__(self, predictions: Sequence[str], references: References) -> float:
+        def f1(prediction: str, reference: str) -> float:
+            ours, theirs = Counter(_plain_words(prediction)), Counter(_plain_words(reference))
+            overlap = (ours & theirs).total()
+            return 2 * overlap / (ours.total() + theirs.total()) if overlap else 0.0
+
+        return _mean_of_best(f1, predictions, references)
+
+
+@register("metric", "rouge")
+@attrs.frozen
+class Rouge:
+    """ROUGE F1 from rouge-score, 0-100, as the mean of `variants`. It sees only a-z and 0-9."""
+
+    variants: Sequence[Literal["rouge1", "rouge2", "rougeL", "rougeLsum"]] = ("rougeL",)
+    stem: bool = True
+
+    def __call__(self, predictions: Sequence[str], references: References) -> float:
+        from rouge_score import rouge_scorer, tokenizers
+
+        tokenizer = tokenizers.DefaultTokenizer(self.stem)
+        if not any(tokenizer.tokenize(text) for group in references for text in group):
+            raise UserError("rouge sees only a-z and 0-9, and the references have none. Try bleu.")
+
+        def mean(variant: str) -> float:
+            scorer = rouge_scorer.RougeScorer([variant], tokenizer=tokenizer)
+            return _mean_of_best(
+                lambda a, b: scorer.score(b, a)[variant].fmeasure, predictions, references
+            )
+
+        return fmean(map(mean, self.variants))

@@ -1,0 +1,192 @@
+"""Several named adapters on one network, and which of them each layer uses."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fw.config import Lazy, UserError
+from fw.config.errors import located, suggest
+from fw.core import Adapter
+from fw.models.adapters import sites
+
+Mix = Mapping[str, float | torch.Tensor]
+Route = str | Mix | Sequence[str | Mix | None] | None
+"""One adapter's name, a weight for each of several, or None; or a list of those, by layer."""
+
+
+class Slot(torch.nn.ModuleDict):
+    """The adapters of one module. It hangs below that module, whose weights keep their names."""
+
+    def __init__(self, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.mix: Mix = {}
+
+    def active(self) -> list[tuple[torch.nn.Module, float | torch.Tensor]]:
+        return [(self[name], weight) for name, weight in self.mix.items() if name in self]
+
+
+def _adapt(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> Any:
+    inputs = arguments[0] if arguments else keywords["hidden_states"]
+    outputs = adapted = result[0] if isinstance(result, tuple) else result
+    for adapter, weight in module.adapters.active():
+        change = adapter(inputs, outputs)
+        adapted = adapted + (
+            change if isinstance(weight, float) and weight == 1 else weight * change
+        )
+    return (adapted, *result[1:]) if isinstance(result, tuple) else adapted
+
+
+class Adapters:
+    """`model.adapters`. A layer adds up its adapters' changes, each times its weight."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        self._network = network
+        self._blocks = list(sites.layers(network))
+        self._configs: dict[str, dict[str, Any]] = {}
+        self._slots: dict[str, Slot] = {}
+        self.route: list[Mix] = [{} for _ in self._blocks]
+        """The weights in force, by layer."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._configs)
+
+    @property
+    def slots(self) -> Mapping[str, Slot]:
+        """By the name of the module that each adapts."""
+        return self._slots
+
+    def modules(self, name: str) -> dict[str, torch.nn.Module]:
+        """An adapter's parts, by the name of the module that each adapts."""
+        if name not in self._configs:
+            raise UserError(f'the model has no adapter "{name}". {suggest(name, self._configs)}')
+        return {site: slot[name] for site, slot in self._slots.items() if name in slot}
+
+    def layers(self, name: str) -> list[int]:
+        return sorted({self._slots[site].layer for site in self.modules(name)})
+
+    def add(self, name: str, adapter: Lazy[Adapter], layers: Collection[int] | None = None) -> None:
+        """A fresh adapter. It stays idle until `use` names it."""
+        if name in self._configs:
+            raise UserError(f'the model already has an adapter "{name}". Choose another name.')
+        if not re.fullmatch(r"\w[\w-]*", name) or hasattr(Slot(0), name):
+            raise UserError(f'torch does not allow "{name}" as the name of a module. Try another.')
+        if layers is not None and not (layers and set(layers) <= set(range(len(self._blocks)))):
+            raise UserError(f"choose among the layers 0 to {len(self._blocks) - 1}; got {layers}.")
+        with located(adapter.place):
+            modules = adapter.build().modules(self._network)
+        like = next(self._network.parameters())
+        for site, module in modules.items():
+            if layers is None or self._layer_of(site) in layers:
+                module = module.to(like.device, like.dtype).train(self._network.training)
+                self._slot(site)[name] = module
+        self._configs[name] = adapter.config
+
+    def copy(self, name: str, source: "Adapters", source_name: str) -> None:
+        """An adapter that starts as another one, of this model or of one with the same layout."""
+        theirs = source.modules(source_name)
+        self.add(name, Lazy("adapter", source._configs[source_name]), source.layers(source_name))
+        ours, theirs = (
+            {
+                f"{site}.{key}": value
+                for site, m in parts.items()
+                for key, value in m.state_dict().items()
+            }
+            for parts in (self.modules(name), theirs)
+        )
+        if {k: v.shape for k, v in ours.items()} != {k: v.shape for k, v in theirs.items()}:
+            self.remove(name)
+            raise UserError(f'the adapter "{source_name}" was made for a model of another shape.')
+        for key, weight in ours.items():
+            weight.copy_(theirs[key])
+
+    def remove(self, name: str, layers: Collection[int] | None = None) -> None:
+        """From the given layers, or from all. The route forgets it there."""
+        for site in self.modules(name):
+            if layers is None or self._slots[site].layer in layers:
+                del self._slots[site][name]
+        remaining = self.layers(name)
+        if not remaining:
+            del self._configs[name]
+        self._follow(
+            [
+                {key: weight for key, weight in mix.items() if key != name or layer in remaining}
+                for layer, mix in enumerate(self.route)
+            ]
+        )
+
+    def use(self, route: Route) -> None:
+        """Weights may be tensors, and then receive gradients."""
+        count = len(self._blocks)
+        by_layer = isinstance(route, Sequence) and not isinstance(route, str)
+        choices: Sequence[Any] = route if by_layer else [route] * count  # type: ignore[assignment]
+        if len(choices) != count:
+            raise UserError(
+                f"the model has {count} layers, but the list has {len(choices)} entries."
+            )
+        mixes = [
+            {choice: 1.0} if isinstance(choice, str) else dict(choice or {}) for choice in choices
+        ]
+        present = {name: self.layers(name) for mix in mixes for name in mix}
+        for layer, mix in enumerate(mixes):
+            for name in [name for name in mix if layer not in present[name]]:
+                if by_layer:
+                    raise UserError(f'the adapter "{name}" is only in the layers {present[name]}.')
+                del mix[name]
+        self._follow(mixes)
+
+    @contextmanager
+    def using(self, route: Route) -> Iterator[None]:
+        before = self.route
+        self.use(route)
+        try:
+            yield
+        finally:
+            self._follow(before)
+
+    def parameters(self, active_only: bool = False) -> list[torch.nn.Parameter]:
+        return [
+            parameter
+            for slot in self._slots.values()
+            for name, module in slot.items()
+            if name in slot.mix or not active_only
+            for parameter in module.parameters()
+        ]
+
+    def shape(self) -> dict[str, Any]:
+        return {
+            "named": [
+                {"name": name, "config": config, "layers": self.layers(name)}
+                for name, config in self._configs.items()
+            ],
+            "route": [{name: float(weight) for name, weight in mix.items()} for mix in self.route],
+        }
+
+    def reshape(self, shape: Mapping[str, Any]) -> None:
+        for name in self.names:
+            self.remove(name)
+        for each in shape["named"]:
+            self.add(each["name"], Lazy("adapter", each["config"]), each["layers"])
+        self.use(shape["route"])
+
+    def _follow(self, route: Sequence[Mix]) -> None:
+        self.route = list(route)
+        for slot in self._slots.values():
+            slot.mix = self.route[slot.layer]
+
+    def _layer_of(self, site: str) -> int:
+        for layer, block in enumerate(self._blocks):
+            if f"{site}.".startswith(f"{block}."):
+                return layer
+        raise UserError(f"an adapter must sit inside one of the model's blocks; {site} does not.")
+
+    def _slot(self, site: str) -> Slot:
+        if site not in self._slots:
+            module = self._network.get_submodule(site)
+            self._slots[site] = module.adapters = Slot(self._layer_of(site))
+            module.register_forward_hook(_adapt, with_kwargs=True)
+        return self._slots[site]

@@ -1,0 +1,73 @@
+"""Stepping a `transformers` model token by token. All handling of its cache is here."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from fw.config import UserError
+from fw.core import Batch
+
+
+class _Cached:
+    logits: torch.Tensor
+
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        self._accepted = inspect.signature(network.forward).parameters
+        # transformers renamed this argument within version 5.
+        self._key = "cache" if "cache" in self._accepted else "past_key_values"
+        self._cache: Any = None
+
+    def _forward(self, optional: dict[str, Any], **inputs: Any) -> None:
+        inputs |= {key: value for key, value in optional.items() if key in self._accepted}
+        output = self._network(**inputs, **{self._key: self._cache}, use_cache=True)
+        self._cache = getattr(output, self._key, None)
+        if not hasattr(self._cache, "reorder_cache"):
+            raise UserError(
+                f"{self._network.config.model_type} has no key-value cache that fw can use. "
+                "Export it, and use its own generate()."
+            )
+        self.logits = output.logits[:, -1]
+
+
+class CausalContinuation(_Cached):
+    def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
+        super().__init__(network)
+        ids, mask = Batch([], network.device).padded([prompt[::-1] for prompt in prompts])
+        self._mask = mask.flip(1)  # padded on the left, so that every row ends in the last column
+        self._feed(ids.flip(1))
+
+    def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        if rows is not None:
+            self._cache.reorder_cache(rows)
+            self._mask = self._mask[rows]
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._feed(tokens[:, None])
+
+    def _feed(self, ids: torch.Tensor) -> None:
+        positions = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        self._forward(optional, input_ids=ids, attention_mask=self._mask)
+
+
+class Seq2SeqContinuation(_Cached):
+    def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
+        super().__init__(network)
+        batch = Batch([], network.device)
+        ids, self._mask = batch.padded(prompts)
+        self._encoded = network.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
+        self.advance(batch.tensor([network.config.decoder_start_token_id] * len(prompts)))
+
+    def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        if rows is not None:
+            self._cache.reorder_cache(rows)
+            self._encoded, self._mask = self._encoded[rows], self._mask[rows]
+        self._forward(
+            {},
+            decoder_input_ids=tokens[:, None],
+            encoder_outputs=BaseModelOutput(self._encoded),
+            attention_mask=self._mask,
+        )

@@ -1,0 +1,100 @@
+"""Beam search over a batch of prompts."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from fw.config import Count, register
+from fw.core import Model
+from fw.core.examples import Tokens
+from fw.models.decoding.base import DecoderSettings, Steps
+
+
+class _Hypothesis(NamedTuple):
+    log_probability: float
+    tokens: Tokens
+    row: int
+    """The row of the model that holds all but its last token."""
+
+
+@register("decoder", "beam")
+@attrs.frozen(kw_only=True)
+class Beam(DecoderSettings):
+    """The best of `num_beams` by log-probability / length ** `length_penalty`."""
+
+    num_beams: Count = 4
+    length_penalty: float = 1.0
+
+    @property
+    def rows_per_prompt(self) -> int:
+        return self.num_beams
+
+    def __call__(
+        self, model: Model, prompts: Sequence[Tokens], seeds: Sequence[int]
+    ) -> list[list[Tokens]]:
+        steps = Steps(self, model, prompts)
+        beams = {prompt: [_Hypothesis(0.0, (), prompt)] for prompt in range(len(prompts))}
+        ended: list[list[_Hypothesis]] = [[] for _ in prompts]
+        while True:
+            candidates = self._candidates(steps, list(beams.values()))
+            beams = {
+                prompt: going
+                for prompt, ranked in zip(beams, candidates, strict=True)
+                if (going := self._sort_out(ranked, ended[prompt], steps, steps.budgets[prompt]))
+            }
+            if not beams:
+                return [[best[0].tokens] for best in ended]
+            flat = [hypothesis for beam in beams.values() for hypothesis in beam]
+            steps.advance(
+                steps.tensor([h.tokens[-1] for h in flat]), steps.tensor([h.row for h in flat])
+            )
+
+    def _candidates(self, steps: Steps, beams: list[list[_Hypothesis]]) -> list[list[_Hypothesis]]:
+        """Each beam's best extensions, best first: enough to fill it even if many of them end."""
+        flat = [hypothesis for beam in beams for hypothesis in beam]
+        scores, wanted = (
+            steps.scores(normalized=True),
+            (1 + len(steps.stop_tokens)) * self.num_beams,
+        )
+        best, tokens = scores.topk(min(wanted, scores.shape[-1]))
+        totals = (
+            best + best.new_tensor([hypothesis.log_probability for hypothesis in flat])[:, None]
+        )
+        totals, token_lists, first, found = totals.cpu(), tokens.tolist(), 0, []
+        for beam in beams:
+            own = totals[first : first + len(beam)].flatten()
+            values, places = own.topk(min(wanted, len(own)))
+            ranked = []
+            for value, place in zip(values.tolist(), places.tolist(), strict=True):
+                row, rank = divmod(first * totals.shape[1] + place, totals.shape[1])
+                if value != -math.inf:
+                    ranked.append(
+                        _Hypothesis(value, (*flat[row].tokens, token_lists[row][rank]), row)
+                    )
+            found.append(ranked)
+            first += len(beam)
+        return found
+
+    def _sort_out(
+        self, ranked: list[_Hypothesis], ended: list[_Hypothesis], steps: Steps, budget: int
+    ) -> list[_Hypothesis]:
+        """Moves finished candidates to `ended`, and returns the next beam, or [] to stop.
+
+        The rules are those of transformers' generate with early_stopping=False.
+        """
+        going = []
+        for rank, hypothesis in enumerate(ranked):
+            if hypothesis.tokens[-1] not in steps.stop_tokens and len(hypothesis.tokens) < budget:
+                going.append(hypothesis)
+            elif rank < self.num_beams:
+                ended.append(hypothesis)
+        ended[:] = sorted(ended, key=self._score, reverse=True)[: self.num_beams]
+        full = len(ended) == self.num_beams
+        if going and full and self._score(going[0]) <= self._score(ended[-1]):
+            return []
+        return going[: self.num_beams]
+
+    def _score(self, hypothesis: _Hypothesis) -> float:
+        return float(hypothesis.log_probability / len(hypothesis.tokens) ** self.length_penalty)

@@ -1,0 +1,130 @@
+"""Decoders that commit to one token at a time: greedy, and sampling."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import attrs
+import numpy as np
+import torch
+
+from fw.config import Count, Positive, Range, register
+from fw.core import Model, derive_seed
+from fw.core.examples import Tokens
+from fw.models.decoding.base import DecoderSettings, Steps
+
+# Most nuclei are small, and sorting the whole vocabulary is slow.
+_CANDIDATE_COUNTS = (64, 2048)
+
+
+def _decode(
+    steps: Steps, copies: int, choose: Callable[[torch.Tensor, list[int]], torch.Tensor]
+) -> list[list[Tokens]]:
+    """`choose` gets the scores of the unfinished sequences, and their numbers."""
+    sequences: list[list[int]] = [[] for _ in range(len(steps.budgets) * copies)]
+    alive = list(range(len(sequences)))
+    # A prompt is read once; its copies part after their first token.
+    rows = steps.tensor([number // copies for number in alive]) if copies > 1 else None
+    while True:
+        scores = steps.scores()
+        tokens = choose(scores if rows is None else scores[rows], alive)
+        going = []
+        for row, (number, token) in enumerate(zip(alive, tokens.tolist(), strict=True)):
+            sequences[number].append(token)
+            has_room = len(sequences[number]) < steps.budgets[number // copies]
+            if has_room and token not in steps.stop_tokens:
+                going.append(row)
+        if not going:
+            done = list(map(tuple, sequences))
+            return [done[start : start + copies] for start in range(0, len(done), copies)]
+        if len(going) < len(alive):
+            kept = steps.tensor(going)
+            tokens, rows = tokens[kept], kept if rows is None else rows[kept]
+            alive = [alive[row] for row in going]
+        steps.advance(tokens, rows)
+        rows = None
+
+
+@register("decoder", "greedy")
+class Greedy(DecoderSettings):
+    """The likeliest token at each step."""
+
+    rows_per_prompt = 1
+
+    def __call__(
+        self, model: Model, prompts: Sequence[Tokens], seeds: Sequence[int]
+    ) -> list[list[Tokens]]:
+        return _decode(Steps(self, model, prompts), 1, lambda scores, _: scores.argmax(-1))
+
+
+@register("decoder", "sample")
+@attrs.frozen(kw_only=True)
+class Sample(DecoderSettings):
+    """Draws at `temperature`, from the `top_k` tokens, and of those from the `top_p` nucleus."""
+
+    temperature: Positive = 1.0
+    top_k: Count | None = None
+    top_p: Annotated[float, Range(0, 1, open_low=True)] = 1.0
+    num_samples: Count = 1
+
+    @property
+    def rows_per_prompt(self) -> int:
+        return self.num_samples
+
+    def __call__(
+        self, model: Model, prompts: Sequence[Tokens], seeds: Sequence[int]
+    ) -> list[list[Tokens]]:
+        copies = range(self.num_samples)
+        noise = [
+            np.random.default_rng(derive_seed(seed, copy)) for seed in seeds for copy in copies
+        ]
+
+        def choose(scores: torch.Tensor, alive: list[int]) -> torch.Tensor:
+            return draw(self.weights(scores), [noise[number] for number in alive])
+
+        return _decode(Steps(self, model, prompts), self.num_samples, choose)
+
+    def weights(self, scores: torch.Tensor) -> torch.Tensor:
+        """Proportional to each token's probability, and zero for the tokens that are cut."""
+        weights = (scores if self.temperature == 1 else scores / self.temperature).softmax(-1)
+        if self.top_k:
+            top = weights.topk(min(self.top_k, weights.shape[-1])).values
+            cutoff = top[:, -1:]
+            if self.top_p < 1:
+                cutoff = _last_in_nucleus(top, self.top_p * top.sum(-1, keepdim=True))
+        elif self.top_p < 1:
+            cutoff = _nucleus_cutoff(weights, self.top_p, _CANDIDATE_COUNTS)
+        else:
+            return weights
+        return weights.mul_(weights >= cutoff)
+
+
+def _last_in_nucleus(descending: torch.Tensor, mass: torch.Tensor | float) -> torch.Tensor:
+    short = (descending.cumsum(-1) < mass).sum(-1, keepdim=True)
+    return descending.gather(1, short.clamp(max=descending.shape[-1] - 1))
+
+
+def _nucleus_cutoff(weights: torch.Tensor, mass: float, counts: Sequence[int]) -> torch.Tensor:
+    if not counts or counts[0] >= weights.shape[-1]:
+        return _last_in_nucleus(weights.sort(descending=True).values, mass)
+    top = weights.topk(counts[0]).values
+    cutoff, wider = _last_in_nucleus(top, mass), top.sum(-1) < mass
+    if wider.any():
+        cutoff[wider] = _nucleus_cutoff(weights[wider], mass, counts[1:])
+    return cutoff
+
+
+def draw(weights: torch.Tensor, generators: Sequence[np.random.Generator]) -> torch.Tensor:
+    """One index for each row, in proportion to its weights, from that row's own generator.
+
+    An exponential race picks a block of the vocabulary, and a second one a token in the block.
+    That takes 2 sqrt(V) random numbers, not V. And unlike a cumulative sum, a race is rarely
+    swayed by the rounding differences between one batch size and another.
+    """
+    side = math.isqrt(weights.shape[-1] - 1) + 1
+    blocks = torch.nn.functional.pad(weights, (0, side**2 - weights.shape[-1])).view(-1, side, side)
+    times = np.stack([generator.standard_exponential((2, side)) for generator in generators])
+    speeds = torch.from_numpy(1 / times).to(weights)
+    block = (blocks.sum(-1) * speeds[:, 0]).argmax(-1)
+    inside = blocks[torch.arange(len(block), device=block.device), block]
+    return block * side + (inside * speeds[:, 1]).argmax(-1)

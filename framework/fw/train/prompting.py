@@ -1,0 +1,83 @@
+"""Generating from a saved model, for prompts that the user gives."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fw.config import Lazy, UserError
+from fw.config.paths import SearchPath
+from fw.core import Decoder, Runtime, storage
+from fw.core.checkpoints import Choice
+from fw.core.runtime import choose_device
+from fw.data.readers import Row, read_rows
+from fw.evaluation.generating import BATCH_SIZE, Generation, Prompt
+from fw.models import load_model
+from fw.tracking.console import show_messages
+
+
+def generate(
+    run: str | os.PathLike[str],
+    prompts: Sequence[str] | Path,
+    decoder: str | Mapping[str, Any] = "greedy",
+    *,
+    output: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    batch_size: int = BATCH_SIZE,
+    stage: str | None = None,
+    checkpoint: Choice = "last",
+    device: str = "auto",
+) -> list[dict[str, Any]]:
+    """One row for each output, with `prompt`, `output` and `finished`.
+
+    `prompts` may be the `Path` of a JSON Lines file, whose other columns are kept. Given an
+    `output` file, the rows are written there too, and an interrupted call goes on where it stopped.
+    """
+    show_messages()
+    path = Path(run)
+    lazy = Lazy[Decoder]("decoder", decoder, search=SearchPath(run=path)).check()
+    if batch_size < 1:
+        raise UserError(f"expected at least 1; got {batch_size}.", "--batch-size")
+    if output is not None and Path(output).exists():
+        raise UserError(f"{output} exists. Name a new file.", "--output")
+    rows = _read_prompts(prompts)
+    runtime = Runtime(choose_device(device))
+    model = load_model(path, stage, checkpoint).to(runtime.device)
+    texts = [row.cells["prompt"] for row in rows]
+    encoded = zip(
+        texts, model.text.encode_prompts(texts), (row.origin for row in rows), strict=True
+    )
+    generation = Generation(
+        model, lazy, [Prompt(*each) for each in encoded], runtime, seed, batch_size
+    )
+
+    def merged(groups: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
+        pairs = zip(rows, groups, strict=True)
+        return [{**row.cells, **each.row()} for row, group in pairs for each in group]
+
+    if output is None:
+        return merged(generation.run("generate"))
+    with generation.resumably("generate", Path(output)) as groups:
+        storage.write_lines(Path(output), merged(groups))
+    return merged(groups)
+
+
+def _read_prompts(prompts: Sequence[str] | Path) -> list[Row]:
+    if isinstance(prompts, Path):
+        rows = list(read_rows(SearchPath().find(str(prompts)), "jsonl"))
+    else:
+        texts = [prompts] if isinstance(prompts, str) else prompts
+        rows = [Row({"prompt": text}, f"prompt {number}") for number, text in enumerate(texts, 1)]
+    if not rows:
+        raise UserError("there are no prompts.")
+    for row in rows:
+        prompt = row.cells.get("prompt")
+        if not isinstance(prompt, str):
+            raise UserError('expected an object such as {"prompt": "some text"}.', row.origin)
+        if not prompt.strip():
+            raise UserError("the prompt is empty. Give the model a text to go on from.", row.origin)
+        if taken := {"output", "finished"} & row.cells.keys():
+            raise UserError(
+                f'its "{min(taken)}" would be replaced. Rename that column.', row.origin
+            )
+    return rows

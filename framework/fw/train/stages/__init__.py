@@ -1,0 +1,1 @@
+from fw.train.stages import evaluate, generate, reshape  # noqa: F401 (registers their components)

@@ -1,0 +1,30 @@
+"""A stage that only scores."""
+
+from collections.abc import Collection, Sequence
+
+import attrs
+
+from fw.config import UserError, register
+from fw.core import Evaluator, Stage, StageContext
+from fw.evaluation import score
+from fw.evaluation.scoring import score_names
+
+
+@register("stage", "evaluate")
+@attrs.frozen
+class Evaluate(Stage):
+    """Runs evaluators once: for a test set, or for scores too slow to take during training."""
+
+    evaluators: Sequence[Evaluator]
+
+    def validate(self, data_keys: Collection[str]) -> None:
+        if not score_names(self.evaluators):
+            raise UserError("give at least one.", ".evaluators")
+
+    def rehearse(self, context: StageContext) -> bool:
+        return True
+
+    def run(self, context: StageContext) -> dict[str, float]:
+        scores = score(self.evaluators, context)
+        context.log(scores)
+        return scores
