@@ -7,7 +7,7 @@ import pytest
 import fw
 from fw.cli import main
 from tests import toys  # noqa: F401
-from tests.helpers import experiment, load_plain, model_config, write_config
+from tests.helpers import experiment, load_plain, model_config, write_config, write_rows
 
 
 @pytest.fixture
@@ -29,6 +29,7 @@ def test_train_eval_and_export(cli, monkeypatch):
     Path("elsewhere").mkdir()
     run = shutil.move("runs/mine", Path("elsewhere/moved").resolve())
     monkeypatch.chdir("elsewhere")
+    write_rows(Path("val.csv"), range(3))  # not the run's own, though it is nearer
     results = fw.Run(run).results["train"]
 
     scores = json.loads(cli("eval", "moved", "--json")[1])
@@ -37,6 +38,7 @@ def test_train_eval_and_export(cli, monkeypatch):
     assert "train/loss" in cli("eval", "moved", "--data", "train", "--checkpoint", "best")[1]
     assert cli("export", "moved", "--out", "hf")[0] == 0
     assert load_plain("hf").config.model_type == "gpt2"
+    assert len({file.stat().st_mode for file in Path("hf").iterdir()}) == 1
 
     for words, message in [
         (["eval", "moved", "--data", "tran"], 'Did you mean "train"'),
@@ -60,6 +62,7 @@ def test_train_eval_and_export(cli, monkeypatch):
             "train.max_step=3",
             'train: unknown key "max_step" for stage "trainer". Did you mean "max_steps"?',
         ),
+        ("train.lr=3", 'Did you mean "optimizer.lr"?'),
         ("sed=3", 'unknown key "sed" for an experiment. Did you mean "seed"?'),
         (
             "train.batch_size=many",
@@ -124,7 +127,7 @@ def test_init_writes_an_experiment_that_trains(cli):
     assert cli("init", "new")[0] == 0
     model = model_config()
     model["config"] = model["config"] | {"n_positions": 256}
-    overrides = ["--set", f"model={json.dumps(model)}", "--set", "train.max_steps=2"]
+    overrides = ["--set", f"model={json.dumps(model)}", "--set", "train.max_steps=4"]
     assert (
         cli("train", "--config", "new/experiment.jsonnet", "--logdir", "runs", *overrides)[0] == 0
     )

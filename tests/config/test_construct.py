@@ -120,6 +120,15 @@ def test_an_unsupported_signature_is_explained():
         fw.build("test_part", {"name": "odd", "size": [1]})
 
 
+def test_a_component_that_lacks_a_method_is_named():
+    @fw.register("objective", "test_weightless")
+    def weightless():
+        return lambda model, batch: {}
+
+    with pytest.raises(fw.UserError, match="weightless lacks weight"):
+        fw.build("objective", "test_weightless")
+
+
 def test_writing_a_default_out_changes_nothing():
     spelled = {"name": "box", "rate": 0.5, "pair": [0, 0], "tool": {"name": "hammer", "weight": 1}}
     assert canonical(fw.Lazy("test_part", spelled)) == canonical(fw.Lazy("test_part", "box"))

@@ -70,6 +70,10 @@ def test_config_args_are_code_and_merge_over_defaults():
     assert evaluate("function(args={n: 2}) args") == {"n": 2}
 
 
+def test_an_argument_that_is_only_tested_for_has_an_effect():
+    assert evaluate("function(args) { a: 'debug' in args }", args="{debug: true}") == {"a": True}
+
+
 def test_deep_recursion_works():
     assert evaluate("local f(n) = if n == 0 then 0 else 1 + f(n - 1); { a: f(600) }") == {"a": 600}
 
@@ -88,6 +92,14 @@ def test_deep_recursion_works():
         ("{ train: {} }", ["stages.x.a=1"], None, ['has no "x". It has: train']),
         ("{ stages: [] }", ["train.a=1"], None, ["stages.<id>.a"]),
         ("{ a: 1 }", ["a.b=1"], None, ["a is a number"]),
+        (
+            "function(args) { a: std.mergePatch({ rate: 1 }, args).rate }",
+            [],
+            "{rte: 2}",
+            ['"rate"?'],
+        ),
+        ("function(args) { steps: 1 }", [], "{steps: 2}", ['"steps" has no effect']),
+        ("function(args) {}", [], "lr=1", ["such as '{lr: 3e-4}'"]),
         ("{}", ["a"], None, ["PATH=VALUE"]),
         ("{}", ["a={mr} ="], None, ["quote it"]),
     ],

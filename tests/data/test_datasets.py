@@ -45,6 +45,11 @@ def test_a_template_substitutes_columns_and_nothing_more():
     assert (read.prompts, read.targets) == (['{"v": 1.50} {} {q!r} %s'], ["[1, true]"])
 
 
+def test_quotes_can_be_ordinary_text():
+    Path("x.tsv").write_text('q\ta b\n"Yes"\t"Hi" she said\n')
+    assert table("x.tsv", quotes=False).targets == ['"Hi" she said']
+
+
 def test_a_file_without_a_header():
     Path("x.txt").write_text("1\t2\n")
     assert table("x.txt", format="tsv", columns=["q", "a b"]).targets == ["2"]
@@ -68,6 +73,7 @@ def test_a_file_without_a_header():
         ("x.jsonl", b'{"q": null, "a b": 2}', 'x.jsonl:1 has no value for "q"'),
         ("x.json", b"[[1]]", "row 1 is not an object"),
         ("x.parquet", b"nonsense", "as Parquet"),
+        ("x.tsv", b'q\ta b\n1\t"Hi\n2\tsize 5"\n', "x.tsv:2 .* set quotes: false"),
         ("x.dat", b"", "cannot tell the format"),
     ],
 )
@@ -121,3 +127,5 @@ def test_hub_reads_local_folders(monkeypatch):
         assert fw.build("dataset", config | {"split": "test"}).targets == ["é £", "007"]
         with pytest.raises(fw.UserError, match='cannot load the split "train"'):
             fw.build("dataset", config)
+    with pytest.raises(fw.UserError, match="holds a single split"):
+        fw.build("dataset", config | {"path": "saved/test", "split": "validation"})

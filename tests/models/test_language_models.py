@@ -88,6 +88,8 @@ def test_a_bf16_folder_loads_in_fp32():
         ({"config": GPT2 | {"n_layers": 1}}, 'model.config: gpt2 has no setting "n_layers"'),
         ({"config": GPT2 | {"n_layer": "two"}}, "model.config: .*n_layer"),
         ({"config": GPT2 | {"vocab_size": 10}}, "model.tokenizer: it has 257 tokens"),
+        ({"config": GPT2 | {"activation_function": "gelu2"}}, "model.config: .*gelu2"),
+        ({"config": {"model_type": ["gpt2"]}}, "unknown model type"),
         ({"config": {"model_type": "t5"}}, "Use name: 'seq2seq_lm'"),
         ({"config": {"model_type": "bert"}}, "does not predict the next token"),
     ],

@@ -257,3 +257,48 @@ def test_sigkill_at_any_moment_changes_nothing():
         kills += 1
     assert kills
     assert_same_run(train(config, "exp"), train(config, "unbroken"))
+
+
+def test_results_never_hold_the_scores_of_an_earlier_step():
+    train(experiment())
+    assert train(experiment(max_steps=10, evaluators=[])).results == {"train": {"step": 10}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "redo"), [({"max_steps": 16}, None), ({"trainable": ["nope"]}, "train")]
+)
+def test_a_refused_extension_or_redo_leaves_the_run_as_it_was(changes, redo):
+    def contents():
+        return {path: path.read_bytes() for path in Path("runs").rglob("*.json*")}
+
+    train(experiment())
+    before = contents()
+    write_rows(Path("train.csv"), range(23))
+    with pytest.raises(fw.UserError):
+        train(experiment(**changes), redo=redo)
+    assert contents() == before
+
+
+def test_a_finished_run_tells_of_changed_data_and_survives_without_checkpoints(messages):
+    results = train(experiment()).results
+    shutil.rmtree("runs/run/stages/train/checkpoints")
+    write_rows(Path("train.csv"), range(23))
+    assert train(experiment()).results == results
+    assert "data.train has changed since" in messages.text and "data.val has" not in messages.text
+    with pytest.raises(fw.UserError, match="Restore it, or pass --redo train"):
+        train(experiment([trainer(), trainer(id="next")]))
+
+
+def test_a_mistake_in_a_later_stage_shows_before_any_training():
+    with pytest.raises(fw.UserError, match=r"stages\.b\.trainable"):
+        train(experiment([trainer(id="a"), trainer(id="b", trainable=["nope"])]))
+    assert not Path("runs/run/stages").exists()
+
+
+def test_a_whole_checkpoint_that_a_kill_left_aside_is_used(messages):
+    interrupt(experiment(), 4)
+    path = fw.Run("runs/run").checkpoint().path
+    assert "has not finished" in messages.text
+    path.rename(path.with_name(f".{path.name}.partial"))
+    assert_same_run(train(experiment()), train(experiment(), "unbroken"))
+    assert "resuming from step 3" in messages.text

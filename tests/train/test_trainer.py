@@ -170,6 +170,9 @@ def test_frozen_pretrained_weights_are_checked_and_not_copied():
     pretrained_config("base", seed=1)
     with pytest.raises(fw.UserError, match="is not the one that this run began with"):
         run.load_model()
+    Path("base").rename("moved")
+    with pytest.raises(fw.UserError, match=r'"\./base" does not exist'):
+        run.load_model()
 
 
 @pytest.mark.parametrize(

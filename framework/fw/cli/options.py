@@ -31,6 +31,8 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-args",
         "--config_args",
+        action="append",
+        default=[],
         metavar="CODE",
         help="the file's top-level argument `args`, such as '{lr: 3e-4}'",
     )
@@ -48,7 +50,8 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
 def load_experiment(arguments: argparse.Namespace, name: str | None = None) -> "Experiment":
     device = [f"device={arguments.device}"] if arguments.device else []
     # Before anything imports torch, so that a slip in the file is reported at once.
-    config = evaluate_file(arguments.config, arguments.config_args, arguments.set + device)
+    args = " + ".join(f"({code})" for code in arguments.config_args) or None
+    config = evaluate_file(arguments.config, args, arguments.set + device)
     load_plugins(arguments)
     return fw.Experiment(config, name or arguments.config.stem, arguments.config.parent)
 

@@ -13,7 +13,16 @@ from fw.config.annotations import THIS_RUN, DataKey, HubName, Range, RunFolder
 from fw.config.errors import UserError, located, suggest
 from fw.config.paths import PublicFile, SearchPath
 from fw.config.registry import Component, registry
-from fw.config.signature import LISTS, MAPS, REQUIRED, UNIONS, describe, parameters
+from fw.config.signature import (
+    LISTS,
+    MAPS,
+    REQUIRED,
+    UNIONS,
+    Parameter,
+    describe,
+    parameters,
+    protocol_members,
+)
 
 T = TypeVar("T")
 
@@ -76,7 +85,12 @@ class Lazy(Generic[T]):
         expected = self.component.kind.runtime_arguments
         if len(runtime_arguments) != len(expected):
             raise TypeError(f"a {self.kind} is built with the run-time arguments {expected}")
-        return typing.cast(T, self.call.build(*runtime_arguments))
+        built = self.call.build(*runtime_arguments)
+        for member in protocol_members(self.component.kind.protocol):
+            if member not in dir(built):
+                problem = f"{self.component.provider} lacks {member}, which a {self.kind} needs."
+                raise UserError(problem, self.place)
+        return typing.cast(T, built)
 
     def replace(self, **changes: Any) -> "Lazy[T]":
         return Lazy[T](self.kind, self.config | changes, self.place, self.search).check()
@@ -147,7 +161,7 @@ def check_call(
     for key in given:
         if key not in schema:
             whose = f" for {owner}" if owner else ""
-            raise UserError(f'unknown key "{key}"{whose}. {suggest(key, schema)}', place)
+            raise UserError(f'unknown key "{key}"{whose}. {_suggest_key(key, schema)}', place)
     arguments, defaults = {}, {}
     for key, parameter in schema.items():
         here = f"{place}.{key}" if place else key
@@ -158,7 +172,7 @@ def check_call(
             arguments[key] = default = _check(annotation, default, here, search)
         elif default is THIS_RUN:
             arguments[key] = default = Reference(RunFolder, THIS_RUN, here, search)
-        if key in given:
+        if key in given and not (given[key] is None and isinstance(parameter.default, Lazy)):
             value = given[key]
             if isinstance(parameter.default, Lazy) and isinstance(value, dict):
                 value = {"name": parameter.default.config["name"], **value}
@@ -167,6 +181,14 @@ def check_call(
             raise UserError(f'"{key}" is missing. Add it as {describe(annotation)}.', place)
         defaults[key] = default
     return Call(factory, arguments, defaults, place)
+
+
+def _suggest_key(key: str, schema: Mapping[str, Parameter]) -> str:
+    """An argument is often put one level too high, as `lr` beside `optimizer`."""
+    for name, parameter in schema.items():
+        if isinstance(parameter.default, Lazy) and key in parameter.default.call.defaults:
+            return f'Did you mean "{name}.{key}"?'
+    return suggest(key, schema)
 
 
 def _json_types(annotation: Any) -> tuple[type, ...]:

@@ -1,8 +1,10 @@
 """Evaluating an experiment file, with its arguments and overrides applied inside Jsonnet."""
 
+import codecs
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,75 +18,103 @@ _MAX_STACK = 5000  # the default of 500 is too small for a library that expands 
 _MOST_FRAMES = 4
 _NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
-# Jsonnet is lazy, so `used` is called for just those arguments that the file reads.
+# Jsonnet is lazy, so `read` is called for just those arguments that the file reads.
 _CALL_WITH_ARGS = """
 local args = std.extVar('args');
 assert std.isFunction(file) :
   '--config-args was given, but the file takes none. Begin it with: function(args={})';
-assert std.isObject(args) : '--config-args must be an object, such as {lr: 3e-4}';
-local watched = args + {
-  [key]: if std.native('used')(key) then super[key] for key in std.objectFields(args)
-};
-assert std.all([std.native('given')(key) for key in std.objectFields(args)]);
-file(args=watched)
+file(args=args + {
+  [key]: if std.native('read')(key) then super[key] for key in std.objectFields(args)
+})
 """
 
 
 def evaluate_file(path: Path, args: str | None = None, overrides: Sequence[str] = ()) -> Any:
     """`args` is Jsonnet code for the top-level argument; each override is `PATH=VALUE`."""
     _check_readable(path)
-    if args is not None:
-        evaluate_code(args, "--config-args", wrap="std.type(({}\n))")
-    steps = "".join(
-        f"local step{number + 1} = set(step{number}, {_override(text)});\n"
-        for number, text in enumerate(overrides)
-    )
-    given: set[str] = set()
-    used: set[str] = set()
-
-    def evaluate(call: str) -> str:
-        program = (
-            f"local file = import {json.dumps(str(path.resolve()))};\n"
-            f"local set = import {json.dumps(str(_OVERRIDES))};\n"
-            f"local step0 = ({call});\n"
-            "assert std.isObject(step0) : 'an experiment is an object, not ' + std.type(step0);\n"
-            f"{steps}step{len(overrides)}"
-        )
-        return _jsonnet.evaluate_snippet(
-            _WRAPPER,
-            program,
-            max_stack=_MAX_STACK,
-            ext_codes={"args": args or "{}"},
-            native_callbacks={
-                "given": (("key",), lambda key: not given.add(key)),  # type: ignore[func-returns-value]
-                "used": (("key",), lambda key: not used.add(key)),  # type: ignore[func-returns-value]
-            },
-        )
-
+    keys = [] if args is None else _argument_names(args)
+    program = _Program(path, overrides)
     try:
-        try:
-            plain = "if std.isFunction(file) then file() else file"
-            output = evaluate(plain if args is None else _CALL_WITH_ARGS)
-        except RuntimeError as error:
-            if args is not None or "parameter args not bound" not in str(error):
-                raise
-            output = evaluate(_CALL_WITH_ARGS)
+        output = program.evaluate(args)
     except RuntimeError as error:
         raise UserError(_tidy(error), str(path)) from error
-    for key in sorted(given - used):
-        words = re.findall(r"\w+", path.read_text(encoding="utf-8"))
-        hint = suggest(key, set(words) - {key})
-        raise UserError(
-            f'{path} never uses "{key}", so it would have no effect. '
-            + (hint if hint.endswith("?") and key not in words else "Remove or correct it."),
-            "--config-args",
-        )
+    words = set(re.findall(r"[\w-]+", program.sources))
+    # A key that is never read may still be tested for, and a merge reads even a misspelt one.
+    for key in [key for key in keys if key not in program.read or key not in words]:
+        with suppress(RuntimeError):
+            if program.evaluate(f"std.objectRemoveKey(({args}\n), {json.dumps(key)})") == output:
+                hint = suggest(key, words)
+                hint = hint if hint.endswith("?") and key not in words else "Remove or correct it."
+                raise UserError(f'"{key}" has no effect on {path}. {hint}', "--config-args")
     return json.loads(output)
 
 
-def evaluate_code(code: str, place: str, wrap: str = "{}") -> Any:
+class _Program:
+    """An experiment file with its overrides. It notes the arguments and sources that it reads."""
+
+    def __init__(self, path: Path, overrides: Sequence[str]) -> None:
+        self.read: set[str] = set()
+        self.sources = ""
+        self._path = path
+        self._steps = (
+            "".join(
+                f"local step{number + 1} = set(step{number}, {_override(text)});\n"
+                for number, text in enumerate(overrides)
+            )
+            + f"step{len(overrides)}"
+        )
+
+    def evaluate(self, args: str | None) -> str:
+        if args is None:
+            try:
+                return self._run("if std.isFunction(file) then file() else file", "{}")
+            except RuntimeError as error:
+                if "parameter args not bound" not in str(error):
+                    raise
+        return self._run(_CALL_WITH_ARGS, args or "{}")
+
+    def _run(self, call: str, args: str) -> str:
+        code = (
+            f"local file = import {json.dumps(str(self._path.resolve()))};\n"
+            f"local set = import {json.dumps(str(_OVERRIDES))};\n"
+            f"local step0 = ({call});\n"
+            "assert std.isObject(step0) : 'an experiment is an object, not ' + std.type(step0);\n"
+        )
+        return _jsonnet.evaluate_snippet(
+            _WRAPPER,
+            code + self._steps,
+            max_stack=_MAX_STACK,
+            ext_codes={"args": args},
+            native_callbacks={"read": (("key",), self._note_read)},
+            import_callback=self._import,
+        )
+
+    def _note_read(self, key: str) -> bool:
+        self.read.add(key)
+        return True
+
+    def _import(self, folder: str, name: str) -> tuple[str, bytes]:
+        path = Path(folder, name)
+        if not path.is_file():
+            raise RuntimeError(f"there is no file {path}")
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        if path != _OVERRIDES:
+            self.sources += content.decode(errors="replace")
+        return str(path), content
+
+
+def _argument_names(args: str) -> list[str]:
     try:
-        return json.loads(_jsonnet.evaluate_snippet(place, wrap.format(code)))
+        return list(evaluate_code(f"std.objectFields({args}\n)", "--config-args"))
+    except UserError as error:
+        cause = re.sub(r"^--config-args:\S+ ", "", error.message.split("\n")[0])
+        problem = f"expected a Jsonnet object, such as '{{lr: 3e-4}}'; got {args} ({cause})."
+        raise UserError(problem, "--config-args") from error
+
+
+def evaluate_code(code: str, place: str) -> Any:
+    try:
+        return json.loads(_jsonnet.evaluate_snippet(place, code))
     except RuntimeError as error:
         raise UserError(_tidy(error), place) from error
 

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 import attrs
@@ -21,10 +22,16 @@ class SearchPath:
     folders: tuple[Path, ...] = ()
     run: Path | None = None
     """What `THIS_RUN` stands for, once that is known."""
+    folders_first: bool = False
+
+    @classmethod
+    def recorded(cls, roots: Iterable[str], run: Path | None) -> "SearchPath":
+        """For reading a run: where it looked comes before the reader's working directory."""
+        return cls(tuple(map(Path, roots)), run, folders_first=True)
 
     def roots(self) -> list[Path]:
         shared = [Path(os.environ["FW_DATA"])] if os.environ.get("FW_DATA") else []
-        roots = [Path.cwd(), *self.folders, *shared]
+        roots = [*(self.folders if self.folders_first else ()), Path.cwd(), *self.folders, *shared]
         return list(dict.fromkeys(root.expanduser().resolve() for root in roots))
 
     def candidates(self, name: str) -> list[Path]:

@@ -18,13 +18,17 @@ from fw.core.model import MODEL_FILES, Model, describe_model, read_model, write_
 log = logging.getLogger(__name__)
 
 Choice = Literal["last", "best"] | Natural
+_NAME = re.compile(r"step-\d+")
 _MANIFEST = "checkpoint.json"
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.step = int(path.name.removeprefix("step-"))
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -64,7 +68,7 @@ class Checkpoints:
 
     def all(self) -> list[Checkpoint]:
         """Oldest first."""
-        paths = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        paths = [p for p in self.folder.glob("step-*") if _NAME.fullmatch(p.name)]
         return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.step)
 
     def save(
@@ -90,7 +94,7 @@ class Checkpoints:
         except OSError as error:
             raise OSError(
                 f"cannot save {path}: {error}\nEarlier checkpoints are intact. "
-                "Make room or restore access, then run the same command to resume."
+                "Make room or restore access, then resume: the same command, without any --redo."
             ) from error
         return Checkpoint(path)
 
@@ -104,7 +108,13 @@ class Checkpoints:
     def recover(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are renamed, and kept."""
         for leftover in self.folder.glob(f".*{storage.PARTIAL}"):
-            shutil.rmtree(leftover)
+            # A kill while one checkpoint replaced another can leave the only copy aside.
+            path = leftover.with_name(leftover.name[1:].removesuffix(storage.PARTIAL))
+            unplaced = _NAME.fullmatch(path.name) and not path.exists()
+            if unplaced and not Checkpoint(leftover).damage():
+                leftover.rename(path)
+            else:
+                shutil.rmtree(leftover)
         newest = self.newest()
         for checkpoint in self.all():
             if newest is None or checkpoint.step > newest.step:

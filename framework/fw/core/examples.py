@@ -7,6 +7,8 @@ from typing import Any
 import attrs
 import torch
 
+from fw.config import UserError
+
 Tokens = tuple[int, ...]
 
 
@@ -26,6 +28,13 @@ class Example:
     """How many tokens were removed to fit the length limit."""
     extra: Mapping[str, Any] = attrs.field(factory=dict)
     """Whatever else a method needs, such as a label."""
+
+    def __attrs_post_init__(self) -> None:
+        if not self.prompt or not self.target:
+            raise UserError(
+                "an Example needs a token in both its prompt and its target. "
+                "For an empty prompt, use model.text.start."
+            )
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.target)

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import safetensors
 import torch
 
-from fw.config import Lazy, UserError
+from fw.config import HubName, Lazy, UserError
+from fw.config.construct import Reference
 from fw.config.paths import SearchPath
 from fw.core.examples import Batch, Tokens
 from fw.core.storage import read_json, write_json, write_tensors
@@ -105,10 +106,22 @@ def build_model(lazy: Lazy[Model]) -> Model:
         raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
     if model._source is None:  # a model read from a checkpoint already knows its origin
         model._source = {
-            "config": lazy.config | model.pinned_arguments(),
+            "config": lazy.config | _local_folders(lazy) | model.pinned_arguments(),
             "search": [str(root) for root in lazy.search.roots()],
         }
     return model
+
+
+def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
+    """Written as paths, so that a folder that has since moved is not taken for a hub name."""
+    return {
+        key: f"./{name.value}"
+        for key, name in lazy.call.arguments.items()
+        if isinstance(name, Reference)
+        and name.annotation is HubName
+        and name.resolve() != name.value
+        if not name.value.startswith((".", "/", "~"))
+    }
 
 
 def describe_model(model: Model) -> dict[str, Any]:
@@ -143,7 +156,7 @@ def read_model(folder: Path) -> Model:
     source, place = description["source"], f"{folder / 'model.json'}: model"
     check_format(folder, description)
     run = next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
-    search = SearchPath(tuple(map(Path, source["search"])), run)
+    search = SearchPath.recorded(source["search"], run)
     model = build_model(Lazy("model", source["config"], place, search))
     model._source = source
     model.reshape(description["shape"])

@@ -1,5 +1,6 @@
 """A run's folder, as anyone may read it."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from fw.core import storage
 from fw.core.checkpoints import Checkpoint, Checkpoints, Choice
 from fw.core.metrics import MetricsFile
 from fw.core.model import Model, check_format
+
+log = logging.getLogger(__name__)
 
 
 class StageFolder:
@@ -29,10 +32,8 @@ class StageFolder:
     @property
     def has_work(self) -> bool:
         """Whether starting it afresh would lose anything."""
-        saved = (path.relative_to(self.path) for path in self.path.rglob("*") if path.is_file())
         return any(
-            path.name != "stage.json" and not any(part.startswith(".") for part in path.parts)
-            for path in saved
+            path.is_file() and "stage.json" not in path.name for path in self.path.rglob("*")
         )
 
     def update(self, **changes: Any) -> None:
@@ -91,7 +92,12 @@ class Run:
         return saved[stage_id or (trained if trained and checkpoint != "last" else list(saved))[-1]]
 
     def checkpoint(self, stage: str | None = None, checkpoint: Choice = "last") -> Checkpoint:
-        return self.stage(stage, checkpoint).checkpoints.choose(checkpoint)
+        folder = self.stage(stage, checkpoint)
+        chosen = folder.checkpoints.choose(checkpoint)
+        log.info("Using step %d of stage %s in %s.", chosen.step, folder.id, self.path)
+        if stage is None and (status := self.info["status"]) != "finished":
+            log.warning('That run has not finished: its status is "%s".', status)
+        return chosen
 
     def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
         """On the CPU, with dropout off."""

@@ -101,6 +101,9 @@ def folder_written_aside(path: Path) -> Iterator[Path]:
     try:
         yield aside
         for written in [*aside.rglob("*"), aside]:
+            if written.is_file() and written.stat().st_nlink == 1:
+                # safetensors makes its files private, whatever the umask says.
+                written.chmod(aside.stat().st_mode & 0o666)
             sync(written)
         if path.exists():
             remove_folder(path)

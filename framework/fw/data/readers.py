@@ -34,12 +34,12 @@ def read_text(path: Path) -> str:
 
 
 def read_rows(
-    path: Path, format: Format | None = None, columns: list[str] | None = None
+    path: Path, format: Format | None = None, columns: list[str] | None = None, quotes: bool = True
 ) -> Iterator[Row]:
     """`columns` names the columns of a CSV or TSV file that has no header."""
     name = format or path.suffix.lower().removeprefix(".").replace("ndjson", "jsonl")
     if name in ("csv", "tsv"):
-        return _delimited(path, "," if name == "csv" else "\t", columns)
+        return _delimited(path, "," if name == "csv" else "\t", columns, quotes)
     if name not in _SELF_DESCRIBING:
         raise UserError(
             f"cannot tell the format of {path} from its name. "
@@ -50,9 +50,11 @@ def read_rows(
     return _SELF_DESCRIBING[name](path)
 
 
-def _delimited(path: Path, delimiter: str, columns: list[str] | None) -> Iterator[Row]:
+def _delimited(
+    path: Path, delimiter: str, columns: list[str] | None, quotes: bool
+) -> Iterator[Row]:
     header = columns
-    for line, cells in _split_cells(path, delimiter):
+    for line, cells in _split_cells(path, delimiter, quotes):
         if not any(cell.strip() for cell in cells):
             continue
         if header is None:
@@ -68,20 +70,26 @@ def _delimited(path: Path, delimiter: str, columns: list[str] | None) -> Iterato
             )
 
 
-def _split_cells(path: Path, delimiter: str) -> list[tuple[int, list[str]]]:
+def _split_cells(path: Path, delimiter: str, quotes: bool) -> list[tuple[int, list[str]]]:
     """Each record with the line that it starts on."""
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=True
+    )
     records, line = [], 1
     try:
         for cells in reader:
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("a quoted cell runs on over other rows")
             records.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{path}:{line} has unbalanced quotes ({error}). A cell that starts with a double "
-            'quote must end with one, and a quote inside it is written "".'
+            'quote must end with one, and a quote inside it is written "". '
+            "If quotes are ordinary text in this file, set quotes: false."
         ) from error
     return records
 

@@ -29,9 +29,11 @@ class _Rows:
                 "Write a column as {name}.",
                 ".target",
             )
-        if prompt.isidentifier():
+        if prompt.isidentifier() or ("{" in prompt and not columns_in(prompt)):
             raise UserError(
-                f"{prompt!r} is plain text. For a column, write {{{prompt}}}.", ".prompt"
+                f"{prompt!r} names no column, so every prompt would be the same. "
+                "Write a column as {name}.",
+                ".prompt",
             )
         self.max_length = max_length
         self.prompts: list[str] = []
@@ -65,8 +67,11 @@ class Table(_Rows):
         limit: Count | None = None,
         format: Format | None = None,
         columns: list[str] | None = None,
+        quotes: bool = True,
     ) -> None:
-        super().__init__(read_rows(path, format, columns), prompt, target, max_length, limit)
+        super().__init__(
+            read_rows(path, format, columns, quotes), prompt, target, max_length, limit
+        )
 
 
 @register("dataset", "hub")
@@ -78,7 +83,7 @@ class Hub(_Rows):
         path: HubName,
         target: str,
         prompt: str = "",
-        split: str = "train",
+        split: str | None = None,
         subset: str | None = None,
         revision: str | None = None,
         max_length: MaxLength | None = None,
@@ -86,17 +91,22 @@ class Hub(_Rows):
     ) -> None:
         datasets = import_extra("datasets", "hub")
         datasets.disable_progress_bars()
+        saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
+        wanted = split or "train"
+        if saved and (subset or revision):
+            raise UserError("a folder that save_to_disk wrote has no subset or revision.")
         try:
-            if (Path(path) / "dataset_dict.json").exists():  # written by save_to_disk
-                loaded = datasets.load_from_disk(path)[split]
-            elif (Path(path) / "state.json").exists():
+            if saved:
                 loaded = datasets.load_from_disk(path)
+                loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
             else:
-                loaded = datasets.load_dataset(path, subset, split=split, revision=revision)
+                loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision)
         except Exception as error:  # `datasets` has no common base class for its errors
             raise UserError(
-                f'cannot load the split "{split}" of "{path}" ({summarize(error)})\n'
+                f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
                 "Check the name, subset and split, and the network."
             ) from error
+        if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
+            raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
         rows = (Row(row, f"{path}, row {number}") for number, row in enumerate(loaded, 1))
         super().__init__(rows, prompt, target, max_length, limit)

@@ -92,7 +92,7 @@ class Generation:
         """Each finished batch is added to `journal`, and what that already holds is skipped."""
         check_prompts(self.model, self.prompts)
         decoder = self.decoder.build()
-        done: dict[int, list[Tokens]] = {}
+        done: dict[int, Sequence[Tokens]] = {}
         if journal and (entries := storage.read_journal(journal)):
             done = {index: list(map(tuple, ids)) for _, batch in entries for index, ids in batch}
             log.info(

@@ -50,7 +50,8 @@ class LanguageModel(Model):
             )
         else:
             settings = loading.fresh_config(config or {}, vocabulary)
-            self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
+            with loading.rejecting_settings():
+                self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
 
         rows = self.network.get_input_embeddings().num_embeddings
         if len(vocabulary) > rows:

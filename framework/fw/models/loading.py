@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import tokenizers
 import torch
 import transformers
@@ -37,7 +38,7 @@ def _fetching(what: str, name: str, place: str) -> Iterator[None]:
     try:
         with quietly():
             yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         advice = (
             "Is it a folder that save_pretrained or fw export wrote?"
             if Path(name).is_dir()
@@ -95,7 +96,7 @@ def fresh_config(settings: Mapping[str, Any], tokenizer: Any) -> Any:
         raise UserError(
             "give pretrained: 'NAME', or for a fresh model config: { model_type: 'gpt2', ... }."
         )
-    if model_type not in known:
+    if not isinstance(model_type, str) or model_type not in known:
         problem = f'unknown model type "{model_type}". {suggest(str(model_type), known.keys())}'
         raise UserError(problem, ".config.model_type")
     defaults = known[model_type]()
@@ -111,12 +112,12 @@ def fresh_config(settings: Mapping[str, Any], tokenizer: Any) -> Any:
         start = end if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         from_tokenizer |= {"pad_token_id": start, "decoder_start_token_id": start}
     chosen = _checked_settings(defaults, {k: v for k, v in settings.items() if k != "model_type"})
-    with _rejecting_settings():
+    with rejecting_settings():
         return known[model_type](**from_tokenizer | chosen)
 
 
 def change_config(config: Any, settings: Mapping[str, Any]) -> None:
-    with _rejecting_settings():
+    with rejecting_settings():
         config.update(_checked_settings(config, settings))
 
 
@@ -137,13 +138,14 @@ def _checked_settings(config: Any, settings: Mapping[str, Any]) -> dict[str, Any
 
 
 @contextmanager
-def _rejecting_settings() -> Iterator[None]:
+def rejecting_settings() -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # each config class validates in its own way
-        raise UserError(" ".join(str(error).split()), ".config") from error
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        raise UserError(f"transformers rejects these settings. {cause}", ".config") from error
 
 
 def load_network(
@@ -160,7 +162,7 @@ def load_network(
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        except RuntimeError as error:
+        except (RuntimeError, KeyError, ZeroDivisionError) as error:
             problem = f'the weights of "{name}" do not fit this config. {summarize(error)}'
             raise UserError(problem, ".config") from error
     if missing := set(report["missing_keys"]):

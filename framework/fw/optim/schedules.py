@@ -1,5 +1,6 @@
 """Learning-rate schedules: a linear warm-up from zero, then a decay to `min_lr`."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -7,6 +8,8 @@ from typing import Annotated, Any, Literal
 import attrs
 
 from fw.config import Count, Natural, NonNegative, Positive, Range, register
+
+log = logging.getLogger(__name__)
 
 
 @register("lr_scheduler", "constant")
@@ -16,6 +19,12 @@ class Constant:
 
     max_steps: int
     warmup_steps: Natural = 0
+
+    def __attrs_post_init__(self) -> None:
+        if self.warmup_steps > self.max_steps:
+            log.warning(
+                "The warm-up of %d steps outlasts all %d steps.", self.warmup_steps, self.max_steps
+            )
 
     def __call__(self, step: int, peak: float) -> float:
         if step < self.warmup_steps:

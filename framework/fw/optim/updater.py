@@ -95,7 +95,7 @@ class Updater:
         if not torch.isfinite(norm):
             raise FloatingPointError(
                 "the gradient is not finite, so training stopped before it could reach the "
-                "weights. Try a lower learning rate, a warm-up or clip_grad."
+                "weights. Try a lower learning rate, a warm-up or clip_grad, with --redo."
             )
         self._norms.append(norm)
         self.optimizer.step()

@@ -45,6 +45,18 @@ def copy_messages(path: Path) -> Iterator[None]:
         handler.close()
 
 
+@contextmanager
+def hushed() -> Iterator[None]:
+    """For a rehearsal, whose messages would all be repeated."""
+    logger = logging.getLogger("fw")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def format_values(values: Mapping[str, object]) -> str:
     return "  ".join(
         f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"

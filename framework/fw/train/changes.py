@@ -81,8 +81,7 @@ def _review_stage(
     place = planned.config.place
     for change in differences(old.pop("stage"), new.pop("stage")):
         if change.path[0] in planned.stage.adjustable():
-            effect = " The stage has finished, so this has no effect." if folder.finished else ""
-            verdict.notices.append(f"Changed {change.at(place)}.{effect}")
+            verdict.notices.append(f"Changed {change.at(place)}, for any steps still to come.")
         elif change.path[0] in planned.stage.extendable() and change.grows and is_last:
             verdict.extended = True
             verdict.notices.append(

@@ -7,18 +7,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fw.config import Lazy, UserError
 from fw.config.construct import Reference, canonical, walk
 from fw.config.errors import located, suggest
 from fw.config.paths import file_sha256
 from fw.core import Dataset, Example, Model
+from fw.core.randomness import private_random
 
 log = logging.getLogger(__name__)
 
 
 class Datasets:
-    def __init__(self, configs: Mapping[str, Lazy[Dataset]]) -> None:
-        self.configs = configs
+    def __init__(self, configs: Mapping[str, Lazy[Dataset]], seed: int) -> None:
+        self.configs, self._seed = configs, seed
         self._read: dict[str, Dataset] = {}
 
     def read(self, keys: Iterable[str]) -> None:
@@ -30,7 +33,7 @@ class Datasets:
 
     def encode(self, key: str, model: Model) -> Sequence[Example]:
         self.read([key])
-        with located(f"data.{key}"):
+        with located(f"data.{key}"), private_random(torch.device("cpu"), self._seed):
             examples = self._read[key].examples(model)
             if not examples:
                 raise UserError("it has no examples.")
@@ -52,12 +55,30 @@ class Datasets:
         tokens = hashlib.sha256()
         for each in examples:
             tokens.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
-        parts = walk(self.configs[key])
-        paths = [p.resolve() for p in parts if isinstance(p, Reference) and p.annotation is Path]
         return {
             "config": canonical(self.configs[key]),
-            "files": {str(path): file_sha256(path) for path in paths if path.is_file()},
+            "files": [_describe_file(path) for path in self._files(key)],
             "examples": len(examples),
             "cut": sum(example.cut > 0 for example in examples),
             "tokens_sha256": tokens.hexdigest(),
         }
+
+    def files_changed(self, key: str, described: Mapping[str, Any]) -> bool:
+        """Only a file that has been touched is read, and one that is gone does not count."""
+        try:
+            pairs = list(zip(self._files(key, public=False), described["files"], strict=True))
+        except (UserError, ValueError):
+            return False
+        return any(
+            path.stat().st_mtime != then["modified"] and file_sha256(path) != then["sha256"]
+            for path, then in pairs
+        )
+
+    def _files(self, key: str, public: bool = True) -> list[Path]:
+        named = [p for p in walk(self.configs[key]) if isinstance(p, Reference)]
+        wanted = [p for p in named if p.annotation is Path and (public or isinstance(p.value, str))]
+        return [path for each in wanted if (path := each.resolve()).is_file()]
+
+
+def _describe_file(path: Path) -> dict[str, Any]:
+    return {"path": str(path), "sha256": file_sha256(path), "modified": path.stat().st_mtime}

@@ -13,8 +13,8 @@ from fw.config.jsonnet import evaluate_file
 from fw.config.paths import SearchPath
 from fw.core import Run
 from fw.tracking.console import show_messages
+from fw.train import rehearsal
 from fw.train.plan import Plan
-from fw.train.rehearsal import rehearse
 from fw.train.runner import Runner
 
 
@@ -53,7 +53,7 @@ class Experiment:
 
     def check(self, examples: int = 3) -> str:
         """Read the data and set every stage up. Returns counts and a few `examples` of each set."""
-        return rehearse(self._plan, examples)
+        return rehearsal.check(self._plan, examples)
 
     def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
         """Run in `logdir/<name>`, or resume there."""

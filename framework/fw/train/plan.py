@@ -24,7 +24,7 @@ class _TopLevel:
     data_seed: Natural | None = None
     model_seed: Natural | None = None
     model: Lazy[Model] | None = None
-    data: Mapping[str, Lazy[Dataset]] | None = None
+    data: Mapping[str, Lazy[Dataset] | None] | None = None
     train: Any = None
     stages: Sequence[Any] | None = None
     loggers: Sequence[Lazy[Logger]] = ()
@@ -81,7 +81,9 @@ class Plan:
         self.device: str = top.device
         self.precision: Precision = top.precision
         self.loggers: Sequence[Lazy[Logger]] = top.loggers
-        self.data: dict[str, Lazy[Dataset]] = dict(top.data or {})
+        self.data: dict[str, Lazy[Dataset]] = {
+            key: each for key, each in (top.data or {}).items() if each
+        }
         streams = (top.init_seed, top.data_seed, top.model_seed)
         self.seeds = Seeds(*(top.seed if seed is None else seed for seed in streams))
         for key in self.data:
@@ -109,9 +111,8 @@ class Plan:
         """The data sets that can be read before any stage has run."""
         return [key for key, config in self.data.items() if not readers_of_this_run(config)]
 
-    def inputs(self, planned: StagePlan) -> list[Any]:
-        """The checked configs of a stage, its model and its data."""
-        return [planned.config, planned.model, *(self.data[key] for key in planned.data_keys)]
+    def data_of(self, planned: StagePlan) -> list[Lazy[Dataset]]:
+        return [self.data[key] for key in planned.data_keys]
 
     def settings(self, planned: StagePlan) -> dict[str, Any]:
         """All that a stage's result depends on, besides its data and the stages before it."""
@@ -136,7 +137,7 @@ class Plan:
                     f'there is no data set or earlier output "{reference.value}". {hint}',
                     reference.place,
                 )
-        self._check_earlier_stages(self.inputs(planned))
+        self._check_earlier_stages([planned.config, planned.model, self.data_of(planned)])
         with located(planned.config.place):
             planned.stage.validate(self.data.keys())
 
@@ -156,7 +157,7 @@ class Plan:
             if call.arguments.get("checkpoint") == "best" and not getattr(
                 earlier[wanted], "best", True
             ):
-                problem = f"stage \"{wanted}\" keeps no best checkpoint. Give it best: {{}}."
+                problem = f'stage "{wanted}" keeps no best checkpoint. Give it best: {{}}.'
                 raise UserError(problem, f"{call.place}.checkpoint")
 
     def _offer_output(self, planned: StagePlan) -> None:

@@ -1,52 +1,46 @@
-"""`fw check`: set every stage up without doing its work, and show what the model would see."""
+"""Setting stages up without doing their work, to find what only the model and data can show."""
 
 import functools
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fw.config.construct import readers_of_this_run
 from fw.config.errors import located
 from fw.core import Example, Model, Runtime, StageContext
+from fw.core.checkpoints import Checkpoint
 from fw.core.metrics import MetricsFile
 from fw.core.model import build_model
 from fw.core.randomness import private_random
 from fw.core.runtime import choose_device
 from fw.train.datasets import Datasets
-from fw.train.plan import Plan
+from fw.train.plan import Plan, StagePlan
 
 log = logging.getLogger(__name__)
 
+Examples = Callable[[StagePlan, Model, str], Sequence[Example]]
 
-def rehearse(plan: Plan, shown: int) -> str:
-    """Returns a report on the data sets. The models stay on the CPU."""
-    choose_device(plan.device)
-    datasets = Datasets(plan.data)
-    datasets.read(plan.given_data)
-    reports: dict[str, str] = {}
 
-    def examples(model: Model, key: str) -> Sequence[Example]:
-        encoded = datasets.encode(key, model)
-        reports.setdefault(key, _report(key, encoded, model, shown))
-        return encoded
-
+def rehearse(
+    plan: Plan, stages: Sequence[StagePlan], examples: Examples, start: Checkpoint | None = None
+) -> Model | None:
+    """On the CPU, from `start` if given. Returns the last model that it built."""
     runtime = Runtime(precision=plan.precision)
     with tempfile.TemporaryDirectory() as scratch, private_random(runtime.device, plan.seeds.init):
-        for planned in plan.stages:
-            if planned.model and not readers_of_this_run(planned.model):
-                model, shape_known = build_model(planned.model), True
-            shape_known = shape_known and not readers_of_this_run(plan.inputs(planned))
-            if not shape_known:
-                log.info(
-                    "%s: its config is valid. The rest depends on an earlier stage's work.",
-                    planned.id,
-                )
+        model, shape_known = (start.load_model(), True) if start else (None, False)
+        for planned in stages:
+            if planned.model and not (start and planned is stages[0]):
+                shape_known = not readers_of_this_run(planned.model)
+                model = build_model(planned.model) if shape_known else model
+            shape_known &= not readers_of_this_run([planned.config, plan.data_of(planned)])
+            if model is None or not shape_known:
+                log.info("%s: its config is valid. The rest depends on earlier work.", planned.id)
                 continue
             context = StageContext(
                 id=planned.id,
                 model=model,
-                examples=functools.cache(functools.partial(examples, model)),
+                examples=functools.cache(functools.partial(examples, planned, model)),
                 data_keys=plan.data.keys(),
                 folder=Path(scratch),
                 runtime=runtime,
@@ -54,10 +48,28 @@ def rehearse(plan: Plan, shown: int) -> str:
                 metrics=MetricsFile(Path(scratch) / "metrics.jsonl"),
             )
             with located(planned.config.place):
+                for key in planned.data_keys:
+                    context.examples(key)
                 shape_known = planned.stage.rehearse(context)
-        for key in plan.given_data:
-            if key not in reports:
-                examples(model, key)
+    return model
+
+
+def check(plan: Plan, shown: int) -> str:
+    """For `fw check`: rehearses every stage, and returns a report on the data sets."""
+    choose_device(plan.device)
+    datasets = Datasets(plan.data, plan.seeds.data)
+    datasets.read(plan.given_data)
+    reports: dict[str, str] = {}
+
+    def examples(_stage: StagePlan, model: Model, key: str) -> Sequence[Example]:
+        encoded = datasets.encode(key, model)
+        reports.setdefault(key, _report(key, encoded, model, shown))
+        return encoded
+
+    model = rehearse(plan, plan.stages, examples)
+    for key in plan.given_data:
+        if model and key not in reports:
+            examples(plan.stages[-1], model, key)
     return "\n".join(reports[key] for key in sorted(reports))
 
 

@@ -69,7 +69,7 @@ def begin(path: Path, plan: Plan, device: torch.device) -> Run:
             "threads": torch.get_num_threads(),
         },
         "git": _git_state(plan.search.folders[0] if plan.search.folders else Path.cwd()),
-        "search": [str(root) for root in plan.search.roots()],
+        "search": list(dict.fromkeys([*earlier.get("search", []), *map(str, plan.search.roots())])),
         "data": earlier.get("data", {}),
     }
     storage.write_json(path / "run.json", info)

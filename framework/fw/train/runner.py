@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from fw.config import UserError
 from fw.config.errors import located, suggest
@@ -16,9 +17,9 @@ from fw.core.randomness import GlobalRandom, private_random
 from fw.core.run import StageFolder
 from fw.core.runtime import choose_device
 from fw.core.signals import Signals
-from fw.tracking.console import copy_messages, format_values
+from fw.tracking.console import copy_messages, format_values, hushed
 from fw.tracking.loggers import Loggers
-from fw.train import changes, run_folder
+from fw.train import changes, rehearsal, run_folder
 from fw.train.datasets import Datasets
 from fw.train.plan import Plan, StagePlan
 
@@ -29,7 +30,7 @@ class Runner:
     def __init__(self, plan: Plan, path: Path) -> None:
         self.plan, self.path = plan, path
         self.runtime = Runtime(choose_device(plan.device), plan.precision)
-        self.datasets = Datasets(plan.data)
+        self.datasets = Datasets(plan.data, plan.seeds.data)
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.signals = Signals()
         self.model: Model | None = None
@@ -54,15 +55,20 @@ class Runner:
         begun = [stage for stage in stages if stage.finished or stage.has_work]
         kept = begun[: self._redo_position(redo, stages)]
         verdict = changes.review(kept, self.plan)
-        reopen = bool(kept) and kept[-1].finished and (verdict.extended or _end_is_lost(kept[-1]))
+        reopen = bool(kept) and kept[-1].finished and _must_reopen(kept[-1], verdict.extended)
         done = [stage for stage in (kept[:-1] if reopen else kept) if stage.finished]
+        replaced, remaining = begun[len(kept) :], self.plan.stages[len(done) :]
+        self._warn_of_changed_files(done)
 
-        needed = {key for planned in self.plan.stages[len(done) :] for key in planned.data_keys}
+        needed = {key for planned in remaining for key in planned.data_keys}
         spent = {key for stage in done for key in stage.record["data"]} - needed
-        if len(done) < len(self.plan.stages):
+        if remaining:
             self.datasets.read(key for key in self.plan.given_data if key not in spent)
+        is_new = not stages or Run(self.path).config != self.plan.config
+        if remaining and (replaced or reopen or verdict.extended or (is_new and remaining[1:])):
+            self._rehearse(kept, done)
 
-        if replaced := begun[len(kept) :]:
+        if replaced:
             run_folder.set_aside(Run(self.path), replaced)
         for stage in stages:
             if stage not in begun:
@@ -74,6 +80,49 @@ class Runner:
         if kept and (added := [p.id for p in self.plan.stages[len(kept) :]]):
             verdict.notices.append(f"Stages still to begin: {', '.join(added)}.")
         return run, done, verdict.notices
+
+    def _warn_of_changed_files(self, done: Sequence[StageFolder]) -> None:
+        for stage in done:
+            for key, described in stage.record["data"].items():
+                if key in self.plan.given_data and self.datasets.files_changed(key, described):
+                    log.warning(
+                        'data.%s has changed since stage "%s" finished, and its results are for '
+                        "the old data. For the new, use another --name, or --redo %s.",
+                        *(key, stage.id, stage.id),
+                    )
+
+    def _rehearse(self, kept: Sequence[StageFolder], done: Sequence[StageFolder]) -> None:
+        """So that a mistake shows before saved work is moved, and before earlier stages train."""
+        log.info("Checking the stages.")
+        remaining, folders = self.plan.stages[len(done) :], {stage.id: stage for stage in kept}
+        start = kept[-1].checkpoints.newest(model_only=True) if kept[len(done) :] else None
+        if not (start and start.resumable):
+            start = None if remaining[0].model else _final_checkpoint(done[-1])
+
+        def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
+            return self._examples(folders.get(planned.id), model, key)[0]
+
+        with hushed():
+            rehearsal.rehearse(self.plan, remaining, examples, start)
+
+    def _examples(
+        self, folder: StageFolder | None, model: Model, key: str
+    ) -> tuple[Sequence[Example], dict[str, Any]]:
+        """With their description, which must match what the stage recorded before."""
+        encoded = self.datasets.encode(key, model)
+        now = self.datasets.describe(key, encoded)
+        if (
+            folder
+            and (then := folder.record["data"].get(key, now))["tokens_sha256"]
+            != now["tokens_sha256"]
+        ):
+            raise UserError(
+                f'the examples are not the ones that stage "{folder.id}" began with '
+                f"({then['examples']} then, {now['examples']} now). Restore the data, "
+                f"or pass --redo {folder.id}.",
+                f"data.{key}",
+            )
+        return encoded, now
 
     def _redo_position(self, redo: str | None, stages: Sequence[StageFolder]) -> int | None:
         if redo is None:
@@ -99,7 +148,7 @@ class Runner:
             status = "finished"
         except KeyboardInterrupt:
             status = "interrupted"
-            log.info("Interrupted. The same command resumes from the last checkpoint.")
+            log.info("Interrupted. To resume, run the same command, without any --redo.")
             raise
         except Exception:
             log.exception("The run failed.", extra={"file_only": True})
@@ -125,7 +174,7 @@ class Runner:
             settings=self.plan.settings(planned),
             data=folder.record.get("data", {}),
         )
-        context = self.context(planned, model, folder, resumed, loggers)
+        context = self._context(planned, model, folder, resumed, loggers)
         counts = {stage.id: stage.record["records"] for stage in earlier}
         with located(planned.config.place):
             for key in planned.data_keys:
@@ -139,7 +188,7 @@ class Runner:
         folder.update(results=results, records=context.records, step=context.step)
         log.info("%s: finished.  %s", planned.id, format_values(results))
 
-    def context(
+    def _context(
         self,
         planned: StagePlan,
         model: Model,
@@ -149,16 +198,7 @@ class Runner:
     ) -> StageContext:
         @functools.cache
         def examples(key: str) -> Sequence[Example]:
-            with private_random(self.runtime.device, self.plan.seeds.data):
-                encoded = self.datasets.encode(key, model)
-            now, before = self.datasets.describe(key, encoded), folder.record["data"].get(key)
-            if before and before["tokens_sha256"] != now["tokens_sha256"]:
-                raise UserError(
-                    f'the examples are not the ones that stage "{planned.id}" began with '
-                    f"({before['examples']} then, {now['examples']} now). Restore the data, "
-                    f"or pass --redo {planned.id}.",
-                    f"data.{key}",
-                )
+            encoded, now = self._examples(folder, model, key)
             folder.update(data=folder.record["data"] | {key: now})
             return encoded
 
@@ -187,7 +227,7 @@ class Runner:
         if planned.model:
             return build_model(planned.model)
         if self.model is None:
-            self.handed_on = earlier[-1].checkpoints.choose(earlier[-1].record["step"])
+            self.handed_on = _final_checkpoint(earlier[-1])
             return self.handed_on.load_model()
         return self.model
 
@@ -208,6 +248,22 @@ class Runner:
         self.model = model
 
 
-def _end_is_lost(stage: StageFolder) -> bool:
-    saved = stage.checkpoints.all()
-    return not saved or saved[-1].step != stage.record["step"] or bool(saved[-1].damage(True))
+def _final_checkpoint(stage: StageFolder) -> Checkpoint:
+    try:
+        return stage.checkpoints.choose(stage.record["step"])
+    except UserError as error:
+        raise UserError(
+            f'the last checkpoint of stage "{stage.id}" is needed, but is gone or damaged. '
+            f"Restore it, or pass --redo {stage.id}."
+        ) from error
+
+
+def _must_reopen(stage: StageFolder, extended: bool) -> bool:
+    """Whether a finished stage has more to do: more steps, or remaking its last checkpoint."""
+    newest = stage.checkpoints.newest(model_only=not extended)
+    if newest is None and extended:
+        raise UserError(f'stage "{stage.id}" has no checkpoint left to go on from. Use --redo.')
+    lost = newest is not None and newest.step != stage.record["step"]
+    if lost:
+        log.warning('Stage "%s" has lost its last checkpoint, which is now made again.', stage.id)
+    return lost or extended

@@ -14,7 +14,7 @@ from fw.config.signature import parameters
 from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime, storage
 from fw.core.checkpoints import Choice
 from fw.core.model import NotExportable, write_model
-from fw.core.randomness import Seeds, private_random
+from fw.core.randomness import Seeds
 from fw.core.runtime import choose_device
 from fw.evaluation import score
 from fw.models import load_model
@@ -38,8 +38,8 @@ def evaluate(
     show_messages()
     run = Run(run)
     folder, config = run.stage(stage, checkpoint), run.config
-    chosen = folder.checkpoints.choose(checkpoint)
-    search = SearchPath(tuple(map(Path, run.info["search"])), run.path)
+    chosen = run.checkpoint(stage, checkpoint)
+    search = SearchPath.recorded(run.info["search"], run.path)
     place, settings = next(each for each in stage_configs(config) if each[1]["id"] == folder.id)
 
     configs = enumerate(settings.get("evaluators") or ["loss"])
@@ -58,29 +58,25 @@ def evaluate(
         key: used["config"] for each in run.stages() for key, used in each.record["data"].items()
     }
     named = (outputs | (config.get("data") or {})).items()
-    datasets = Datasets(
-        {key: Lazy[Dataset]("dataset", c, f"data.{key}", search) for key, c in named}
-    )
+    recorded: dict[str, Any] = folder.record["settings"]
+    seeds = Seeds(**recorded["seed"])
+    lazies = {key: Lazy[Dataset]("dataset", c, f"data.{key}", search) for key, c in named if c}
+    datasets = Datasets(lazies, seeds.data)
     for key in (reference.value for reference in data_references(evaluators)):
-        if key not in datasets.configs:
+        if key not in lazies:
             raise UserError(
-                f'the run has no data set "{key}". {suggest(key, datasets.configs)}', "--data"
+                f'the run has no data set "{key}"; --data names one. {suggest(key, lazies)}'
             )
         datasets.read([key])
 
     def examples(key: str) -> Sequence[Example]:
-        with private_random(runtime.device, seeds.data):
-            encoded = datasets.encode(key, model)
+        encoded = datasets.encode(key, model)
         then = folder.record["data"].get(key)
         if then and then["tokens_sha256"] != datasets.describe(key, encoded)["tokens_sha256"]:
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 
-    recorded: dict[str, Any] = folder.record["settings"]
-    runtime, seeds = (
-        Runtime(choose_device(device), recorded["precision"]),
-        Seeds(**recorded["seed"]),
-    )
+    runtime = Runtime(choose_device(device), recorded["precision"])
     model = chosen.load_model().to(runtime.device)
     context = Context(
         model=model,
@@ -111,6 +107,8 @@ def export(
     if format not in FORMATS:
         raise UserError(f'unknown format "{format}". {suggest(format, FORMATS)}', "--format")
     target = Path(out).expanduser().resolve()
+    if in_the_way := [parent for parent in target.parents if parent.is_file()]:
+        raise UserError(f"{in_the_way[0]} is a file, so it cannot hold a folder.", "--out")
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
     model = load_model(run, stage, checkpoint)

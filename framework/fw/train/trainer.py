@@ -1,6 +1,7 @@
 """The `trainer` stage: its settings, its set-up, and the only training loop."""
 
 import logging
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -109,7 +110,7 @@ class Trainer(UpdateRule, Stage):
         watched = {".best.metric": self.best.metric} if self.best else {}
         for part in walk([*self.schedules(), self.algorithm]):
             is_schedule = isinstance(part, Lazy) and part.kind == "lr_scheduler"
-            if is_schedule and (metric := getattr(part.build(1), "metric", None)):  # type: ignore[union-attr]
+            if is_schedule and (metric := getattr(part.build(sys.maxsize), "metric", None)):  # type: ignore[union-attr]
                 watched[part.place] = metric
         return watched
 
@@ -121,6 +122,8 @@ class _Loop:
         self.evaluators = trainer.evaluators_for(context.data_keys)
         if trainer.evaluators is None and self.evaluators:
             context.examples("val")  # a fault in it should show now, not at the first evaluation
+        elif trainer.evaluators is None:
+            log.info("%s: nothing is evaluated, since there is no data.val.", context.id)
         self.training, self.algorithm = trainer.set_up(context)
         self.averages = self.training.keep("averages", Averages())
         self.best = self.training.keep("best", BestSoFar(trainer.best))
@@ -163,7 +166,7 @@ class _Loop:
         self.schedule(self.context.step)
         values = self.algorithm.step(self.context.step, self.training.data)
         self.context.step += 1
-        self.reported = False
+        self.scores, self.reported = {}, False
         self.averages.add({f"{MAIN}/{name}": value for name, value in values.items()})
         for name, updater in self.training.updaters.items():
             for norm in updater.pop_norms():
@@ -187,7 +190,7 @@ class _Loop:
             record = self.averages.pop()
             for name, updater in self.training.updaters.items():
                 record |= {f"{name}/{label}": rate for label, rate in updater.rates().items()}
-        if record := record | (self.scores if evaluating else {}):
+        if record := record | self.scores:
             self.context.log(record)
             progress.report(record, routine=not evaluating)
         if f"{MAIN}/loss" in record:
