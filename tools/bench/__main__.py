@@ -13,11 +13,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import attrs
 
-from tools.bench import training
+from tools.bench import decoding, training
 from tools.bench.workload import Workload
 
 Contender = Callable[[Workload, Path], dict[str, float]]
@@ -34,6 +35,21 @@ class Case:
 
 CASES = {
     "full": Case(training.with_fw, training.with_transformers, "Trainer", "mean loss"),
+    "lora": Case(
+        partial(training.with_fw, lora=True),
+        partial(training.with_transformers, lora=True),
+        "Trainer with peft",
+        "mean loss",
+    ),
+    **{
+        name: Case(
+            partial(decoding.with_fw, name),
+            partial(decoding.with_transformers, name),
+            "generate",
+            "tokens a prompt",
+        )
+        for name in decoding.OPTIONS
+    },
 }
 
 

@@ -8,18 +8,20 @@ from typing import Any
 from tools.bench.workload import Workload
 
 RATE, WEIGHT_DECAY = 3e-4, 0.01
+RANK, ALPHA, TARGETS = 8, 16, ["attn.c_attn", "attn.c_proj"]
 
 
-def with_fw(work: Workload, folder: Path) -> dict[str, float]:
+def with_fw(work: Workload, folder: Path, lora: bool = False) -> dict[str, float]:
     """An ordinary run, from its config to its final checkpoint."""
     import fw
 
     table = folder / "rows.json"
     table.write_text(json.dumps(work.rows()), encoding="utf-8")
+    adapter = {"name": "lora", "rank": RANK, "alpha": ALPHA, "targets": TARGETS} if lora else None
     config = {
         "device": work.device,
         "precision": "fp32",
-        "model": {"name": "causal_lm", "pretrained": work.model},
+        "model": {"name": "causal_lm", "pretrained": work.model, "adapter": adapter},
         "data": {
             "train": {"name": "table", "path": table, "prompt": "{prompt}", "target": "{target}"}
         },
@@ -39,13 +41,24 @@ def with_fw(work: Workload, folder: Path) -> dict[str, float]:
     }
 
 
-def with_transformers(work: Workload, folder: Path) -> dict[str, float]:
+def with_transformers(work: Workload, folder: Path, lora: bool = False) -> dict[str, float]:
     """`Trainer` as it comes, with each batch padded to its longest example."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     tokenizer.pad_token = tokenizer.eos_token
     model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype="float32")
+    if lora:
+        import peft
+
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=RANK,
+            lora_alpha=ALPHA,
+            target_modules=TARGETS,
+            fan_in_fan_out=True,
+        )
+        model = peft.get_peft_model(model, config)
     examples = []
     for row in work.rows():
         prompt, target = tokenizer([row["prompt"], row["target"]])["input_ids"]

@@ -19,6 +19,9 @@ class Workload:
     batch_size: int = 16
     untimed_steps: int = 2
     timed_steps: int = 6
+    sequences: int = 64
+    """Decoded at once. Each beam counts as one."""
+    new_tokens: int = 32
 
     @property
     def steps(self) -> int:

@@ -9,7 +9,6 @@ from fw.config import Lazy, UserError
 from fw.config.paths import SearchPath
 from fw.core import Decoder, Runtime, storage
 from fw.core.checkpoints import Choice
-from fw.core.runtime import choose_device
 from fw.data.readers import Row, read_rows
 from fw.evaluation.generating import BATCH_SIZE, Generation, Prompt
 from fw.models import load_model
@@ -41,7 +40,7 @@ def generate(
     if output is not None and Path(output).exists():
         raise UserError(f"{output} exists. Name a new file.", "--output")
     rows = _read_prompts(prompts)
-    runtime = Runtime(choose_device(device))
+    runtime = Runtime.start(device)
     model = load_model(path, stage, checkpoint).to(runtime.device)
     texts = [row.cells["prompt"] for row in rows]
     encoded = zip(

@@ -15,7 +15,6 @@ from fw.core.metrics import MetricsFile
 from fw.core.model import build_model
 from fw.core.randomness import GlobalRandom, private_random
 from fw.core.run import StageFolder
-from fw.core.runtime import choose_device
 from fw.core.signals import Signals
 from fw.tracking.console import copy_messages, format_values, hushed
 from fw.tracking.loggers import Loggers
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 class Runner:
     def __init__(self, plan: Plan, path: Path) -> None:
         self.plan, self.path = plan, path
-        self.runtime = Runtime(choose_device(plan.device), plan.precision)
+        self.runtime = Runtime.start(plan.device, plan.precision)
         self.datasets = Datasets(plan.data, plan.seeds.data)
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.signals = Signals()

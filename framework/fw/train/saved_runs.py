@@ -15,7 +15,6 @@ from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime, storage
 from fw.core.checkpoints import Choice
 from fw.core.model import NotExportable, write_model
 from fw.core.randomness import Seeds
-from fw.core.runtime import choose_device
 from fw.evaluation import score
 from fw.models import load_model
 from fw.tracking.console import show_messages
@@ -76,7 +75,7 @@ def evaluate(
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 
-    runtime = Runtime(choose_device(device), recorded["precision"])
+    runtime = Runtime.start(device, recorded["precision"])
     model = chosen.load_model().to(runtime.device)
     context = Context(
         model=model,
