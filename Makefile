@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test test-slow lint bench
+.PHONY: install quickstart test test-slow lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -28,3 +28,6 @@ lint: install
 
 bench: install
 	$(BIN)/python -m tools.bench
+
+gpu-check: install
+	$(BIN)/python -m tools.gpu_check

@@ -1,6 +1,7 @@
 import pytest
 
 import fw
+import fw.testing
 from fw.config.jsonnet import evaluate_file
 from fw.config.paths import PublicFile
 from tests.helpers import ROOT
@@ -12,6 +13,14 @@ LIBRARIES = sorted(set(EXPERIMENTS.glob("lib/*")) - {EXPERIMENTS / "lib/github.l
 @pytest.mark.parametrize("file", sorted(EXPERIMENTS.rglob("*.jsonnet")), ids=lambda file: file.name)
 def test_every_shipped_experiment_is_valid(file):
     assert fw.Experiment.load(file).name == file.stem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "file", sorted(EXPERIMENTS.rglob("smoke.jsonnet")), ids=lambda f: f.parent.name
+)
+def test_every_smoke_experiment_passes_every_check(file):
+    fw.testing.check(file)
 
 
 def leaves(node):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -141,3 +142,61 @@ class Scripted:
         if Path(f"fail-at-{context.step}").exists():
             raise Crash
         return {"toy/score": self.values[context.step % len(self.values)]}
+
+
+@fw.register("algorithm", "toy_by_hand")
+class ByHand:
+    """Supervised training with its own backward passes, and a fault if one is asked for."""
+
+    def __init__(self, training: fw.Training, fault: str = "", at: Sequence[int] = ()):
+        self.training, self.fault, self.at = training, fault, at
+        self.steps_seen = 0
+
+    def step(self, step, data):
+        training, total = self.training, 0
+        self.steps_seen += 1
+        batches = next(data["train"])
+        for batch in batches:
+            with training.runtime.autocast():
+                loss = training.objective(training.model, batch)["loss"]
+            loss = self.spoil(
+                step, loss * (1 / len(batches) if self.fault == "share" else batch.share)
+            )
+            training.updater.backward(loss)
+            total += loss.detach()
+        if self.fault == "bypass":
+            for parameter in training.updater.parameters:
+                parameter.data -= 0.1 * parameter.grad
+        training.updater.step()
+        return {"loss": total}
+
+    def spoil(self, step, loss):
+        ranks = self.training.runtime.ranks
+        now = step in self.at and ranks.rank == ranks.size - 1
+        if self.fault == "raise" and now:
+            raise Crash("the real cause")
+        if self.fault == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        if self.fault == "device":
+            return loss * torch.ones(1).sum()
+        if self.fault == "state":
+            return loss / self.steps_seen
+        return loss * torch.nan if self.fault == "nan" and now else loss
+
+
+@fw.register("model", "toy_forgetful")
+class Forgetful(Growing):
+    """Keeps a count outside its state_dict: of its training passes, or of its evaluations."""
+
+    def __init__(self, base: fw.Model, counts_training: bool):
+        super().__init__(base)
+        self.counts_training = counts_training
+        self.count = 0
+        self.register_buffer("saved_count", torch.zeros(()))
+
+    def forward(self, batch):
+        if self.training and self.counts_training:
+            self.count += 1
+        if not self.training and not self.counts_training:
+            self.saved_count += 1
+        return self.base(batch) * (1 + 0.1 * (self.count + float(self.saved_count)))

@@ -61,7 +61,7 @@ def test_groups_have_their_own_rate_schedule_and_clipping():
     updater.schedule(5)
     updater.backward((a.square() + b.square()).sum())  # each gradient is (6, 8)
     updater.step()
-    assert updater.rates() == {"lr": 0.1, "lr/b": 1.0}
+    assert updater.settings() == {"lr": 0.1, "lr/b": 1.0}
     torch.testing.assert_close(a.data, torch.tensor([3 - 0.06, 4 - 0.08]))
     torch.testing.assert_close(b.data, torch.tensor([3 - 0.3, 4 - 0.4]))
     assert float(*updater.pop_norms()) == pytest.approx(200**0.5)

@@ -1,26 +1,42 @@
 """Training contenders: the same batches, fp32, dropout on, fused AdamW, clipping at 1."""
 
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
 
-from tools.bench.workload import Workload
+from tools.bench.workload import Workload, peak_gib
 
 RATE, WEIGHT_DECAY = 3e-4, 0.01
 RANK, ALPHA, TARGETS = 8, 16, ["attn.c_attn", "attn.c_proj"]
 
 
-def with_fw(work: Workload, folder: Path, lora: bool = False) -> dict[str, float]:
+def with_fw(
+    work: Workload, folder: Path, lora: bool = False, parallel: str = "ddp", count_save: bool = True
+) -> dict[str, float]:
     """An ordinary run, from its config to its final checkpoint."""
     import fw
 
-    table = folder / "rows.json"
+    peaks = []
+
+    @fw.register("logger", "peak_memory")
+    class PeakMemory:
+        def __init__(self, run: fw.Run) -> None: ...
+
+        def log(self, record: object) -> None:
+            peaks.append(peak_gib(work.device))
+
+        def close(self, status: str) -> None: ...
+
+    table = folder / f"rows-{os.getpid()}.json"
     table.write_text(json.dumps(work.rows()), encoding="utf-8")
     adapter = {"name": "lora", "rank": RANK, "alpha": ALPHA, "targets": TARGETS} if lora else None
     config = {
         "device": work.device,
         "precision": "fp32",
+        "parallel": parallel,
+        "loggers": [] if count_save else ["peak_memory"],
         "model": {"name": "causal_lm", "pretrained": work.model, "adapter": adapter},
         "data": {
             "train": {"name": "table", "path": table, "prompt": "{prompt}", "target": "{target}"}
@@ -38,6 +54,7 @@ def with_fw(work: Workload, folder: Path, lora: bool = False) -> dict[str, float
     return {
         "seconds": work.seconds_a_step([record["elapsed"] for record in records]),
         "result": sum(record["train/loss"] for record in records) / len(records),
+        **({"gib": peaks[-1]} if peaks else {}),
     }
 
 

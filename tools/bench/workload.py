@@ -1,6 +1,8 @@
 """The work that every contender does."""
 
 import random
+import resource
+import sys
 from pathlib import Path
 
 import attrs
@@ -8,6 +10,7 @@ import attrs
 from fw.config.jsonnet import evaluate_file
 from fw.config.paths import PublicFile
 from fw.data.readers import read_rows
+from tools import make_starter_data
 
 LIBRARY = Path(__file__).parents[2] / "experiments" / "lib" / "e2e.libsonnet"
 
@@ -22,6 +25,17 @@ class Workload:
     sequences: int = 64
     """Decoded at once. Each beam counts as one."""
     new_tokens: int = 32
+    real_data: bool = True
+
+    @classmethod
+    def generated(cls, folder: Path, device: str) -> "Workload":
+        """Needs no download: a random model of distilgpt2's shape, and the starter's sentences."""
+        import fw
+
+        shape = {"model_type": "gpt2", "n_layer": 6, "vocab_size": 50257}
+        fw.build("model", {"name": "causal_lm", "config": shape}).export(folder)
+        steps = (5, 50) if device == "cuda" else (1, 1)
+        return cls(str(folder), device, 16, *steps, real_data=False)
 
     @property
     def steps(self) -> int:
@@ -29,6 +43,10 @@ class Workload:
 
     def rows(self) -> list[dict[str, str]]:
         """A fixed random sample of E2E's training rows, in the order in which they are used."""
+        if not self.real_data:
+            sentences = make_starter_data.rows()["train.csv"]
+            chosen = random.Random(0).choices(sentences, k=max(self.steps * self.batch_size, 128))
+            return [{"prompt": f"{record} =", "target": f" {text}"} for record, text in chosen]
         rows = read_rows(PublicFile(**evaluate_file(LIBRARY)["train"]).fetch())
         pairs = [{"prompt": f"{r.cells['mr']} =", "target": f" {r.cells['ref']}"} for r in rows]
         return random.Random(0).sample(pairs, self.steps * self.batch_size)
@@ -36,3 +54,13 @@ class Workload:
     def seconds_a_step(self, step_ends: list[float]) -> float:
         assert len(step_ends) == self.steps
         return (step_ends[-1] - step_ends[self.untimed_steps - 1]) / self.timed_steps
+
+
+def peak_gib(device: str) -> float:
+    """This process's highest use so far: resident memory, or on a GPU the tensors there."""
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.max_memory_allocated() / 2**30
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**30 if sys.platform == "darwin" else 2**20)

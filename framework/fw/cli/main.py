@@ -2,41 +2,50 @@
 
 import argparse
 import importlib
+import re
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 from importlib import metadata
 from types import ModuleType
 
 from fw.config import UserError
 from fw.config.errors import suggest, summarize
+from fw.config.process import end_with_launcher, launched_ranks, own_rank
 
 _BUILT_IN = ("train", "check", "eval", "generate", "export", "list", "init")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    end_with_launcher()
     try:
         arguments = _parse(words)
-        arguments.run(arguments)
+        with redirect_stdout(None) if own_rank() else nullcontext():
+            return int(arguments.run(arguments) or 0)
     except UserError as error:
+        if own_rank():
+            # If the main rank has the same error, it tells it, and torchrun ends this wait.
+            time.sleep(3)
         return _fail(f"error: {error}", 2, "--debug" in words)
     except KeyboardInterrupt as interruption:
         return 128 + int(getattr(interruption, "signal_number", signal.SIGINT))
     except BrokenPipeError:  # as in `fw list | head`
         return 128 + 13
-    except (OSError, FloatingPointError) as error:  # the message says all that a traceback would
+    except (OSError, FloatingPointError, MemoryError) as error:  # their messages say it all
         return _fail(f"failed: {error}", 1, "--debug" in words)
     except Exception as error:
+        if launched_ranks() > 1 and re.search("by peer|Broken pipe", str(error)):
+            return _fail("stopped, because another rank has ended.", 1, "--debug" in words)
         return _fail(f"failed: {summarize(error)}", 1, show_traceback=True)
-    return 0
 
 
 def _fail(message: str, status: int, show_traceback: bool) -> int:
-    if show_traceback:
-        traceback.print_exc()
-    print(message, file=sys.stderr)
+    rank = f"rank {own_rank()}: " if launched_ranks() > 1 else ""
+    print(f"{traceback.format_exc() * show_traceback}{rank}{message}", file=sys.stderr)
     return status
 
 
@@ -71,4 +80,4 @@ def _parse(words: list[str]) -> argparse.Namespace:
                 raise UserError(f"{point.value} failed to load: {summarize(error)}") from error
     if wanted and wanted not in commands.choices:
         raise UserError(f'unknown command "{wanted}". {suggest(wanted, commands.choices)}')
-    return parser.parse_args(words)
+    return parser.parse_args(words, argparse.Namespace(words=words))

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fw.cli import options
+from fw.config import UserError
+from fw.config.process import launched_ranks
 
 if TYPE_CHECKING:
     from fw.core import Run
@@ -19,16 +21,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_experiment(parser)
     parser.add_argument("--logdir", type=Path, required=True, metavar="DIR", help="holds the runs")
     parser.add_argument("--name", help="the run's folder in DIR; default: the file's stem")
+    parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks on this machine")
     parser.add_argument(
         "--redo", metavar="STAGE", help="set this stage and later ones aside, and run them again"
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.nproc < 1:
+        raise UserError(f"expected at least 1; got {arguments.nproc}.", "--nproc")
     experiment = options.load_experiment(arguments, arguments.name)
+    if arguments.nproc > 1 and launched_ranks() == 1:
+        from fw.train.launch import launch
+
+        return launch(arguments.nproc, "fw", arguments.words)
     finished = experiment.train(arguments.logdir, arguments.redo)
     print(f"The run is in {finished.path}")
     _show_outputs(finished)
+    return 0
 
 
 def _show_outputs(run: "Run") -> None:

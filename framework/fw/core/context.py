@@ -14,7 +14,6 @@ from fw.core.metrics import MetricsFile
 from fw.core.model import Model
 from fw.core.randomness import Seeds
 from fw.core.runtime import Runtime
-from fw.core.signals import Signals
 
 
 @attrs.define(kw_only=True)
@@ -38,7 +37,6 @@ class StageContext(Context):
     id: str
     resumed: Checkpoint | None = None
     """Where an earlier attempt left off. `model` and `step` are already restored from it."""
-    signals: Signals = attrs.field(factory=Signals)
     _metrics: MetricsFile
     _publish: Callable[[dict[str, Any]], None] = lambda record: None
     _began: float = attrs.field(init=False, factory=time.monotonic)
@@ -57,15 +55,20 @@ class StageContext(Context):
     def log(self, values: Mapping[str, float]) -> None:
         """Write this step's record to `metrics.jsonl` and to the loggers."""
         record = {"stage": self.id, "step": self.step, "elapsed": self._elapsed(), **values}
-        self._metrics.append(record)
         self.records += 1
-        self._publish(record)
+        if self.runtime.ranks.is_main:
+            self._metrics.append(record)
+            self._publish(record)
 
     def save(self, state: Mapping[str, Any], best_step: int | None = None) -> None:
         """Checkpoint the model at this step, with `state` for `resumed.load_state()`."""
-        storage.sync(self._metrics.path)
         notes = {"best_step": best_step, "records": self.records, "elapsed": self._elapsed()}
-        self.checkpoints.save(self.step, self.model, state, **notes)
+
+        def write() -> None:
+            storage.sync(self._metrics.path)
+            self.checkpoints.save(self.step, self.model, state, **notes)
+
+        self.runtime.ranks.on_main(write)
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._began, 3)

@@ -47,13 +47,15 @@ class Batch:
     examples: Sequence[Example]
     device: torch.device = attrs.field(factory=lambda: torch.device("cpu"))
     share: float = 1.0
-    """Its part of the step's loss. The shares of a step's batches add up to 1."""
+    """Its part of the step's loss. A rank's shares add up to 1, on average over the ranks."""
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device)
+        pinned = self.device.type == "cuda"  # only then can the copy overlap the GPU's work
+        on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+        return on_host.to(self.device, non_blocking=pinned)
 
     def padded(self, rows: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids padded on the right, and a mask of the real ones; both [rows, longest]."""

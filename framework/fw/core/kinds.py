@@ -83,12 +83,16 @@ class Objective(Protocol):
 
 
 class Algorithm(Protocol):
-    """Everything inside one step. If it is `Stateful`, checkpoints include it."""
+    """Everything inside one step. If it is `Stateful`, checkpoints include it.
+
+    One whose only backward pass is `training.accumulate` may set `uses_engine = True` on its class.
+    DDP or FSDP2 then reduces its gradients; otherwise each updater does.
+    """
 
     def step(
         self, step: int, data: Mapping[str, Iterator[Any]]
     ) -> Mapping[str, torch.Tensor | float]:
-        """Pull data, drive the updaters, and return the values to log."""
+        """Pull data, drive the updaters, and return values to log as means over the ranks."""
 
 
 class Evaluator(Protocol):
@@ -113,6 +117,9 @@ class Stage:
 
     output_dataset: ClassVar[str | None] = None
     """The data set that reads its output, given `stage`. Its id can then be used as a data key."""
+
+    places_model: ClassVar[bool] = False
+    """Whether it moves the model to the device itself. If not, the runner does."""
 
     def run(self, context: StageContext) -> Mapping[str, Any]:
         """Do the work and return the final scores. The model is then saved and passed on."""

@@ -1,9 +1,11 @@
 """The base class of models, and how one is stored and rebuilt."""
 
+import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import safetensors
 import torch
@@ -14,6 +16,8 @@ from fw.config.paths import SearchPath
 from fw.core.examples import Batch, Tokens
 from fw.core.storage import read_json, write_json, write_tensors
 from fw.core.text import TextFormat
+
+AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 
 FORMAT_VERSION = 1
 MODEL_FILES = ("model.json", "model.safetensors")
@@ -55,6 +59,16 @@ class Model(torch.nn.Module):
     def stop_tokens(self) -> set[int]:
         return {self.text.end}
 
+    def blocks(self) -> list[torch.nn.Module]:
+        """The repeated layers: the units of sharding, activation checkpointing and compiling."""
+        inner = [child for child in self.children() if isinstance(child, Model)]
+        return [block for model in inner for block in model.blocks()]
+
+    def as_now(self) -> AbstractContextManager[Any]:
+        """Restores the present switches, such as a route, while a block is recomputed later."""
+        inner = [child.as_now() for child in self.children() if isinstance(child, Model)]
+        return _all_of(inner)
+
     def default_trainable(self) -> list[str]:
         """The parameters that train when a stage gives no `trainable` patterns."""
         return [name for name, _ in self.named_parameters()]
@@ -76,6 +90,20 @@ class Model(torch.nn.Module):
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         raise NotExportable(f"a {type(self).__name__} has no {format} form")
+
+
+@contextmanager
+def _all_of(managers: Sequence[AbstractContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        yield
+
+
+def structural_copy(module: AnyModule) -> AnyModule:
+    """New modules and parameters over the same memory. Replace its weights; never write to them."""
+    shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in module.parameters()}
+    return copy.deepcopy(module, shared)
 
 
 def weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

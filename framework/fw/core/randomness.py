@@ -10,6 +10,8 @@ import attrs
 import numpy as np
 import torch
 
+from fw.core.runtime import Runtime
+
 
 def derive_seed(*keys: int | str) -> int:
     """A seed that depends on every key, and is the same in any process."""
@@ -30,7 +32,7 @@ class Seeds:
 
 
 class GlobalRandom:
-    """The generators of Python, NumPy and torch, as one part of a checkpoint."""
+    """The generators of Python, NumPy and torch."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -56,6 +58,21 @@ class GlobalRandom:
         torch.set_rng_state(state["torch"])
         if self.device.type == "cuda" and "cuda" in state:
             torch.cuda.set_rng_state(state["cuda"], self.device)
+
+
+class TrainingRandom:
+    """Each rank's generators. A rank that the checkpoint did not have starts a new stream."""
+
+    def __init__(self, runtime: Runtime, seed: int, step: int) -> None:
+        self._ranks, self._own = runtime.ranks, GlobalRandom(runtime.device)
+        self._own.seed(seed if self._ranks.is_main else derive_seed(seed, self._ranks.rank, step))
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return self._ranks.gather(self._own.state_dict())
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        if self._ranks.rank < len(states):
+            self._own.load_state_dict(states[self._ranks.rank])
 
 
 @contextmanager

@@ -22,18 +22,39 @@ class Feed:
     weight: Callable[[Example], float] = lambda example: len(example.target)
     runtime: Runtime = attrs.field(factory=Runtime)
     tokens: int = attrs.field(default=0, init=False)
-    """How many tokens this process has handed out."""
+    """How many tokens it has handed out, to all ranks, since it was made."""
 
     def random(self, *keys: int | str) -> np.random.Generator:
         """A generator that depends on the seed and `keys` alone."""
         return np.random.default_rng(derive_seed(self.seed, *keys))
 
     def split(self, examples: Sequence[Example]) -> list[Batch]:
-        """Micro-batches whose losses, each times its share, add up to the loss of the whole."""
+        """This rank's micro-batches. Weighted by their shares, they give the loss of the whole.
+
+        Every rank gets the same number, so that none waits for ever. A rank that has run out of
+        examples repeats one, with a share of zero.
+        """
         self.tokens += sum(map(len, examples))
-        size, total = self.micro_batch_size or len(examples), sum(map(self.weight, examples))
-        parts = [examples[start : start + size] for start in range(0, len(examples), size)]
-        return [Batch(p, self.runtime.device, sum(map(self.weight, p)) / total) for p in parts]
+        ranks, total = self.runtime.ranks, sum(map(self.weight, examples))
+        longest = math.ceil(len(examples) / ranks.size)
+        own, size = self._own_part(examples), self.micro_batch_size or longest
+        parts = [own[start : start + size] for start in range(0, longest, size)]
+        return [
+            Batch(
+                part or examples[:1],
+                self.runtime.device,
+                ranks.size * sum(map(self.weight, part)) / total,
+            )
+            for part in parts
+        ]
+
+    def _own_part(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Dealt out by length, to and fro, so that the ranks have about as much to do."""
+        rank, size = self.runtime.ranks.rank, self.runtime.ranks.size
+        by_length = sorted(range(len(examples)), key=lambda row: -len(examples[row]))
+        turns = (rank, 2 * size - 1 - rank)
+        rows = [row for place, row in enumerate(by_length) if place % (2 * size) in turns]
+        return [examples[row] for row in sorted(rows)]
 
 
 class Cursor:

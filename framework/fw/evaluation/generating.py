@@ -3,8 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +43,10 @@ class Output:
 
     def row(self) -> dict[str, Any]:
         return {"prompt": self.prompt.text, "output": self.text, "finished": self.finished}
+
+
+Outputs = list[list[Output]]
+"""For each prompt, one output or several samples."""
 
 
 def distinct_prompts(context: Context, key: str) -> list[Prompt]:
@@ -88,12 +91,12 @@ class Generation:
     batch_size: int = BATCH_SIZE
     """Sequences in a forward pass. Each beam and each sample is one."""
 
-    def run(self, label: str, journal: Path | None = None) -> list[list[Output]]:
+    def run(self, label: str, journal: Path | None = None) -> Outputs:
         """Each finished batch is added to `journal`, and what that already holds is skipped."""
         check_prompts(self.model, self.prompts)
-        decoder = self.decoder.build()
+        decoder, ranks = self.decoder.build(), self.runtime.ranks
         done: dict[int, Sequence[Tokens]] = {}
-        if journal and (entries := storage.read_journal(journal)):
+        if journal and (entries := ranks.on_main(lambda: storage.read_journal(journal))):
             done = {index: list(map(tuple, ids)) for _, batch in entries for index, ids in batch}
             log.info(
                 "%s: resuming with %d of %d prompts done.", label, len(done), len(self.prompts)
@@ -102,13 +105,17 @@ class Generation:
         order = sorted(range(len(self.prompts)), key=lambda index: -len(self.prompts[index].tokens))
         todo = [index for index in order if index not in done]
         size, made = max(1, self.batch_size // decoder.rows_per_prompt), 0
+
+        def decode(start: int) -> dict[int, Sequence[Tokens]]:
+            indices = todo[start : start + size]
+            prompts = [self.prompts[index].tokens for index in indices]
+            seeds = [derive_seed(self.seed, index) for index in indices]
+            with torch.no_grad(), self.runtime.autocast():
+                return dict(zip(indices, decoder(self.model, prompts, seeds), strict=True))
+
         with Progress(label, len(order), len(done)) as progress, located(self.decoder.place):
-            for indices in (todo[start : start + size] for start in range(0, len(todo), size)):
-                prompts = [self.prompts[index].tokens for index in indices]
-                seeds = [derive_seed(self.seed, index) for index in indices]
-                with torch.no_grad(), self.runtime.autocast():
-                    batch = dict(zip(indices, decoder(self.model, prompts, seeds), strict=True))
-                if journal:
+            for batch in self.runtime.share_out(decode, range(0, len(todo), size)):
+                if journal and ranks.is_main:
                     storage.append_to_journal(journal, list(batch.items()))
                 done |= batch
                 made += sum(len(tokens) for sequences in batch.values() for tokens in sequences)
@@ -119,9 +126,10 @@ class Generation:
             log.info("%s: %d of %d outputs were cut off at the length limit.", label, cut, total)
         return outputs
 
-    @contextmanager
-    def resumably(self, label: str, destination: Path) -> Iterator[list[list[Output]]]:
-        """Yields the outputs. Until the block ends, a journal beside `destination` has them."""
+    def write(
+        self, label: str, destination: Path, rows: Callable[[Outputs], Iterable[Any]]
+    ) -> Outputs:
+        """Writes `rows(outputs)` as JSON Lines. Until then, a journal beside the file has them."""
         model = describe_model(self.model)
         work = [
             [model[key] for key in ("shape", "stored", "pretrained")],
@@ -132,8 +140,14 @@ class Generation:
         key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:12]
         journal = destination.with_name(f"{destination.name}.{key}.unfinished")
         journal.parent.mkdir(parents=True, exist_ok=True)
-        yield self.run(label, journal)
-        journal.unlink(missing_ok=True)
+        outputs = self.run(label, journal)
+
+        def write() -> None:
+            storage.write_lines(destination, rows(outputs))
+            journal.unlink(missing_ok=True)
+
+        self.runtime.ranks.on_main(write)
+        return outputs
 
     def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
         finished = tokens[-1] in self.model.stop_tokens()

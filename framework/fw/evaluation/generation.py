@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
 
 import attrs
 
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.config.errors import located
-from fw.core import Context, Decoder, Metric, storage
-from fw.evaluation.generating import BATCH_SIZE, Generation, distinct_prompts
+from fw.core import Context, Decoder, Metric
+from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs, distinct_prompts
 
 
 @register("evaluator", "generation")
@@ -52,17 +54,17 @@ class GenerationEvaluator:
             context.seeds.model,
             self.batch_size,
         )
-        with generation.resumably(label, file) as groups:
-            outputs = [output for group in groups for output in group]
-            storage.write_lines(
-                file, (o.row() | {"references": o.prompt.references} for o in outputs)
-            )
-            predictions = [output.text.strip() for output in outputs]
-            references = [[text.strip() for text in output.prompt.references] for output in outputs]
-            scores = {}
-            for name, metric in zip(self.scores, self._named_metrics().values(), strict=True):
-                with located(metric.place):
-                    scores[name] = metric.build()(predictions, references)
+
+        def rows(groups: Outputs) -> list[dict[str, Any]]:
+            return [o.row() | {"references": o.prompt.references} for o in chain(*groups)]
+
+        outputs = list(chain(*generation.write(label, file, rows)))
+        predictions = [output.text.strip() for output in outputs]
+        references = [[text.strip() for text in output.prompt.references] for output in outputs]
+        scores = {}
+        for name, metric in zip(self.scores, self._named_metrics().values(), strict=True):
+            with located(metric.place):
+                scores[name] = metric.build()(predictions, references)
         return scores
 
     def _named_metrics(self) -> Mapping[str, Lazy[Metric]]:

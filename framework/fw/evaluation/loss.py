@@ -1,5 +1,7 @@
 """Held-out loss."""
 
+import math
+
 import attrs
 import torch
 
@@ -21,12 +23,15 @@ class Loss:
 
     def __call__(self, context: Context) -> dict[str, float]:
         examples = sorted(context.examples(self.data), key=len)  # alike lengths pad least
-        size, device = self.batch_size or context.batch_size, context.runtime.device
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        for start in range(0, len(examples), size):
-            batch = Batch(examples[start : start + size], device)
-            with context.runtime.autocast():
+        size, runtime = self.batch_size or context.batch_size, context.runtime
+
+        def nats(start: int) -> float:
+            batch = Batch(examples[start : start + size], runtime.device)
+            with runtime.autocast():
                 logits = context.model(batch)
-            total += batch.token_losses(logits).sum(dtype=torch.float64)
+            return float(batch.token_losses(logits).sum(dtype=torch.float64))
+
+        total = sum(runtime.share_out(nats, range(0, len(examples), size)))
         loss = total / sum(len(example.target) for example in examples)
-        return dict(zip(self.scores, [float(loss), float(loss.exp())], strict=True))
+        perplexity = math.inf if loss > 700 else math.exp(loss)  # exp overflows beyond that
+        return dict(zip(self.scores, [loss, perplexity], strict=True))

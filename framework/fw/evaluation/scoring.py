@@ -30,4 +30,5 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
     finally:
         for module, training in modes.items():
             module.training = training
-    return scores
+    # All ranks must draw the same conclusions, whatever an evaluator does.
+    return context.runtime.ranks.gather(scores)[0]

@@ -1,6 +1,5 @@
 """Writing a language model in the formats of `transformers` and `peft`."""
 
-import copy
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ import torch
 
 from fw.config import UserError
 from fw.core import storage
-from fw.core.model import NotExportable, describe_model
+from fw.core.model import NotExportable, describe_model, structural_copy
 from fw.models import loading
 from fw.models.adapters.lora import LowRank
 
@@ -30,9 +29,7 @@ def write_merged(model: "LanguageModel", folder: Path) -> None:
             raise NotExportable(f"the adapter on {site} cannot be merged into the weights")
     _tell_of_idle_adapters(model)
 
-    # A copy of the structure alone. Weights are replaced in it, and never written to.
-    shared: dict[int, Any] = {id(p): torch.nn.Parameter(p.data) for p in model.parameters()}
-    network = copy.deepcopy(model.network, shared)
+    network: Any = structural_copy(model.network)
     for site, active in changes.items():
         module = network.get_submodule(site)
         del module.adapters

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,6 +14,7 @@ from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Continuation, Model, TextFormat
 from fw.core.examples import Tokens
 from fw.models import continuations, exporting, loading, packing
+from fw.models.adapters import sites
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
 
@@ -78,6 +80,12 @@ class LanguageModel(Model):
         self.added_tokens.add(
             self.network, self.text.tokenizer, tokens, special, center == "mean", std
         )
+
+    def blocks(self) -> list[torch.nn.Module]:
+        return list(sites.layers(self.network).values())
+
+    def as_now(self) -> AbstractContextManager[Any]:
+        return self.adapters.using(self.adapters.route)
 
     def stop_tokens(self) -> set[int]:
         # Chat models end a turn with another token than their tokenizer's end-of-text.

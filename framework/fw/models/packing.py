@@ -5,8 +5,9 @@ Every other layer treats tokens one by one, so it does no work on padding.
 
 import logging
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
+from unittest import mock
 
 import attrs
 import torch
@@ -15,19 +16,32 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from fw.core import Batch
+from fw.models import varlen
 
 log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "fw_packed"
 
 
-@attrs.define
+@attrs.define(slots=False)
 class Packing:
     slots: torch.Tensor
     """Where each token of the joined row lies in the padded grid, flattened: [tokens]."""
+    bounds: torch.Tensor
+    """Where each example starts in the joined row, and where the last ends: [rows + 1]."""
     rows: int
     width: int
-    calls: int = 0
+    variable_length: bool
+    """Whether to try the kernel that needs no padding."""
+
+    def attend(
+        self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
+    ) -> torch.Tensor:
+        if self.variable_length and varlen.applies(states[0], options):
+            return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
+        # The padding is on the right, where causal attention never looks, so no mask is needed.
+        padded, _ = sdpa_attention_forward(module, *map(self.pad, states), None, **options)
+        return self.unpad(padded)
 
     def pad(self, states: torch.Tensor) -> torch.Tensor:
         """[1, heads, tokens, size] to [rows, heads, width, size]."""
@@ -51,12 +65,7 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if fw_packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    fw_packing.calls += 1
-    # The padding is on the right, where causal attention never looks, so no mask is needed.
-    padded, _ = sdpa_attention_forward(
-        module, *map(fw_packing.pad, (query, key, value)), None, **options
-    )
-    return fw_packing.unpad(padded), None
+    return fw_packing.attend(module, (query, key, value), options), None
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -66,7 +75,8 @@ transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 def packed_inputs(batch: Batch, rows: Sequence[Sequence[int]]) -> dict[str, Any]:
     width = max(map(len, rows))
     slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
-    packing = Packing(batch.tensor(slots), len(rows), width)
+    bounds = batch.tensor([0, *accumulate(map(len, rows))], torch.int32)
+    packing = Packing(batch.tensor(slots), bounds, len(rows), width, varlen.available(batch.device))
     return {
         "input_ids": batch.tensor([list(chain.from_iterable(rows))]),
         "position_ids": (packing.slots % width)[None],
@@ -99,11 +109,12 @@ def enable_packing(network: Any) -> str | None:
         expected = network(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask.bool()]
         network.set_attn_implementation(IMPLEMENTATION)
         inputs = packed_inputs(batch, rows)
+        attend = inputs["fw_packing"].attend = mock.Mock(wraps=inputs["fw_packing"].attend)
         try:
             logits = network(**inputs, use_cache=False).logits[0]
             layers = network.config.get_text_config().num_hidden_layers
             tolerance = 1e-4 * float(expected.abs().max())
-            if inputs["fw_packing"].calls >= layers and logits.allclose(expected, 0, tolerance):
+            if attend.call_count >= layers and logits.allclose(expected, 0, tolerance):
                 return None
         except Exception:  # whatever the model makes of these inputs, padding still works
             log.debug("The fast path failed its trial.", exc_info=True)

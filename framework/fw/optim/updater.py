@@ -8,8 +8,9 @@ import torch
 
 from fw.config import Lazy, NonNegative, Positive, UserError
 from fw.config.errors import located, suggest
-from fw.core import LRScheduler, Stateful
+from fw.core import LRScheduler, Runtime, Stateful
 from fw.core.patterns import select
+from fw.optim import gradients
 
 
 @attrs.frozen(kw_only=True)
@@ -63,9 +64,16 @@ class Updater:
     """A parameter that took no part in a step keeps `grad = None`, and so is left alone."""
 
     def __init__(
-        self, parameters: Iterable[tuple[str, torch.nn.Parameter]], rule: UpdateRule, max_steps: int
+        self,
+        parameters: Iterable[tuple[str, torch.nn.Parameter]],
+        rule: UpdateRule,
+        max_steps: int,
+        runtime: Runtime | None = None,
+        engine_reduces: bool = False,
     ) -> None:
-        self.rule = rule
+        runtime = runtime or Runtime()
+        self.rule, self._ranks, self._engine_reduces = rule, runtime.ranks, engine_reduces
+        self._scale = gradients.LossScale(runtime.device) if runtime.precision == "fp16" else None
         self._groups = _form_groups(dict(parameters), rule.param_groups)
         self.parameters = [parameter for group in self._groups for parameter in group.parameters]
         self.optimizer = rule.optimizer.build(
@@ -87,19 +95,32 @@ class Updater:
         """Add to the gradients of this updater's parameters, and of no others."""
         active = [parameter for parameter in self.parameters if parameter.requires_grad]
         if loss.requires_grad and active:
-            loss.backward(inputs=active)
+            scaled = loss * self._scale.value if self._scale else loss
+            # FSDP's graph holds gathered stand-ins for our parameters, so they cannot be named.
+            scaled.backward(inputs=None if self._engine_reduces else active)
 
     def step(self) -> None:
-        """Clip, update, and clear the gradients."""
-        norm = self._clip()
-        if not torch.isfinite(norm):
-            raise FloatingPointError(
-                "the gradient is not finite, so training stopped before it could reach the "
-                "weights. Try a lower learning rate, a warm-up or clip_grad, with --redo."
-            )
+        """Reduce, unscale, clip, update and clear. A gradient that is not finite is skipped."""
+        with torch.no_grad():
+            if self._ranks.size > 1 and not self._engine_reduces:
+                gradients.average_over_ranks(self.parameters, self._ranks)
+            if self._scale:
+                gradients.multiply(_gradients(self.parameters), 1 / self._scale.value)
+            norm = self._clip()
+        finite = norm.isfinite()  # the same on every rank, since the gradient is
         self._norms.append(norm)
-        self.optimizer.step()
+        self._update(finite)
         self.optimizer.zero_grad(set_to_none=True)
+        if self._scale:
+            self._scale.update(finite)
+
+    def _update(self, finite: torch.Tensor) -> None:
+        # Fused optimizers can skip on the device. For the others, the host has to look.
+        if getattr(self.optimizer, "_step_supports_amp_scaling", False):
+            self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif finite:
+            self.optimizer.step()
 
     def schedule(self, step: int) -> None:
         """Set the rates for the update that follows `step` finished steps of the trainer."""
@@ -112,9 +133,11 @@ class Updater:
             if hasattr(schedule, "observe"):
                 schedule.observe(scores)
 
-    def rates(self) -> dict[str, float]:
+    def settings(self) -> dict[str, float]:
+        """Each group's present rate and, in fp16, the loss scale."""
         groups = zip(self._groups, self.optimizer.param_groups, strict=True)
-        return {ours.label: float(theirs["lr"]) for ours, theirs in groups}
+        rates = {ours.label: float(theirs["lr"]) for ours, theirs in groups}
+        return rates | ({"loss_scale": float(self._scale.value)} if self._scale else {})
 
     def pop_norms(self) -> list[torch.Tensor]:
         """The gradient norm, before clipping, of each update since the last call."""
@@ -123,10 +146,16 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         schedules = [s.state_dict() if isinstance(s, Stateful) else None for s in self._schedules]
-        return {"optimizer": self.optimizer.state_dict(), "schedules": schedules}
+        return {
+            "optimizer": gradients.whole_state(self.optimizer, self._ranks),
+            "schedules": schedules,
+            "loss_scale": self._scale and self._scale.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        gradients.load_whole_state(self.optimizer, state["optimizer"])
+        if self._scale and state["loss_scale"]:
+            self._scale.load_state_dict(state["loss_scale"])
         for schedule, saved in zip(self._schedules, state["schedules"], strict=True):
             if isinstance(schedule, Stateful):
                 schedule.load_state_dict(saved)
@@ -136,11 +165,19 @@ class Updater:
         apart = [(g.parameters, g.settings.clip_grad) for g in self._groups if g.settings.clip_grad]
         norms = []
         for parameters, limit in [(together, self.rule.clip_grad), *apart]:
-            if gradients := [each.grad for each in parameters if each.grad is not None]:
-                norms.append(torch.nn.utils.get_total_norm(gradients))
+            if present := _gradients(parameters):
+                norms.append(gradients.total_norm(present))
                 if limit:
-                    torch.nn.utils.clip_grads_with_norm_(parameters, limit, norms[-1])
-        return torch.stack(norms).norm() if norms else self.parameters[0].new_zeros(())
+                    gradients.multiply(present, (limit / (norms[-1] + 1e-6)).clamp(max=1.0))
+        return (
+            torch.stack(norms).norm()
+            if norms
+            else gradients.local(self.parameters[0]).new_zeros(())
+        )
+
+
+def _gradients(parameters: Iterable[torch.nn.Parameter]) -> list[torch.Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
 def _form_groups(free: dict[str, torch.nn.Parameter], wanted: Sequence[ParamGroup]) -> list[_Group]:

@@ -12,6 +12,8 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from fw.config.process import own_rank
+
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 30
@@ -29,7 +31,7 @@ def show_messages() -> None:
     logger = logging.getLogger("fw")
     if not any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers):
         logger.addHandler(_ConsoleHandler())
-        logger.setLevel(logger.level or logging.INFO)
+        logger.setLevel(logging.ERROR if own_rank() else logger.level or logging.INFO)
         logger.propagate = False  # some libraries give the root logger a handler of their own
 
 
@@ -83,7 +85,7 @@ class Progress:
             transient=True,
         )
         self._task = self._bar.add_task(label, total=total, completed=done, status="")
-        self._live = sys.stderr.isatty()
+        self._live = sys.stderr.isatty() and not own_rank()
 
     def __enter__(self) -> Self:
         if self._live:

@@ -73,6 +73,17 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
     return verdict
 
 
+def check_data(folder: StageFolder, key: str, now: dict[str, Any]) -> None:
+    then = folder.record["data"].get(key, now)
+    if then["tokens_sha256"] != now["tokens_sha256"]:
+        raise UserError(
+            f'the examples are not the ones that stage "{folder.id}" began with '
+            f"({then['examples']} then, {now['examples']} now). Restore the data, "
+            f"or pass --redo {folder.id}.",
+            f"data.{key}",
+        )
+
+
 def _review_stage(
     folder: StageFolder, planned: StagePlan, plan: Plan, is_last: bool, verdict: Verdict
 ) -> Iterator[str]:

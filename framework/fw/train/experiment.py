@@ -32,7 +32,9 @@ class Experiment:
         if name.startswith(".") or not name or Path(name).name != name:
             raise UserError(f'"{name}" cannot be the name of a run\'s folder.', "--name")
         self.name = name
-        self.config: dict[str, Any] = json.loads(json.dumps(config, default=os.fspath))
+        # Sorted as Jsonnet sorts, so that a dict and a file give the same run.
+        text = json.dumps(config, default=os.fspath, sort_keys=True)
+        self.config: dict[str, Any] = json.loads(text)
         self._plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
 
     @classmethod

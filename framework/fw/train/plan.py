@@ -12,7 +12,7 @@ from fw.config.errors import located, suggest
 from fw.config.paths import SearchPath
 from fw.core import Dataset, Logger, Model, Stage
 from fw.core.randomness import Seeds
-from fw.core.runtime import Precision
+from fw.core.runtime import Parallel, Precision
 
 _SAFE_NAME = re.compile(r"\w[\w-]*")
 
@@ -29,7 +29,8 @@ class _TopLevel:
     stages: Sequence[Any] | None = None
     loggers: Sequence[Lazy[Logger]] = ()
     device: str = "auto"
-    precision: Precision = "fp32"
+    precision: Precision = "auto"
+    parallel: Parallel = "ddp"
 
 
 @attrs.frozen
@@ -80,6 +81,7 @@ class Plan:
         top = check_call(_TopLevel, config, "", search, owner="an experiment").build()
         self.device: str = top.device
         self.precision: Precision = top.precision
+        self.parallel: Parallel = top.parallel
         self.loggers: Sequence[Lazy[Logger]] = top.loggers
         self.data: dict[str, Lazy[Dataset]] = {
             key: each for key, each in (top.data or {}).items() if each

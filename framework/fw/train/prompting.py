@@ -7,10 +7,10 @@ from typing import Any
 
 from fw.config import Lazy, UserError
 from fw.config.paths import SearchPath
-from fw.core import Decoder, Runtime, storage
+from fw.core import Decoder, Runtime
 from fw.core.checkpoints import Choice
 from fw.data.readers import Row, read_rows
-from fw.evaluation.generating import BATCH_SIZE, Generation, Prompt
+from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs, Prompt
 from fw.models import load_model
 from fw.tracking.console import show_messages
 
@@ -50,15 +50,13 @@ def generate(
         model, lazy, [Prompt(*each) for each in encoded], runtime, seed, batch_size
     )
 
-    def merged(groups: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
+    def merged(groups: Outputs) -> list[dict[str, Any]]:
         pairs = zip(rows, groups, strict=True)
         return [{**row.cells, **each.row()} for row, group in pairs for each in group]
 
     if output is None:
         return merged(generation.run("generate"))
-    with generation.resumably("generate", Path(output)) as groups:
-        storage.write_lines(Path(output), merged(groups))
-    return merged(groups)
+    return merged(generation.write("generate", Path(output), merged))
 
 
 def _read_prompts(prompts: Sequence[str] | Path) -> list[Row]:

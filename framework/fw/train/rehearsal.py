@@ -26,7 +26,7 @@ def rehearse(
     plan: Plan, stages: Sequence[StagePlan], examples: Examples, start: Checkpoint | None = None
 ) -> Model | None:
     """On the CPU, from `start` if given. Returns the last model that it built."""
-    runtime = Runtime(precision=plan.precision)
+    runtime = Runtime(parallel=plan.parallel)
     with tempfile.TemporaryDirectory() as scratch, private_random(runtime.device, plan.seeds.init):
         model, shape_known = (start.load_model(), True) if start else (None, False)
         for planned in stages:

@@ -15,6 +15,7 @@ import filelock
 import torch
 
 from fw.config import UserError
+from fw.config.process import launched_ranks
 from fw.core import Run, storage
 from fw.core.model import FORMAT_VERSION
 from fw.core.run import StageFolder
@@ -49,7 +50,7 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def begin(path: Path, plan: Plan, device: torch.device) -> Run:
+def begin(path: Path, plan: Plan, device: torch.device) -> None:
     """Create the run, or note that another attempt at it begins."""
     earlier = Run(path).info if (path / "run.json").exists() else {}
     versions = {"python": platform.python_version(), **{n: metadata.version(n) for n in _LIBRARIES}}
@@ -66,6 +67,7 @@ def begin(path: Path, plan: Plan, device: torch.device) -> Run:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "platform": platform.platform(),
             "cores": os.cpu_count(),
+            "ranks": launched_ranks(),
             "threads": torch.get_num_threads(),
         },
         "git": _git_state(plan.search.folders[0] if plan.search.folders else Path.cwd()),
@@ -73,7 +75,6 @@ def begin(path: Path, plan: Plan, device: torch.device) -> Run:
         "data": earlier.get("data", {}),
     }
     storage.write_json(path / "run.json", info)
-    return Run(path)
 
 
 def summarize(run: Run, status: str) -> None:

@@ -1,6 +1,5 @@
 """Ordinary training: the `supervised` algorithm and the likelihood objective."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
@@ -38,19 +37,14 @@ class Likelihood:
 class Supervised:
     """One update a step, down the gradient of the trainer's objective."""
 
+    uses_engine = True
+
     def __init__(self, training: Training) -> None:
         self.training = training
 
     def step(
         self, step: int, data: Mapping[str, Iterator[list[Batch]]]
     ) -> Mapping[str, torch.Tensor | float]:
-        training = self.training
-        totals: dict[str, torch.Tensor | float] = defaultdict(float)
-        for batch in next(data["train"]):
-            with training.runtime.autocast():
-                losses = training.objective(training.model, batch)
-            training.updater.backward(losses["loss"] * batch.share)
-            for name, loss in losses.items():
-                totals[name] += loss.detach() * batch.share
-        training.updater.step()
-        return totals
+        losses = self.training.accumulate(next(data["train"]))
+        self.training.updater.step()
+        return losses

@@ -1,15 +1,17 @@
 """What an algorithm is given, and where it declares what more it needs."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 import torch
 
-from fw.config import Lazy
-from fw.core import DataScheduler, Objective, StageContext, Stateful, derive_seed
+from fw.config import Lazy, UserError
+from fw.core import Batch, DataScheduler, Objective, StageContext, Stateful, derive_seed
 from fw.data import Feed
 from fw.optim import Updater, UpdateRule
+from fw.train.engines import Engine
 
 Kept = TypeVar("Kept", bound=Stateful)
 
@@ -24,12 +26,14 @@ class Training:
     def __init__(
         self,
         context: StageContext,
+        engine: Engine,
         objective: Objective,
         batch_size: int,
         micro_batch_size: int | None,
     ) -> None:
         self.context = context
-        self.model = context.model
+        self.engine = engine
+        self.model = engine.model
         self.runtime = context.runtime
         self.objective = objective
         self.data: dict[str, DataScheduler] = {}
@@ -53,13 +57,29 @@ class Training:
     def tokens(self) -> int:
         return sum(feed.tokens for feed in self._feeds)
 
+    def accumulate(self, batches: Sequence[Batch]) -> dict[str, torch.Tensor | float]:
+        """Give the main updater the objective's gradient over a step's micro-batches.
+
+        Returns the objective's values, to be logged.
+        """
+        totals: dict[str, torch.Tensor | float] = defaultdict(float)
+        for number, batch in enumerate(batches, 1):
+            with self.engine.micro_batch(last=number == len(batches)):
+                losses = self.engine.losses(batch)
+                self.updater.backward(losses["loss"] * batch.share)
+            for name, loss in losses.items():
+                totals[name] += loss.detach() * batch.share
+        return totals
+
     def add_updater(
         self, name: str, parameters: Iterable[tuple[str, torch.nn.Parameter]], rule: UpdateRule
     ) -> Updater:
         """Its rates and gradient norm are logged under `name/`."""
         trainable = [pair for pair in parameters if pair[1].requires_grad]
-        updater = self.keep(f"updaters/{name}", Updater(trainable, rule, self.max_steps))
-        self.updaters[name] = updater
+        if self.engine.reduces and name != MAIN:
+            raise UserError("DDP and FSDP2 serve one updater. Remove the algorithm's uses_engine.")
+        updater = Updater(trainable, rule, self.max_steps, self.runtime, self.engine.reduces)
+        self.updaters[name] = self.keep(f"updaters/{name}", updater)
         return updater
 
     def add_data(

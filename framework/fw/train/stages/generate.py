@@ -1,16 +1,22 @@
 """A stage that writes the model's outputs, and the data set that reads them back."""
 
 import logging
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import attrs
 
 from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, UserError, register
-from fw.core import Decoder, Example, Model, Run, Stage, StageContext, storage
+from fw.core import Decoder, Example, Model, Run, Stage, StageContext
 from fw.data.readers import read_rows
-from fw.evaluation.generating import BATCH_SIZE, Generation, check_prompts, distinct_prompts
+from fw.evaluation.generating import (
+    BATCH_SIZE,
+    Generation,
+    Outputs,
+    check_prompts,
+    distinct_prompts,
+)
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +51,15 @@ class Generate(Stage):
             context.seeds.model,
             self.batch_size,
         )
-        if not file.exists():
-            with generation.resumably(context.id, file) as groups:
-                rows = (
-                    each.row() | {"prompt_tokens": each.prompt.tokens, "output_tokens": each.tokens}
-                    for group in groups
-                    for each in group
-                )
-                storage.write_lines(file, rows)
+        if not context.runtime.ranks.on_main(file.exists):
+            generation.write(context.id, file, _rows)
         finished = [row.cells["finished"] for row in read_rows(file)]
         return {"prompts": len(prompts), "outputs": len(finished), "cut_off": finished.count(False)}
+
+
+def _rows(groups: Outputs) -> Iterator[dict[str, Any]]:
+    for output in chain(*groups):
+        yield output.row() | {"prompt_tokens": output.prompt.tokens, "output_tokens": output.tokens}
 
 
 @register("dataset", "generated")

@@ -1,0 +1,23 @@
+"""What torchrun tells a process about itself, read without importing torch."""
+
+import ctypes
+import os
+import signal
+import sys
+
+LAUNCHED = "FW_LAUNCHED"
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def own_rank() -> int:
+    return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
+
+
+def end_with_launcher() -> None:
+    """If `fw train --nproc` is killed, its ranks must not train on and keep the run locked."""
+    if os.environ.pop(LAUNCHED, None) and sys.platform == "linux":
+        set_parent_death_signal = 1  # from prctl.h
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

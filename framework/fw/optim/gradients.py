@@ -1,0 +1,92 @@
+"""Gradient arithmetic that stays on the device, and works on FSDP's shards too."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from fw.core.ranks import Ranks
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def total_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    norm = torch.nn.utils.get_total_norm([local(each) for each in gradients])
+    if isinstance(gradients[0], DTensor):
+        dist.all_reduce(norm.square_())
+        norm.sqrt_()
+    return norm
+
+
+def multiply(gradients: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    if gradients:
+        torch._foreach_mul_([local(each) for each in gradients], factor)
+
+
+def average_over_ranks(parameters: Sequence[torch.nn.Parameter], ranks: Ranks) -> None:
+    """A parameter that no rank used keeps `grad = None`."""
+    used = ranks.highest([int(parameter.grad is not None) for parameter in parameters])
+    pending = []
+    for parameter, anywhere in zip(parameters, used, strict=True):
+        if anywhere:
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = own.contiguous().div_(ranks.size)
+            pending.append(dist.all_reduce(parameter.grad, async_op=True))
+    for reduction in pending:
+        reduction.wait()
+
+
+class LossScale:
+    """For fp16: halves when a gradient overflows, and doubles after a long run without that."""
+
+    INITIAL, GROWTH_INTERVAL = 2.0**16, 2000
+
+    def __init__(self, device: torch.device) -> None:
+        self.value = torch.full((), self.INITIAL, device=device)
+        self._good_steps = torch.zeros((), device=device)
+
+    def update(self, finite: torch.Tensor) -> None:
+        good_steps = (self._good_steps + 1) * finite
+        grow = good_steps >= self.GROWTH_INTERVAL
+        self.value = (self.value * (0.5 + 0.5 * finite + grow)).clamp(2.0**-14, 2.0**32)
+        self._good_steps = good_steps * ~grow
+
+    def state_dict(self) -> dict[str, float]:
+        return {"value": float(self.value), "good_steps": float(self._good_steps)}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self.value.fill_(state["value"])
+        self._good_steps.fill_(state["good_steps"])
+
+
+def whole_state(optimizer: torch.optim.Optimizer, ranks: Ranks) -> dict[str, Any]:
+    """The optimizer's state as one process would have it. Only the main rank keeps the shards."""
+
+    def whole(value: Any) -> Any:
+        if not isinstance(value, DTensor):
+            return value
+        gathered = value.full_tensor()
+        return gathered.cpu() if ranks.is_main else None
+
+    saved = optimizer.state_dict()
+    # Sorted, because each rank must gather the same tensor at the same time.
+    states = sorted(saved["state"].items())
+    return saved | {"state": {n: {k: whole(v) for k, v in state.items()} for n, state in states}}
+
+
+def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def own(value: Any, parameter: torch.Tensor, key: str) -> Any:
+        if not isinstance(parameter, DTensor) or not torch.is_tensor(value) or key == "step":
+            return value
+        placements = parameter.placements if value.shape == parameter.shape else [Replicate()]
+        return distribute_tensor(value, parameter.device_mesh, placements, src_data_rank=None)
+
+    states = saved["state"].items()
+    local_states = {n: {k: own(v, parameters[n], k) for k, v in each.items()} for n, each in states}
+    optimizer.load_state_dict(saved | {"state": local_states})

@@ -1,0 +1,193 @@
+"""Running an experiment in several ways that must all give the same result."""
+
+import json
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fw.config import Lazy, UserError
+from fw.config.construct import walk
+from fw.config.errors import suggest
+from fw.core import Batch, Run, StageContext
+from fw.core.model import weights
+from fw.core.randomness import private_random
+from fw.testing import conditions
+from fw.tracking.console import hushed
+from fw.train import Experiment, Trainer
+from fw.train.launch import launch
+from fw.train.plan import stage_configs
+from fw.train.runner import Runner
+
+CHECKS = ("resume", "micro_batches", "ranks", "evaluation", "reload", "device")
+
+_TOLERANCE = 1e-5
+
+
+def check(experiment: Experiment | str | os.PathLike[str], only: Collection[str] = CHECKS) -> None:
+    """Trains a small experiment about eight times, on the CPU in fp32, and compares the results.
+
+    Raises AssertionError with every check that failed.
+    """
+    if unknown := sorted(set(only) - set(CHECKS)):
+        raise UserError(f'unknown check "{unknown[0]}". {suggest(unknown[0], CHECKS)}')
+    if not isinstance(experiment, Experiment):
+        experiment = Experiment.load(experiment)
+    failures = []
+    with tempfile.TemporaryDirectory() as folder, hushed():
+        trials = _Trials(experiment, Path(folder))
+        trials.plain  # noqa: B018 (an experiment that cannot run at all raises its own error)
+        for name in only:
+            try:
+                getattr(trials, name)()
+            except Exception as error:
+                told = isinstance(error, AssertionError) and error.args
+                detail = str(error) if told else traceback.format_exc()
+                failures.append(f"{name}: {getattr(trials, name).__doc__}\n{detail}")
+    if failures:
+        raise AssertionError("\n\n".join(failures))
+
+
+class _Trials:
+    """Each check's docstring is what its failure means."""
+
+    def __init__(self, experiment: Experiment, folder: Path) -> None:
+        self.plan, self.folder = experiment._plan, folder
+        self.source = next(iter(self.plan.search.folders), None)
+
+    def resume(self) -> None:
+        """An interrupted run differs. Is some state missing from a state_dict or training.keep?"""
+        config, run = self._config(lambda trainer: {"save_every_n": 1}), None
+        with conditions.crashing():
+            while run is None:
+                with suppress(conditions.Crash):
+                    run = self._train("resume", config)
+        _compare(run, self.plain, 0)
+
+    def micro_batches(self) -> None:
+        """Splitting the batch changes the result. Is each loss weighted by batch.share?"""
+        # Just over half, so that the parts are unequal.
+        config = self._config(
+            lambda t: {"micro_batch_size": t.batch_size // 2 + (t.batch_size > 2) or 1}
+        )
+        with conditions.comparable():
+            run = self._train("micro_batches", config)
+        _compare(run, self.unsplit, _TOLERANCE)
+
+    def ranks(self) -> None:
+        """Two ranks differ from one. Does all learning go through an updater, with keyed noise?"""
+        parts = walk([[*self.plan.data.values()], [[p.config, p.model] for p in self.plan.stages]])
+        names = {part.component.factory.__module__ for part in parts if isinstance(part, Lazy)}
+        assert "__main__" not in names, "Another process cannot import a script's own components."
+        job = {
+            "config": self._config(lambda trainer: {"micro_batch_size": None}),
+            "name": "ranks",
+            "folder": self.source and str(self.source),
+            "path": sys.path,
+            "modules": {name: sys.modules[name].__file__ for name in sorted(names)},
+        }
+        file = self.folder / "job.json"
+        file.write_text(json.dumps(job), encoding="utf-8")
+        status = launch(2, "fw.testing.rank", [str(file)])
+        errors = sorted(self.folder.glob("job.*.error"), key=lambda path: path.stat().st_mtime_ns)
+        assert status == 0, errors[0].read_text("utf-8") if errors else f"Exit status {status}."
+        _compare(Run(self.folder / "ranks"), self.unsplit, _TOLERANCE)
+
+    def evaluation(self) -> None:
+        """Evaluating changes training. Does an evaluator or the model alter something in eval()?"""
+        runs = [
+            self._train(f"evaluation-{every}", self._config(lambda t, n=every: _evaluating(t, n)))  # type: ignore[misc]
+            for every in (1, None)
+        ]
+        _compare_weights(runs[0], runs[1], 0)
+
+    def reload(self) -> None:
+        """A saved model gives other outputs. Is something kept outside its state_dict and shape?"""
+
+        def compare(call: Callable[[], None], _runner: Runner, context: StageContext) -> None:
+            call()
+            batch = Batch(context.examples(self.plan.given_data[0])[:4])
+            outputs = []
+            for model in (context.checkpoints.choose("last").load_model(), context.model):
+                with torch.no_grad(), private_random(batch.device, 0):
+                    outputs.append(model.eval()(batch))
+            _assert_close(outputs[0], outputs[1], 0, f"The outputs after stage {context.id}")
+
+        with conditions.around(Runner, "_hand_on", compare):
+            self._train("reload", self._config())
+
+    def device(self) -> None:
+        """A tensor is made without a device, and would not be on the GPU. Use batch.tensor."""
+        with conditions.misplacing():
+            run = self._train("device", self._config())
+        _compare(run, self.plain, 0)
+
+    @cached_property
+    def plain(self) -> Run:
+        return self._train("plain", self._config())
+
+    @cached_property
+    def unsplit(self) -> Run:
+        with conditions.comparable():
+            return self._train("unsplit", self._config(lambda trainer: {"micro_batch_size": None}))
+
+    def _config(self, change: Callable[[Trainer], dict[str, Any]] = lambda _: {}) -> dict[str, Any]:
+        stages = [
+            config | (change(planned.stage) if isinstance(planned.stage, Trainer) else {})
+            for (_, config), planned in zip(
+                stage_configs(self.plan.config), self.plan.stages, strict=True
+            )
+        ]
+        fixed = {"train": None, "loggers": [], "device": "cpu", "precision": "fp32"}
+        return self.plan.config | fixed | {"stages": stages}
+
+    def _train(self, name: str, config: dict[str, Any]) -> Run:
+        return Experiment(config, name, self.source).train(self.folder)
+
+
+def _evaluating(trainer: Trainer, every: int | None) -> dict[str, Any]:
+    if "eval_every_n" in trainer.adjustable():
+        return {"eval_every_n": every, "eval_at_start": bool(every)}
+    # Scores steer this stage, so take the steering away. `best` stays: a later stage may load it.
+    steering = {"lr_scheduler": "constant", "best": None, "eval_every_n": every}
+    return steering if trainer.best is None and not trainer.param_groups else {}
+
+
+def _assert_close(
+    actual: Any, expected: Any, tolerance: float, what: str, relative: float = 0
+) -> None:
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=relative,
+        atol=tolerance,
+        equal_nan=True,
+        msg=lambda why: f"{what} differ. {why}",
+    )
+
+
+def _compare_weights(run: Run, expected: Run, tolerance: float) -> None:
+    for stage in expected.stages():
+        ours, theirs = (weights(each.load_model(stage.id)) for each in (run, expected))
+        _assert_close(ours, theirs, tolerance, f"The weights after stage {stage.id}")
+
+
+def _compare(run: Run, expected: Run, tolerance: float) -> None:
+    def numbers(each: Run) -> dict[str, float]:
+        records = [(f"{r['stage']} step {r['step']}", r) for r in each.metrics]
+        return {
+            f"{where}: {name}": float(value)
+            for where, values in [*records, *each.results.items()]
+            for name, value in values.items()
+            if name != "elapsed" and isinstance(value, int | float)
+        }
+
+    _assert_close(numbers(run), numbers(expected), tolerance, "The metrics", 10 * tolerance)
+    _compare_weights(run, expected, tolerance)

@@ -1,0 +1,45 @@
+"""Trading time for memory, block by block: activation checkpointing and `torch.compile`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from fw.core import Model
+
+
+@contextmanager
+def wrapped_blocks(model: Model, recompute: bool, compile: bool) -> Iterator[None]:
+    """For training passes only: evaluation and decoding run the blocks as they are."""
+    blocks = model.blocks() if recompute or compile else []
+    for block in blocks:
+        training = torch.compile(block.forward, dynamic=True) if compile else block.forward
+        if recompute:
+            training = partial(_recomputed, model, training)
+        block.forward = partial(_choose, block, training, block.forward)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def _choose(
+    block: torch.nn.Module, training: Any, plain: Any, /, *arguments: Any, **keywords: Any
+) -> Any:
+    forward = training if block.training and torch.is_grad_enabled() else plain
+    return forward(*arguments, **keywords)
+
+
+def _recomputed(
+    model: Model, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    return checkpoint(
+        partial(forward, **keywords),
+        *arguments,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), model.as_now()),
+    )

@@ -1,0 +1,151 @@
+"""The only training loop."""
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fw.core import Algorithm, Evaluator, Interrupted
+from fw.core.metrics import Averages, finite_mean
+from fw.core.randomness import TrainingRandom
+from fw.evaluation.scoring import score
+from fw.tracking import Progress
+from fw.train.best import BestSoFar
+from fw.train.blocks import wrapped_blocks
+from fw.train.skips import Skips
+from fw.train.training import MAIN, Training
+
+if TYPE_CHECKING:
+    from fw.train.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(
+        self,
+        trainer: "Trainer",
+        training: Training,
+        algorithm: Algorithm,
+        evaluators: Sequence[Evaluator],
+    ) -> None:
+        self.trainer, self.training, self.algorithm = trainer, training, algorithm
+        self.evaluators = evaluators
+        self.context = context = training.context
+        self.runtime = runtime = context.runtime
+        self.averages = training.keep("averages", Averages(runtime.ranks))
+        self.skips = training.keep("skips", Skips(runtime.precision))
+        self.best = training.keep("best", BestSoFar(trainer.best))
+        # Kept last, so restored last: nothing can draw from it afterwards.
+        training.keep("random", TrainingRandom(runtime, context.seeds.model, context.step))
+
+        self.scores: dict[str, float] = {}
+        self.reported = not (trainer.eval_at_start and evaluators)
+        if context.resumed:
+            state = context.resumed.load_state()
+            self.scores, self.reported = state["scores"], state["reported"]
+            training.load_state_dict(state["training"])
+            self.schedule(max(context.step - 1, 0))
+        self.saved = (context.step, self.reported) if context.resumed else None
+
+    @property
+    def over(self) -> bool:
+        return self.context.step >= self.training.max_steps or self.best.out_of_patience
+
+    def run(self) -> dict[str, Any]:
+        trainer, model = self.trainer, self.training.model.train()
+        progress = Progress(self.context.id, self.training.max_steps, self.context.step)
+        blocks = wrapped_blocks(model, trainer.activation_checkpointing, trainer.compile)
+        with self.runtime.signals.held(), progress, blocks:
+            if not self.reported:
+                self.after_step(progress)
+            while not self.over and not self.runtime.signalled():
+                self.take_step(progress)
+                self.after_step(progress)
+            self.save()
+            self.runtime.stop_if_signalled()
+        self.training.engine.finish()
+        if self.best.out_of_patience:
+            log.info("Stopped early: no improvement since step %s.", self.best.step)
+        return self.scores | self.best.results()
+
+    def schedule(self, step: int) -> None:
+        for updater in self.training.updaters.values():
+            updater.schedule(step)
+
+    def take_step(self, progress: Progress) -> None:
+        self.schedule(self.context.step)
+        values = self.algorithm.step(self.context.step, self.training.data)
+        self.context.step += 1
+        self.scores, self.reported = {}, False
+        self.averages.add({f"{MAIN}/{name}": value for name, value in values.items()})
+        for name, updater in self.training.updaters.items():
+            for norm in updater.pop_norms():
+                self.averages.add({f"{name}/grad_norm": norm})
+        progress.update(self.context.step, self.training.tokens)
+        # On a GPU, reading the loss would make the host wait, so the bar shows the last report's.
+        if "loss" in values and self.runtime.device.type == "cpu":
+            progress.show(loss=self.averages.latest(f"{MAIN}/loss"))
+
+    def after_step(self, progress: Progress) -> None:
+        trainer, step = self.trainer, self.context.step
+
+        def due(interval: int | None) -> bool:
+            return step == 0 or (interval is not None and step % interval == 0)
+
+        evaluating = bool(self.evaluators) and (due(trainer.eval_every_n) or self.over)
+        if evaluating:
+            self.evaluate(periodic=due(trainer.eval_every_n))
+        reporting = step and (due(trainer.report_every_n) or self.over)
+        if record := (self.since_last_report() if reporting else {}) | self.scores:
+            self.context.log(record)
+            progress.report(record, routine=not evaluating)
+        if f"{MAIN}/loss" in record:
+            progress.show(loss=record[f"{MAIN}/loss"])
+        self.reported = True
+        if (step and due(trainer.save_every_n)) or self.best.step == step:
+            self.save()
+
+    def since_last_report(self) -> dict[str, float]:
+        window = self.averages.pop()
+        record = {name: finite_mean(values) for name, values in window.items()}
+        for name, updater in self.training.updaters.items():
+            record |= {f"{name}/{label}": value for label, value in updater.settings().items()}
+            norms = window.get(f"{name}/grad_norm", [])
+            if skipped := self.skips.count(name, norms, self.context.step):
+                record[f"{name}/skipped"] = skipped
+        return record
+
+    def evaluate(self, periodic: bool) -> None:
+        # An evaluation may take too long to wait for. Several ranks stop between two batches.
+        alone = self.runtime.ranks.size == 1
+        try:
+            with (
+                self.training.engine.whole_model(self.runtime.device),
+                self.runtime.signals.held(not alone),
+            ):
+                self.scores = score(self.evaluators, self.context)
+        except BaseException as error:
+            if self.context.step and (alone or isinstance(error, Interrupted)):
+                self.save()  # the next attempt begins with this evaluation
+            raise
+        self.best.observe(self.context.step, self.scores, periodic)
+        if periodic:
+            for updater in self.training.updaters.values():
+                updater.observe(self.scores)
+
+    def save(self) -> None:
+        moment = (self.context.step, self.reported)
+        if moment == self.saved:
+            return
+        state = {
+            "scores": self.scores,
+            "reported": self.reported,
+            "training": self.training.state_dict(),
+        }
+        with self.training.engine.whole_model(torch.device("cpu")):
+            self.context.save(state, self.best.step)
+        if self.runtime.ranks.is_main:
+            self.context.checkpoints.retire(self.trainer.keep_last, self.trainer.keep_every_n)
+        self.saved = moment

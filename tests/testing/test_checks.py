@@ -1,0 +1,52 @@
+import pytest
+
+import fw
+import fw.testing
+from tests import toys  # noqa: F401
+from tests.helpers import experiment, model_config
+
+IN_PROCESS = [name for name in fw.testing.CHECKS if name != "ranks"]
+
+
+def by_hand(fault=""):
+    return fw.Experiment(experiment(max_steps=5, algorithm={"name": "toy_by_hand", "fault": fault}))
+
+
+def forgetful(counts_training):
+    model = {"name": "toy_forgetful", "base": model_config(), "counts_training": counts_training}
+    return fw.Experiment(experiment(top={"model": model}, max_steps=5))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_sound_components_pass(family):
+    generation = {"name": "generation", "metrics": ["bleu"], "decoder": {"max_new_tokens": 3}}
+    config = experiment(
+        top={"model": model_config(family)}, max_steps=4, evaluators=["loss", generation]
+    )
+    fw.testing.check(fw.Experiment(config), IN_PROCESS)
+
+
+@pytest.mark.parametrize(
+    ("check", "faulty"),
+    [
+        ("resume", lambda: by_hand("state")),
+        ("micro_batches", lambda: by_hand("share")),
+        ("device", lambda: by_hand("device")),
+        ("evaluation", lambda: forgetful(counts_training=False)),
+        ("reload", lambda: forgetful(counts_training=True)),
+        pytest.param("ranks", lambda: by_hand("bypass"), marks=pytest.mark.slow),
+    ],
+)
+def test_each_check_catches_its_fault(check, faulty):
+    with pytest.raises(AssertionError, match=rf"(?s)^{check}: .*(differ\. |meta)"):
+        fw.testing.check(faulty(), [check])
+
+
+@pytest.mark.slow
+def test_the_same_algorithm_without_a_fault_passes_every_check():
+    fw.testing.check(by_hand())
+
+
+def test_an_unknown_check_is_refused():
+    with pytest.raises(fw.UserError, match='Did you mean "resume"'):
+        fw.testing.check(by_hand(), ["resum"])
