@@ -6,8 +6,6 @@ It needs neither wandb nor any download. With `--device cpu` it checks itself.
 """
 
 import argparse
-import math
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -24,12 +22,14 @@ import fw
 from fw.core import Runtime
 from fw.models import varlen
 from fw.testing.conditions import around, comparable
+from fw.testing.rank import train_on_two_ranks
 from fw.train.loop import Loop
 from tools.bench.cases import CASES, compare, table
 from tools.bench.workload import Workload
 
 SMOKE = sorted((Path(__file__).parents[1] / "experiments").rglob("smoke.jsonnet"))
-TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "bf16": 5e-2, "fp16": 5e-2}
+# As a part of what the run learns, so that a run that learns nothing cannot pass.
+TOLERANCES = {"fp32": 0.002, "tf32": 0.02, "bf16": 0.1, "fp16": 0.1}
 LLAMA = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -46,20 +46,36 @@ def train(file: Path, folder: Path, name: str, **overrides: Any) -> fw.Run:
     return fw.Experiment.load(file, overrides=overrides, name=name).train(folder)
 
 
-def first_stage_loss(run: fw.Run) -> float:
+def first_stage_losses(run: fw.Run) -> list[float]:
     """Later stages may train on samples, which rounding can change."""
-    stage = run.metrics[0]["stage"]
-    return float(
-        [r["train/loss"] for r in run.metrics if r["stage"] == stage and "train/loss" in r][-1]
-    )
+    records = run.metrics
+    first = [record for record in records if record["stage"] == records[0]["stage"]]
+    return [record["train/loss"] for record in first if "train/loss" in record]
 
 
-def agrees_with_cpu(file: Path, device: str, precision: str, folder: Path) -> str:
+def agrees_with_cpu(
+    file: Path,
+    folder: Path,
+    device: str,
+    precision: str = "fp32",
+    compiled: bool = False,
+    parallel: str | None = None,
+) -> str:
+    overrides: dict[str, Any] = {"device": device, "precision": precision}
     with comparable():
-        expected = first_stage_loss(train(file, folder, "cpu", device="cpu", precision="fp32"))
-        loss = first_stage_loss(train(file, folder, "gpu", device=device, precision=precision))
-    assert math.isclose(loss, expected, rel_tol=TOLERANCES[precision]), (loss, expected)
-    return f"loss {loss:.5f}; {expected:.5f} on the CPU"
+        reference = train(file, folder, "cpu", device="cpu", precision="fp32")
+        if compiled:
+            stage = f"stages.{reference.metrics[0]['stage']}"
+            overrides |= {f"{stage}.compile": True, f"{stage}.activation_checkpointing": True}
+        if parallel:
+            experiment = fw.Experiment.load(file, overrides=overrides | {"parallel": parallel})
+            run = train_on_two_ranks(experiment, folder)
+        else:
+            run = train(file, folder, "gpu", **overrides)
+    (start, *_, expected), loss = first_stage_losses(reference), first_stage_losses(run)[-1]
+    detail = f"loss {loss:.5f}; {expected:.5f} on the CPU"
+    assert abs(loss - expected) <= TOLERANCES[precision] * abs(start - expected), detail
+    return detail
 
 
 def never_waits(file: Path, device: str, folder: Path) -> str:
@@ -78,20 +94,6 @@ def never_waits(file: Path, device: str, folder: Path) -> str:
     }
     assert not places, f"a step waits for the GPU at {sorted(places)}"
     return "no host synchronisation in any step"
-
-
-def compiles(file: Path, device: str, folder: Path) -> str:
-    stage = train(file, folder, "plain", device=device).metrics[0]["stage"]
-    options = {f"stages.{stage}.{key}": True for key in ("compile", "activation_checkpointing")}
-    return f"loss {first_stage_loss(train(file, folder, 'compiled', device=device, **options)):.5f}"
-
-
-def runs_on_two_ranks(file: Path, device: str, parallel: str, folder: Path) -> str:
-    words = ["--config", str(file), "--logdir", str(folder), "--device", device, "--nproc", "2"]
-    subprocess.run(
-        [sys.executable, "-m", "fw", "train", *words, f"--set=parallel={parallel}"], check=True
-    )
-    return f"loss {first_stage_loss(fw.Run(folder / file.stem)):.5f}"
 
 
 def variable_length_attention(device: str, _folder: Path) -> str:
@@ -113,13 +115,19 @@ def checks(device: str) -> Iterator[tuple[str, Check]]:
     for file in SMOKE:
         name = file.parent.name
         for precision in TOLERANCES:
-            yield f"{name}, {precision}", partial(agrees_with_cpu, file, device, precision)
+            yield (
+                f"{name}, {precision}",
+                partial(agrees_with_cpu, file, device=device, precision=precision),
+            )
         if device == "cpu":
             continue
         yield f"{name}, waiting", partial(never_waits, file, device)
-        yield f"{name}, compiled", partial(compiles, file, device)
+        yield f"{name}, compiled", partial(agrees_with_cpu, file, device=device, compiled=True)
         for parallel in ("ddp", "fsdp") if torch.cuda.device_count() > 1 else ():
-            yield f"{name}, {parallel}", partial(runs_on_two_ranks, file, device, parallel)
+            yield (
+                f"{name}, {parallel}",
+                partial(agrees_with_cpu, file, device=device, parallel=parallel),
+            )
     if device != "cpu":
         yield "variable-length attention", partial(variable_length_attention, device)
 

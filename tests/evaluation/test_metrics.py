@@ -67,7 +67,7 @@ def test_overlap_metrics_in_closed_form():
         400 / 7
     )
     assert metric("token_f1")(["", "Same."], [["x"], ["same"]]) == 50
-    predictions, references = ["The  cat", "a Dog!"], [["no", "The cat"], ["dog"]]
+    predictions, references = ["The  cat", "a D.o.g!"], [["no", "The cat"], ["dog"]]
     assert metric("exact_match")(predictions, references) == 50
     assert metric("exact_match", normalize=True)(predictions, references) == 100
     # Stemmed, the longest common subsequence is "cat sat": precision 2/3, recall 2/4.

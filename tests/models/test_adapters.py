@@ -30,7 +30,7 @@ DEFAULT_TARGETS = {
 def adapted(family="gpt2", **adapters):
     model = tiny_model(family)
     for name, config in adapters.items():
-        model.adapters.add(name, fw.Lazy("adapter", config))
+        model.adapters.add(name, config)
     return randomize(model)
 
 
@@ -228,6 +228,9 @@ def test_peft_format_refuses_what_it_would_lose():
     model.network.transformer.ln_f.bias.data += 1
     with pytest.raises(fw.UserError, match=r"ln_f\.bias, are not those of"):
         model.export(Path(), "peft")
+    shallow = fw.build("model", pretrained_config("base", adapter="lora", config={"n_layer": 1}))
+    with pytest.raises(fw.UserError, match="changed setting n_layer"):
+        shallow.export(Path(), "peft")
     with pytest.raises(fw.UserError, match="holds one LoRA adapter"):
         tiny_model(adapter="houlsby").export(Path(), "peft")
 

@@ -85,3 +85,10 @@ def test_backward_leaves_other_parameters_alone():
 def test_a_useless_group_is_an_error(groups, message):
     with pytest.raises(fw.UserError, match=message):
         updater_for(param_groups=groups)
+
+
+def test_a_gradient_that_an_engine_would_not_reduce_is_refused():
+    weight = torch.nn.Parameter(torch.ones(1))
+    updater = Updater([("w", weight)], fw.UpdateRule(), 1, engine_reduces=True)
+    with pytest.raises(fw.UserError, match=r"only training\.accumulate"):
+        updater.backward(weight.sum())

@@ -14,14 +14,18 @@ def by_hand(fault=""):
 
 def forgetful(counts_training):
     model = {"name": "toy_forgetful", "base": model_config(), "counts_training": counts_training}
-    return fw.Experiment(experiment(top={"model": model}, max_steps=5))
+    return fw.Experiment(experiment(top={"model": model}, max_steps=5, best={}))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_sound_components_pass(family):
     generation = {"name": "generation", "metrics": ["bleu"], "decoder": {"max_new_tokens": 3}}
     config = experiment(
-        top={"model": model_config(family)}, max_steps=4, evaluators=["loss", generation]
+        top={"model": model_config(family)},
+        max_steps=4,
+        activation_checkpointing=True,
+        optimizer="lamb",
+        evaluators=["loss", generation],
     )
     fw.testing.check(fw.Experiment(config), IN_PROCESS)
 

@@ -156,7 +156,7 @@ def test_two_ranks_resume_to_the_bit_after_one_is_signalled(parallel):
 
 
 @slow
-def test_every_optimizer_is_sharded_saved_and_resumed_on_another_number_of_ranks():
+def test_optimizers_are_sharded_saved_and_resumed_on_another_number_of_ranks():
     optimizers = [{"name": "adamw", "eps": 1e-6}, {"name": "sgd", "momentum": 0.9}, "lamb"]
     top = {"model": model_config("llama", dropout=False), "parallel": "fsdp"}
 
@@ -183,6 +183,17 @@ def test_when_one_rank_fails_all_end_and_its_error_is_shown():
     )
     assert "rank 1: failed: Crash: the real cause" in shown and shown.count("Traceback") == 1
     assert "the real cause" in Path("runs/ranks/log.txt").read_text()
+
+
+@slow
+def test_a_failed_evaluation_on_several_ranks_keeps_the_save_that_was_due():
+    Path("fail-at-4").touch()
+    on_ranks(
+        2,
+        experiment(evaluators=[{"name": "toy_scripted", "values": [1]}], save_every_n=4),
+        status=1,
+    )
+    assert fw.Run("runs/ranks").checkpoint().step == 4
 
 
 @slow

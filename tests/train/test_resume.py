@@ -71,7 +71,7 @@ def test_a_signal_saves_at_once(how):
 
 def test_a_failed_evaluation_loses_no_training():
     evaluators = [{"name": "toy_scripted", "values": [1]}]
-    schedule = {"name": "plateau", "metric": "toy/score", "patience": 0}
+    schedule = {"name": "plateau", "metric": "toy/score", "mode": "min", "patience": 0}
     config = experiment(evaluators=evaluators, eval_every_n=2, lr_scheduler=schedule)
     Path("fail-at-4").touch()
     with pytest.raises(toys.Crash):
@@ -178,8 +178,11 @@ def test_harmless_changes_and_more_work_are_announced(messages):
     assert "Stages still to begin: next" in messages.text
 
     config["stages"][0]["max_steps"] = 9
-    with pytest.raises(fw.UserError, match="max_steps: 8 -> 9"):
+    with pytest.raises(fw.UserError, match=r"(?s)max_steps: 8 -> 9.*--redo next"):
         train(config)
+    write_rows(Path("train.csv"), range(22))
+    train(config, redo="next")
+    assert "train: resuming from step 8" in messages.text
 
 
 def test_the_evaluation_interval_is_fixed_when_it_steers_training():

@@ -95,7 +95,7 @@ def test_an_adapter_that_cannot_be_merged_is_exported_for_fw(messages):
 
 def test_a_stage_starts_from_an_earlier_best_or_from_another_run():
     scripted = [{"name": "toy_scripted", "values": [9, 9, 9, 9, 1]}]
-    first = trainer(id="a", evaluators=scripted, best={"metric": "toy/score"})
+    first = trainer(id="a", evaluators=scripted, best={"metric": "toy/score", "mode": "min"})
     back = {
         "id": "b",
         "name": "toy_idle",
@@ -184,7 +184,9 @@ def stops_at_third_batch(monkeypatch):
 
     def counted(self, model, prompts, seeds):
         sizes.append(len(prompts))
-        if len(sizes) == 3:
+        if self.max_new_tokens == 2:  # a rehearsal
+            sizes.pop()
+        elif len(sizes) == 3:
             sizes[-1] = 0
             raise KeyboardInterrupt
         return original(self, model, prompts, seeds)
@@ -257,3 +259,56 @@ def test_the_generation_evaluator_groups_references_and_saves_predictions(capsys
         {"prompt": "y =", "output": " no", "finished": True, "references": [" never"]},
     ]
     assert fw.evaluate(run, "train", stage="test")["train/match"] == 100
+    assert fw.evaluate(run, checkpoint=60).keys() == {
+        "step",
+        "val/loss",
+        "val/perplexity",
+        "val/match",
+    }
+
+
+def evaluating(*decoders, **more):
+    common = {"name": "generation", "metrics": ["token_f1"], **more}
+    evaluators = [
+        common | {"decoder": each, "label": f"val-{n}"} for n, each in enumerate(decoders)
+    ]
+    return experiment(
+        [trainer(max_steps=1), {"id": "test", "name": "evaluate", "evaluators": evaluators}]
+    )
+
+
+def test_an_interruption_keeps_the_generations_of_earlier_evaluators(stops_at_third_batch):
+    with pytest.raises(KeyboardInterrupt):
+        train(evaluating(SAMPLE, SAMPLE | {"top_k": 3}, batch_size=8))
+    run = train(evaluating(SAMPLE, SAMPLE | {"top_k": 3}, batch_size=4))
+    assert sum(stops_at_third_batch) == 14 and not list(run.path.rglob("*.unfinished"))
+    assert fw.evaluate(run, "train", stage="test").keys() == {"step", "train/token_f1"}
+
+
+def test_a_mistake_in_a_decoder_shows_before_training():
+    with pytest.raises(fw.UserError, match="is not one token"):
+        train(evaluating({"banned_tokens": ["two"]}))
+    assert not Path("runs/run/stages").exists()
+
+
+def test_generation_gets_the_whole_prompt_whatever_the_target():
+    config = experiment(
+        [{"id": "out", "name": "generate", "data": "val", "decoder": {"max_new_tokens": 1}}]
+    )
+    Path("val.csv").write_text(f"question,answer\n{'p' * 45},{'t' * 30}\n")
+    [row] = read(train(config).path / "stages/out/outputs.jsonl")
+    assert len(row["prompt_tokens"]) == 47
+
+    config["data"]["val"]["target"] = ""
+    Path("val.csv").write_text(f"question\n{'p' * 99}\n")
+    with pytest.raises(fw.UserError, match=r"data\.val, example 1: the prompt has 101 tokens"):
+        train(config, "long")
+
+
+def test_loading_an_adapter_onto_other_weights_warns(messages):
+    train(experiment(top={"model": model_config(adapter="lora")}), "source")
+    load = {"name": "adapters", "load": {"old": {"run": "runs/source"}}}
+    train(experiment([load]), "same")
+    assert "trained beside other weights" not in messages.text
+    train(experiment([load], top={"seed": 1}), "other")
+    assert "trained beside other weights" in messages.text

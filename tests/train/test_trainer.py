@@ -153,7 +153,7 @@ def test_best_early_stopping_and_retention():
 
 
 def test_plateau_follows_the_evaluations():
-    schedule = {"name": "plateau", "metric": "toy/score", "patience": 1}
+    schedule = {"name": "plateau", "metric": "toy/score", "mode": "min", "patience": 1}
     run = train(scripted([1], max_steps=6, report_every_n=1, lr_scheduler=schedule))
     assert [r["train/lr"] for r in run.metrics] == [1e-3, 1e-3, 1e-3, 5e-4, 5e-4, 2.5e-4]
 
@@ -184,8 +184,12 @@ def test_frozen_pretrained_weights_are_checked_and_not_copied():
             {"evaluators": [{"name": "loss", "data": "test"}]},
             "train.evaluators.0.data: there is no",
         ),
-        ({"best": {"metric": "val/los"}}, 'train.best.metric: .* Did you mean "val/loss"'),
+        (
+            {"best": {"metric": "val/los", "mode": "min"}},
+            'train.best.metric: .* Did you mean "val/loss"',
+        ),
         ({"lr_scheduler": "plateau", "evaluators": []}, "train.lr_scheduler: no evaluator reports"),
+        ({"best": {"metric": "val/bleu"}}, "train.best: say whether"),
         ({"lr_scheduler": "inverse_sqrt"}, '"warmup_steps" is missing'),
         ({"id": "../x"}, "train.id: .* part of a file name"),
     ],

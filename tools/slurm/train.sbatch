@@ -16,6 +16,7 @@ set -u
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # torchrun gives its ranks this long to finish their step and save, after passing a signal on.
+# With torch 2.11 it is always 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 
 srun --kill-on-bad-exit=1 torchrun \

@@ -131,7 +131,7 @@ class Checkpoints:
                 return newest
             if newest.manifest.get("best_step") is None:
                 raise UserError(
-                    f'stage "{self.folder.parent.name}" has no best checkpoint. Use "last", or '
+                    f'stage "{self.folder.parent.name}" has no best. Leave --stage out, or '
                     "train with best: { metric: 'val/loss', mode: 'min' }."
                 )
             choice = newest.manifest["best_step"]

@@ -26,6 +26,8 @@ class Example:
     target_text: str = ""
     cut: int = 0
     """How many tokens were removed to fit the length limit."""
+    uncut_prompt: Tokens | None = None
+    """If it was cut to make room for the target. Generation must not depend on the target."""
     extra: Mapping[str, Any] = attrs.field(factory=dict)
     """Whatever else a method needs, such as a label."""
 

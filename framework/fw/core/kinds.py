@@ -96,6 +96,8 @@ class Algorithm(Protocol):
 
 
 class Evaluator(Protocol):
+    """It may also have `rehearse(context)`, a quick trial that is made before any training."""
+
     @property
     def scores(self) -> Sequence[str]:
         """The names that it reports, such as "val/loss"."""
@@ -135,7 +137,7 @@ class Stage:
         """
         return False
 
-    def adjustable(self) -> Collection[str]:
+    def adjustable(self, finished: bool) -> Collection[str]:
         """The arguments that cannot alter the mathematics, and so may change on a resume."""
         return ()
 

@@ -5,10 +5,11 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from fw.config import UserError
 from fw.core import storage
 from fw.core.ranks import Ranks
 
@@ -72,3 +73,13 @@ class MetricsFile:
             if seen[record["stage"]] <= counts.get(record["stage"], 0):
                 kept.append(line)
         storage.write_text(self.path, "".join(kept))
+
+
+Mode = Literal["min", "max"]
+
+
+def cost_sign(metric: str, mode: Mode | None) -> int:
+    """What to multiply a score by so that lower is better. Only a loss may leave `mode` out."""
+    if mode is None and not metric.endswith(("loss", "perplexity")):
+        raise UserError(f"say whether \"{metric}\" should rise or fall: add mode: 'max' or 'min'.")
+    return -1 if mode == "max" else 1

@@ -14,6 +14,8 @@ from fw.core.model import Model, check_format
 
 log = logging.getLogger(__name__)
 
+_EXPORT_FILES = ("model.safetensors", "adapter_config.json")
+
 
 class StageFolder:
     """`stages/<id>/`. Its `stage.json` says how it was set up and, once finished, its results."""
@@ -48,6 +50,8 @@ class Run:
         if not (self.path / "run.json").is_file():
             inside = sorted(file.parent for file in self.path.glob("*/run.json"))
             hint = f"Did you mean {inside[0]}?" if inside else "Name a folder that fw train made."
+            if any((self.path / name).exists() for name in _EXPORT_FILES):
+                hint = "It is an export. Name the run that it came from."
             raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
         check_format(self.path, self.info)
 

@@ -87,7 +87,7 @@ def choose_device(name: str) -> torch.device:
         raise UserError(
             "each rank takes its own GPU. Use cuda, and CUDA_VISIBLE_DEVICES.", "device"
         )
-    index = int(given or os.environ.get("LOCAL_RANK", 0))
+    index = int(given or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise UserError(
             f"cannot use cuda:{index}: torch {torch.__version__} finds {count} CUDA devices. "

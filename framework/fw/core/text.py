@@ -91,7 +91,8 @@ class TextFormat:
             prompt = prompt[: room - len(after)] + after
         target = example.target[: limit - len(prompt) if self.joined else limit]
         cut = len(example) - len(prompt) - len(target)
-        return attrs.evolve(example, prompt=prompt, target=target, cut=cut)
+        uncut = example.prompt if self.joined and prompt != example.prompt else None
+        return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
 
     @cached_property
     def _frame(self) -> tuple[Tokens, Tokens]:

@@ -23,7 +23,7 @@ class _Rows:
         max_length: int | None,
         limit: int | None,
     ) -> None:
-        if not columns_in(target):
+        if target and not columns_in(target):
             raise UserError(
                 f"{target!r} names no column, so every target would be the same. "
                 "Write a column as {name}.",
@@ -43,7 +43,9 @@ class _Rows:
                 self.prompts.append(fill(prompt, row))
             with located(".target"):
                 self.targets.append(fill(target, row))
-                if not any(fill(f"{{{name}}}", row).strip() for name in columns_in(target)):
+                if target and not any(
+                    fill(f"{{{name}}}", row).strip() for name in columns_in(target)
+                ):
                     raise UserError(
                         f"{row.origin} has an empty target. Fill it in or remove the row."
                     )

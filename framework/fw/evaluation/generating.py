@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
@@ -21,6 +21,7 @@ from fw.tracking import Progress
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 64
+JOURNAL = ".unfinished"
 
 
 @attrs.frozen
@@ -49,22 +50,24 @@ Outputs = list[list[Output]]
 """For each prompt, one output or several samples."""
 
 
-def distinct_prompts(context: Context, key: str) -> list[Prompt]:
+def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
     """A data set's prompts in their order of first appearance, each with all its targets."""
     groups: dict[str | Tokens, list[tuple[int, Example]]] = {}
     for number, example in enumerate(context.examples(key), 1):
         groups.setdefault(example.prompt_text or example.prompt, []).append((number, example))
     prompts = []
     for group in groups.values():
-        number, example = max(group, key=lambda pair: len(pair[1].prompt))  # the least cut
+        number, example = group[0]
         text = context.model.text
         references = [each.target_text or text.decode(each.target[:-1]) for _, each in group]
         origin = f"data.{key}, example {number}"
-        prompts.append(Prompt(example.prompt_text, example.prompt, origin, references))
+        prompts.append(
+            Prompt(example.prompt_text, example.uncut_prompt or example.prompt, origin, references)
+        )
     return prompts
 
 
-def check_prompts(model: Model, prompts: Sequence[Prompt]) -> None:
+def _check_prompts(model: Model, prompts: Sequence[Prompt]) -> None:
     [empty] = model.text.encode_prompts([""])
     for prompt in prompts:
         if prompt.tokens == empty and not prompt.text:
@@ -91,9 +94,23 @@ class Generation:
     batch_size: int = BATCH_SIZE
     """Sequences in a forward pass. Each beam and each sample is one."""
 
+    @classmethod
+    def over(cls, context: Context, key: str, decoder: Lazy[Decoder], batch_size: int) -> Self:
+        prompts = _distinct_prompts(context, key)
+        return cls(
+            context.model, decoder, prompts, context.runtime, context.seeds.model, batch_size
+        )
+
+    def rehearse(self) -> None:
+        """Finds a fault in the prompts or the decoder now, and not after hours of training."""
+        _check_prompts(self.model, self.prompts)
+        brief = {"max_new_tokens": 2} if "max_new_tokens" in self.decoder.call.defaults else {}
+        with torch.no_grad(), located(self.decoder.place):
+            self.decoder.replace(**brief).build()(self.model, [self.prompts[0].tokens], [0])
+
     def run(self, label: str, journal: Path | None = None) -> Outputs:
         """Each finished batch is added to `journal`, and what that already holds is skipped."""
-        check_prompts(self.model, self.prompts)
+        _check_prompts(self.model, self.prompts)
         decoder, ranks = self.decoder.build(), self.runtime.ranks
         done: dict[int, Sequence[Tokens]] = {}
         if journal and (entries := ranks.on_main(lambda: storage.read_journal(journal))):
@@ -127,7 +144,11 @@ class Generation:
         return outputs
 
     def write(
-        self, label: str, destination: Path, rows: Callable[[Outputs], Iterable[Any]]
+        self,
+        label: str,
+        destination: Path,
+        rows: Callable[[Outputs], Iterable[Any]],
+        keep_journal: bool = False,
     ) -> Outputs:
         """Writes `rows(outputs)` as JSON Lines. Until then, a journal beside the file has them."""
         model = describe_model(self.model)
@@ -138,13 +159,14 @@ class Generation:
         ]
         # Named after the work, so that another model's or decoder's outputs are never taken up.
         key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:12]
-        journal = destination.with_name(f"{destination.name}.{key}.unfinished")
+        journal = destination.with_name(f"{destination.name}.{key}{JOURNAL}")
         journal.parent.mkdir(parents=True, exist_ok=True)
         outputs = self.run(label, journal)
 
         def write() -> None:
             storage.write_lines(destination, rows(outputs))
-            journal.unlink(missing_ok=True)
+            if not keep_journal:
+                journal.unlink(missing_ok=True)
 
         self.runtime.ranks.on_main(write)
         return outputs

@@ -10,7 +10,7 @@ import attrs
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.config.errors import located
 from fw.core import Context, Decoder, Metric
-from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs, distinct_prompts
+from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs
 
 
 @register("evaluator", "generation")
@@ -43,22 +43,21 @@ class GenerationEvaluator:
     def scores(self) -> list[str]:
         return [f"{self.label or self.data}/{name}" for name in self._named_metrics()]
 
+    def rehearse(self, context: Context) -> None:
+        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+        for metric in self._named_metrics().values():
+            metric.build()
+
     def __call__(self, context: Context) -> dict[str, float]:
-        label, prompts = self.label or self.data, distinct_prompts(context, self.data)
+        label = self.label or self.data
         file = context.folder / "predictions" / f"{label}-step-{context.step:08d}.jsonl"
-        generation = Generation(
-            context.model,
-            self.decoder,
-            prompts,
-            context.runtime,
-            context.seeds.model,
-            self.batch_size,
-        )
+        generation = Generation.over(context, self.data, self.decoder, self.batch_size)
 
         def rows(groups: Outputs) -> list[dict[str, Any]]:
             return [o.row() | {"references": o.prompt.references} for o in chain(*groups)]
 
-        outputs = list(chain(*generation.write(label, file, rows)))
+        # The journal stays until every evaluator is through, in case a later one is interrupted.
+        outputs = list(chain(*generation.write(label, file, rows, keep_journal=True)))
         predictions = [output.text.strip() for output in outputs]
         references = [[text.strip() for text in output.prompt.references] for output in outputs]
         scores = {}

@@ -21,6 +21,9 @@ class Loss:
     def scores(self) -> list[str]:
         return [f"{self.data}/loss", f"{self.data}/perplexity"]
 
+    def rehearse(self, context: Context) -> None:
+        context.examples(self.data)
+
     def __call__(self, context: Context) -> dict[str, float]:
         examples = sorted(context.examples(self.data), key=len)  # alike lengths pad least
         size, runtime = self.batch_size or context.batch_size, context.runtime

@@ -1,12 +1,14 @@
 """Running evaluators without leaving a trace on training."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from fw.config import UserError
 from fw.core import Context, Evaluator, derive_seed
 from fw.core.randomness import private_random
+from fw.evaluation.generating import JOURNAL
 
 
 def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
@@ -19,16 +21,32 @@ def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
 
 
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for evaluator in evaluators:
+        with _apart_from_training(context):
+            scores |= {name: float(value) for name, value in evaluator(context).items()}
+    if context.runtime.ranks.is_main:
+        for journal in context.folder.glob(f"predictions/*{JOURNAL}"):
+            journal.unlink()
+    # All ranks must draw the same conclusions, whatever an evaluator does.
+    return context.runtime.ranks.gather(scores)[0]
+
+
+def rehearse(evaluators: Iterable[Evaluator], context: Context) -> None:
+    for evaluator in evaluators:
+        if hasattr(evaluator, "rehearse"):
+            with _apart_from_training(context):
+                evaluator.rehearse(context)
+
+
+@contextmanager
+def _apart_from_training(context: Context) -> Iterator[None]:
     modes = {module: module.training for module in context.model.modules()}
     context.model.eval()
-    scores: dict[str, float] = {}
+    seed = derive_seed(context.seeds.model, "evaluation")
     try:
-        for evaluator in evaluators:
-            seed = derive_seed(context.seeds.model, "evaluation")
-            with torch.no_grad(), private_random(context.runtime.device, seed):
-                scores |= {name: float(value) for name, value in evaluator(context).items()}
+        with torch.no_grad(), private_random(context.runtime.device, seed):
+            yield
     finally:
         for module, training in modes.items():
             module.training = training
-    # All ranks must draw the same conclusions, whatever an evaluator does.
-    return context.runtime.ranks.gather(scores)[0]

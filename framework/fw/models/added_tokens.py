@@ -43,6 +43,10 @@ class AddedTokens(torch.nn.ModuleList):
         center: bool,
         std: float,
     ) -> None:
+        if hasattr(network, "final_logits_bias"):
+            raise UserError(
+                f"{network.config.model_type} biases its logits by token, and cannot take new ones."
+            )
         known = tokenizer.get_vocab()
         for index, token in enumerate(tokens):
             if token in known or token in tokens[:index] or not token.strip():

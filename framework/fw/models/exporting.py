@@ -103,6 +103,8 @@ def _the_one_lora(model: "LanguageModel") -> dict[str, tuple[Any, Any]]:
             f"{len(changed)} weights outside the adapter, such as {changed[0]}, are not those of "
             f"a pretrained model, and the peft format would lose them. {advice}"
         )
+    if settings := [key for key in model.changed_settings if "drop" not in key]:
+        raise UserError(f"the peft format would lose the changed setting {settings[0]}. {advice}")
     if model.added_tokens.ids and model.network.get_output_embeddings().bias is not None:
         raise UserError(f"the peft format cannot hold the output bias of added tokens. {advice}")
     return parts

@@ -37,6 +37,7 @@ class LanguageModel(Model):
     ) -> None:
         super().__init__()
         self._commit = None
+        self.changed_settings = dict(config or {})
         if pretrained:
             settings, self._commit = loading.pretrained_config(pretrained, revision)
             loading.change_config(settings, config or {})
@@ -95,6 +96,8 @@ class LanguageModel(Model):
     def default_trainable(self) -> list[str]:
         """The adapters in use, if there are any, or else the network; and added tokens."""
         chosen = set(self.adapters.parameters(active_only=True))
+        if self.adapters.names and not chosen:
+            log.warning("No adapter is in use, so by default the whole network trains.")
         chosen = chosen or set(self.network.parameters()) - set(self.adapters.parameters())
         chosen |= set(self.added_tokens.parameters())
         return [name for name, parameter in self.named_parameters() if parameter in chosen]

@@ -40,7 +40,7 @@ def _fetching(what: str, name: str, place: str) -> Iterator[None]:
             yield
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         advice = (
-            "Is it a folder that save_pretrained or fw export wrote?"
+            "The folder must hold a whole model, as from save_pretrained or a plain fw export."
             if Path(name).is_dir()
             else 'Check the spelling (hub names look like "distilbert/distilgpt2"), the network, '
             "and for a gated model your HF_TOKEN. Or give a local folder."

@@ -37,7 +37,7 @@ class Packing:
     def attend(
         self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
     ) -> torch.Tensor:
-        if self.variable_length and varlen.applies(states[0], options):
+        if self.variable_length and varlen.applies(states, options):
             return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
         # The padding is on the right, where causal attention never looks, so no mask is needed.
         padded, _ = sdpa_attention_forward(module, *map(self.pad, states), None, **options)

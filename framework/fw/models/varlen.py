@@ -18,13 +18,11 @@ def _kernel(*arguments: Any, **options: Any) -> torch.Tensor:
     return torch.as_tensor(varlen_attn(*arguments, **options), device=arguments[0].device)
 
 
-def applies(query: torch.Tensor, options: Mapping[str, Any]) -> bool:
-    """The kernel works in half precision, and has no dropout or bias."""
-    size, plain = (
-        query.shape[-1],
-        options.get("position_bias") is None and not options.get("dropout"),
-    )
-    return plain and size % 8 == 0 and size <= 256 and torch.is_autocast_enabled(query.device.type)
+def applies(states: Sequence[torch.Tensor], options: Mapping[str, Any]) -> bool:
+    """The kernel has no dropout or bias, and wants one small head size for all three inputs."""
+    size, *other_sizes = {each.shape[-1] for each in states}
+    plain = options.get("position_bias") is None and not options.get("dropout")
+    return plain and not other_sizes and size % 8 == 0 and size <= 256
 
 
 def attend(

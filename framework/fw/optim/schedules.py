@@ -3,11 +3,12 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import attrs
 
 from fw.config import Count, Natural, NonNegative, Positive, Range, register
+from fw.core.metrics import Mode, cost_sign
 
 log = logging.getLogger(__name__)
 
@@ -96,18 +97,22 @@ class Plateau(_Floored):
     """Multiplies the rate by `factor` once over `patience` evaluations in a row fail to improve."""
 
     metric: str = "val/loss"
-    mode: Literal["min", "max"] = "min"
+    mode: Mode | None = None
     factor: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.5
     patience: Natural = 10
     _best: float = attrs.field(default=math.inf, init=False)
     _failures: int = attrs.field(default=0, init=False)
     _cuts: int = attrs.field(default=0, init=False)
 
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        cost_sign(self.metric, self.mode)
+
     def after_warmup(self, step: int, peak: float) -> float:
         return max(peak * self.factor**self._cuts, self.floor(peak))
 
     def observe(self, scores: Mapping[str, float]) -> None:
-        cost = scores[self.metric] * (1 if self.mode == "min" else -1)
+        cost = scores[self.metric] * cost_sign(self.metric, self.mode)
         self._failures = 0 if cost < self._best else self._failures + 1
         self._best = min(self._best, cost)
         if self._failures > self.patience:

@@ -93,11 +93,15 @@ class Updater:
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add to the gradients of this updater's parameters, and of no others."""
+        if self._engine_reduces:
+            raise UserError("under uses_engine, only training.accumulate may run a backward pass.")
         active = [parameter for parameter in self.parameters if parameter.requires_grad]
         if loss.requires_grad and active:
-            scaled = loss * self._scale.value if self._scale else loss
-            # FSDP's graph holds gathered stand-ins for our parameters, so they cannot be named.
-            scaled.backward(inputs=None if self._engine_reduces else active)
+            self.scaled(loss).backward(inputs=active)
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        """In fp16, times the factor that `step` takes out of the gradients again."""
+        return loss * self._scale.value if self._scale else loss
 
     def step(self) -> None:
         """Reduce, unscale, clip, update and clear. A gradient that is not finite is skipped."""

@@ -1,8 +1,6 @@
 """Running an experiment in several ways that must all give the same result."""
 
-import json
 import os
-import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Collection
@@ -13,16 +11,15 @@ from typing import Any
 
 import torch
 
-from fw.config import Lazy, UserError
-from fw.config.construct import walk
+from fw.config import UserError
 from fw.config.errors import suggest
 from fw.core import Batch, Run, StageContext
 from fw.core.model import weights
 from fw.core.randomness import private_random
 from fw.testing import conditions
+from fw.testing.rank import train_on_two_ranks
 from fw.tracking.console import hushed
 from fw.train import Experiment, Trainer
-from fw.train.launch import launch
 from fw.train.plan import stage_configs
 from fw.train.runner import Runner
 
@@ -73,9 +70,11 @@ class _Trials:
 
     def micro_batches(self) -> None:
         """Splitting the batch changes the result. Is each loss weighted by batch.share?"""
+        trainers = [each.stage for each in self.plan.stages if isinstance(each.stage, Trainer)]
+        assert all(each.batch_size > 1 for each in trainers), "A batch of 1 cannot be split."
         # Just over half, so that the parts are unequal.
         config = self._config(
-            lambda t: {"micro_batch_size": t.batch_size // 2 + (t.batch_size > 2) or 1}
+            lambda t: {"micro_batch_size": t.batch_size // 2 + (t.batch_size > 2)}
         )
         with conditions.comparable():
             run = self._train("micro_batches", config)
@@ -83,30 +82,15 @@ class _Trials:
 
     def ranks(self) -> None:
         """Two ranks differ from one. Does all learning go through an updater, with keyed noise?"""
-        parts = walk([[*self.plan.data.values()], [[p.config, p.model] for p in self.plan.stages]])
-        names = {part.component.factory.__module__ for part in parts if isinstance(part, Lazy)}
-        assert "__main__" not in names, "Another process cannot import a script's own components."
-        job = {
-            "config": self._config(lambda trainer: {"micro_batch_size": None}),
-            "name": "ranks",
-            "folder": self.source and str(self.source),
-            "path": sys.path,
-            "modules": {name: sys.modules[name].__file__ for name in sorted(names)},
-        }
-        file = self.folder / "job.json"
-        file.write_text(json.dumps(job), encoding="utf-8")
-        status = launch(2, "fw.testing.rank", [str(file)])
-        errors = sorted(self.folder.glob("job.*.error"), key=lambda path: path.stat().st_mtime_ns)
-        assert status == 0, errors[0].read_text("utf-8") if errors else f"Exit status {status}."
-        _compare(Run(self.folder / "ranks"), self.unsplit, _TOLERANCE)
+        config = self._config(lambda trainer: {"micro_batch_size": None})
+        run = train_on_two_ranks(Experiment(config, "ranks", self.source), self.folder)
+        _compare(run, self.unsplit, _TOLERANCE)
 
     def evaluation(self) -> None:
         """Evaluating changes training. Does an evaluator or the model alter something in eval()?"""
-        runs = [
-            self._train(f"evaluation-{every}", self._config(lambda t, n=every: _evaluating(t, n)))  # type: ignore[misc]
-            for every in (1, None)
-        ]
-        _compare_weights(runs[0], runs[1], 0)
+        with conditions.evaluating_every_step():
+            run = self._train("evaluation", self._config())
+        _compare(run, self.plain, 0)
 
     def reload(self) -> None:
         """A saved model gives other outputs. Is something kept outside its state_dict and shape?"""
@@ -145,19 +129,11 @@ class _Trials:
                 stage_configs(self.plan.config), self.plan.stages, strict=True
             )
         ]
-        fixed = {"train": None, "loggers": [], "device": "cpu", "precision": "fp32"}
+        fixed: dict[str, Any] = {"train": None, "loggers": [], "device": "cpu", "precision": "fp32"}
         return self.plan.config | fixed | {"stages": stages}
 
     def _train(self, name: str, config: dict[str, Any]) -> Run:
         return Experiment(config, name, self.source).train(self.folder)
-
-
-def _evaluating(trainer: Trainer, every: int | None) -> dict[str, Any]:
-    if "eval_every_n" in trainer.adjustable():
-        return {"eval_every_n": every, "eval_at_start": bool(every)}
-    # Scores steer this stage, so take the steering away. `best` stays: a later stage may load it.
-    steering = {"lr_scheduler": "constant", "best": None, "eval_every_n": every}
-    return steering if trainer.best is None and not trainer.param_groups else {}
 
 
 def _assert_close(
@@ -173,12 +149,6 @@ def _assert_close(
     )
 
 
-def _compare_weights(run: Run, expected: Run, tolerance: float) -> None:
-    for stage in expected.stages():
-        ours, theirs = (weights(each.load_model(stage.id)) for each in (run, expected))
-        _assert_close(ours, theirs, tolerance, f"The weights after stage {stage.id}")
-
-
 def _compare(run: Run, expected: Run, tolerance: float) -> None:
     def numbers(each: Run) -> dict[str, float]:
         records = [(f"{r['stage']} step {r['step']}", r) for r in each.metrics]
@@ -190,4 +160,6 @@ def _compare(run: Run, expected: Run, tolerance: float) -> None:
         }
 
     _assert_close(numbers(run), numbers(expected), tolerance, "The metrics", 10 * tolerance)
-    _compare_weights(run, expected, tolerance)
+    for stage in expected.stages():
+        ours, theirs = (weights(each.load_model(stage.id)) for each in (run, expected))
+        _assert_close(ours, theirs, tolerance, f"The weights after stage {stage.id}")

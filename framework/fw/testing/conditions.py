@@ -9,18 +9,20 @@ import torch
 from torch.nn import functional
 
 from fw.core.checkpoints import Checkpoints
+from fw.evaluation import score
+from fw.evaluation.generating import Generation
+from fw.evaluation.loss import Loss
 from fw.optim import Updater
 from fw.train.loop import Loop
 from fw.train.runner import Runner
+from fw.train.stages.evaluate import Evaluate
 
-# Each function that drops values out, with the position and the name of its probability.
-_DROPOUTS: dict[Any, tuple[int, str]] = {
-    functional.dropout: (1, "p"),
-    functional.dropout1d: (1, "p"),
-    functional.dropout2d: (1, "p"),
-    torch.dropout: (1, "p"),
-    functional.scaled_dot_product_attention: (4, "dropout_p"),
-    functional.multi_head_attention_forward: (10, "dropout_p"),
+# The functions that drop values out, with the position and the name of their probability.
+_DROPOUTS = {
+    "dropout": (1, "p"),
+    "dropout1d": (1, "p"),
+    "dropout2d": (1, "p"),
+    "scaled_dot_product_attention": (4, "dropout_p"),
 }
 _LEAST_EPS = 1e-4
 
@@ -39,16 +41,15 @@ def around(owner: type, method: str, wrapper: Callable[..., Any]) -> AbstractCon
     return mock.patch.object(owner, method, wrapped)
 
 
-class _NoDropout(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = list(args), dict(kwargs or {})
-        if func in _DROPOUTS:
-            position, name = _DROPOUTS[func]
-            if len(args) > position:
-                args[position] = 0.0
-            else:
-                kwargs[name] = 0.0
-        return func(*args, **kwargs)
+def _without_dropout(name: str) -> AbstractContextManager[Any]:
+    original, (position, keyword) = getattr(functional, name), _DROPOUTS[name]
+
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > position:
+            return original(*arguments[:position], 0.0, *arguments[position + 1 :], **keywords)
+        return original(*arguments, **keywords | {keyword: 0.0})
+
+    return mock.patch.object(functional, name, replacement)
 
 
 @contextmanager
@@ -65,8 +66,26 @@ def comparable() -> Iterator[None]:
                 group["eps"] = max(group["eps"], _LEAST_EPS)
         call()
 
-    with _NoDropout(), around(Updater, "step", damp):
+    def steady(call: Callable[[], Any], recurrent: torch.nn.RNNBase, *_: Any) -> Any:
+        recurrent.dropout = 0.0
+        return call()
+
+    with around(Updater, "step", damp), ExitStack() as stack:
+        for name in _DROPOUTS:
+            stack.enter_context(_without_dropout(name))
+        for kind in (torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM):
+            stack.enter_context(around(kind, "forward", steady))
         yield
+
+
+def evaluating_every_step() -> AbstractContextManager[Any]:
+    """The scores are thrown away, so early stopping and schedules see what they saw before."""
+
+    def step(call: Callable[[], None], loop: Loop, *_: Any) -> None:
+        call()
+        score(loop.evaluators or [Loss(loop.trainer.data)], loop.context)
+
+    return around(Loop, "take_step", step)
 
 
 @contextmanager
@@ -95,18 +114,20 @@ def crashing() -> Iterator[None]:
 
 @contextmanager
 def misplacing() -> Iterator[None]:
-    """In steps and evaluations, a tensor made without naming a device lands on `meta`."""
+    """In steps, evaluation and decoding, a tensor made without a device lands on `meta`."""
 
-    def on(device: str) -> Callable[..., Any]:
-        def wrapper(call: Callable[[], Any], *_: Any) -> Any:
-            with torch.device(device):
-                return call()
+    def on_meta(call: Callable[[], Any], *_: Any) -> Any:
+        with torch.device("meta"):
+            return call()
 
-        return wrapper
+    def update(call: Callable[[], None], updater: Updater, *_: Any) -> None:
+        # torch's own optimizers keep their step counts on the host, on purpose.
+        stock = type(updater.optimizer).__module__.startswith("torch.")
+        with torch.device("cpu" if stock else "meta"):
+            call()
 
-    with ExitStack() as stack:
-        for owner, method in ((Loop, "take_step"), (Loop, "evaluate")):
-            stack.enter_context(around(owner, method, on("meta")))
-        # torch's optimizers keep their step counts on the host, on purpose.
-        stack.enter_context(around(Updater, "_update", on("cpu")))
+    watched = [(Loop, "take_step"), (Loop, "evaluate"), (Evaluate, "run"), (Generation, "run")]
+    with around(Updater, "_update", update), ExitStack() as stack:
+        for owner, method in watched:
+            stack.enter_context(around(owner, method, on_meta))
         yield

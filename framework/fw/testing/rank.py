@@ -1,4 +1,4 @@
-"""One rank of the `ranks` check. Its argument is a JSON file that describes the job."""
+"""Training on two ranks, comparably. Each runs `main` on a JSON file that holds the job."""
 
 import importlib
 import json
@@ -8,8 +8,30 @@ import traceback
 from pathlib import Path
 
 import fw
+from fw.config.construct import walk
 from fw.config.process import end_with_launcher, own_rank
 from fw.testing.conditions import comparable
+from fw.train.launch import launch
+
+
+def train_on_two_ranks(experiment: fw.Experiment, logdir: Path) -> fw.Run:
+    plan = experiment._plan
+    parts = walk([[*plan.data.values()], [[each.config, each.model] for each in plan.stages]])
+    names = {part.component.factory.__module__ for part in parts if isinstance(part, fw.Lazy)}
+    assert "__main__" not in names, "Another process cannot import a script's own components."
+    job = {
+        "config": experiment.config,
+        "name": experiment.name,
+        "folder": next(map(str, plan.search.folders), None),
+        "path": sys.path,
+        "modules": {name: sys.modules[name].__file__ for name in sorted(names)},
+    }
+    file = logdir / "job.json"
+    file.write_text(json.dumps(job), encoding="utf-8")
+    status = launch(2, "fw.testing", [str(file)])
+    errors = sorted(logdir.glob("job.*.error"), key=lambda path: path.stat().st_mtime_ns)
+    assert status == 0, errors[0].read_text("utf-8") if errors else f"Exit status {status}."
+    return fw.Run(logdir / experiment.name)
 
 
 def main(file: Path) -> None:
@@ -28,7 +50,3 @@ def main(file: Path) -> None:
     except Exception:
         file.with_suffix(f".{own_rank()}.error").write_text(traceback.format_exc(), "utf-8")
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
 from fw.config import Count, NonNegative
+from fw.core.metrics import Mode, cost_sign
 
 
 @attrs.frozen
 class Best:
     metric: str = "val/loss"
-    mode: Literal["min", "max"] = "min"
+    mode: Mode | None = None
     patience: Count | None = None
     """Stop after this many evaluations in a row without improvement."""
     min_delta: NonNegative = 0.0
+
+    def __attrs_post_init__(self) -> None:
+        cost_sign(self.metric, self.mode)
 
 
 class BestSoFar:
@@ -32,7 +36,7 @@ class BestSoFar:
     def observe(self, step: int, scores: Mapping[str, float], periodic: bool) -> None:
         if self.rule is None:
             return
-        sign = 1 if self.rule.mode == "min" else -1
+        sign = cost_sign(self.rule.metric, self.rule.mode)
         best = sign * self.scores[self.rule.metric] if self.scores else math.inf
         if sign * scores[self.rule.metric] < best - self.rule.min_delta:
             self.step, self.scores, self.failures = step, dict(scores), 0

@@ -53,17 +53,18 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Chan
 def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
     """Refuses, with the differences, any change that would alter work already done."""
     verdict = Verdict()
-    refused: dict[str, str] = {}
+    refused: dict[str, int] = {}  # each difference, with the position of the stage to redo
     for position, folder in enumerate(begun):
         planned = plan.stages[position] if position < len(plan.stages) else None
         if planned is None or planned.id != folder.id:
             now = f'is "{planned.id}"' if planned else "is gone"
-            refused.setdefault(f'stage {position + 1} was "{folder.id}", and now {now}', folder.id)
+            refused.setdefault(f'stage {position + 1} was "{folder.id}", and now {now}', position)
             break
-        for line in _review_stage(folder, planned, plan, folder is begun[-1], verdict):
-            refused.setdefault(line, folder.id)
+        for line, is_growth in _review_stage(folder, planned, plan, folder is begun[-1], verdict):
+            # A stage can go on from where it ended once the ones after it are set aside.
+            refused.setdefault(line, position + is_growth)
     if refused:
-        first = next(iter(refused.values()))
+        first = begun[min(refused.values())].id
         raise UserError(
             f"the run {begun[0].path.parents[1]} was begun with a different config:\n"
             + "".join(f"  {line}\n" for line in refused)
@@ -86,25 +87,26 @@ def check_data(folder: StageFolder, key: str, now: dict[str, Any]) -> None:
 
 def _review_stage(
     folder: StageFolder, planned: StagePlan, plan: Plan, is_last: bool, verdict: Verdict
-) -> Iterator[str]:
-    """Yields what is refused, and notes the rest in `verdict`."""
+) -> Iterator[tuple[str, bool]]:
+    """Yields what is refused, and whether it is just more work. The rest goes to `verdict`."""
     old, new = dict(folder.record["settings"]), plan.settings(planned)
     place = planned.config.place
     for change in differences(old.pop("stage"), new.pop("stage")):
-        if change.path[0] in planned.stage.adjustable():
+        if change.path[0] in planned.stage.adjustable(folder.finished):
             verdict.notices.append(f"Changed {change.at(place)}, for any steps still to come.")
-        elif change.path[0] in planned.stage.extendable() and change.grows and is_last:
+            continue
+        is_growth = change.path[0] in planned.stage.extendable() and change.grows
+        if is_growth and is_last:
             verdict.extended = True
             verdict.notices.append(
                 f"Extending {change.at(place)}. A decaying rate now follows the new length."
             )
         else:
-            yield change.at(place)
+            yield change.at(place), is_growth
     model_place = planned.model.place if planned.model else f"{place}.model"
-    yield from (
-        change.at(model_place) for change in differences(old.pop("model"), new.pop("model"))
-    )
-    yield from (change.at("") for change in differences(old, new))
+    compared = {model_place: (old.pop("model"), new.pop("model")), "": (old, new)}
     for key, used in folder.record["data"].items():
         now = canonical(plan.data[key]) if key in plan.data else _DEFAULT
-        yield from (change.at(f"data.{key}") for change in differences(used["config"], now))
+        compared[f"data.{key}"] = (used["config"], now)
+    for where, pair in compared.items():
+        yield from ((change.at(where), False) for change in differences(*pair))

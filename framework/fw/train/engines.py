@@ -8,8 +8,10 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from fw.config import UserError
 from fw.core import Batch, Model, Objective, Runtime
 from fw.core.model import structural_copy
+from fw.optim import Updater
 
 
 class _Losses(torch.nn.Module):
@@ -39,6 +41,17 @@ class Engine:
         with self.runtime.autocast():
             return dict(self._losses(batch))
 
+    def backward(self, updater: Updater, loss: torch.Tensor) -> None:
+        if not self.reduces:
+            updater.backward(loss)
+        elif loss.requires_grad:
+            updater.scaled(loss).backward()
+        else:  # the other ranks would wait for ever for this one's gradient
+            raise UserError(
+                "on several ranks every loss needs a gradient. For none, use 0 * logits.sum().",
+                ".objective",
+            )
+
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
         """Surrounds one forward and backward pass."""
         return nullcontext()
@@ -61,7 +74,7 @@ class Replicated(Engine):
         super().__init__(model, objective, runtime)
         # Looking for unused parameters lets an adapter be idle, and leaves its gradient None.
         self._losses = torch.nn.parallel.DistributedDataParallel(
-            self._losses, find_unused_parameters=True, broadcast_buffers=False
+            self._losses, find_unused_parameters=True
         )
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
     """Runs `python -m module words` on each rank, and returns one exit status for all of them."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), LAUNCHED: "1"}
+    defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "600"  # seconds to save in, after a signal
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # the ranks have no need of the network
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
@@ -40,9 +41,11 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
 
 
 def _status(codes: dict[int, int]) -> int:
+    # A rank's own verdict comes first: the signals that ended the others are then torchrun's.
+    if 2 in codes.values():
+        return 2
     for rank, code in codes.items():
-        if code < 0 and code != -signal.SIGTERM:  # torchrun itself ends the others with SIGTERM
-            hint = " If memory ran out, lower micro_batch_size." if code == -signal.SIGKILL else ""
-            print(f"failed: rank {rank} got {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+        if code < 0 and code != -signal.SIGTERM:
+            print(f"rank {rank} was ended by {signal.Signals(-code).name}.", file=sys.stderr)
             return 1
-    return next((status for status in (2, 1, 130, 143) if status in codes.values()), 1)
+    return next((status for status in (1, 130, 143) if status in codes.values()), 1)

@@ -95,6 +95,9 @@ class Loop:
             return step == 0 or (interval is not None and step % interval == 0)
 
         evaluating = bool(self.evaluators) and (due(trainer.eval_every_n) or self.over)
+        saving = bool(step) and due(trainer.save_every_n)
+        if evaluating and self.runtime.ranks.size > 1 and (saving or self.over):
+            self.save()  # if one rank fails in the evaluation, they can no longer save together
         if evaluating:
             self.evaluate(periodic=due(trainer.eval_every_n))
         reporting = step and (due(trainer.report_every_n) or self.over)
@@ -104,7 +107,7 @@ class Loop:
         if f"{MAIN}/loss" in record:
             progress.show(loss=record[f"{MAIN}/loss"])
         self.reported = True
-        if (step and due(trainer.save_every_n)) or self.best.step == step:
+        if saving or self.best.step == step:
             self.save()
 
     def since_last_report(self) -> dict[str, float]:

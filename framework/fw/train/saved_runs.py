@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fw.config import Lazy, UserError
-from fw.config.construct import canonical
 from fw.config.errors import suggest
 from fw.config.paths import SearchPath
-from fw.config.signature import parameters
 from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime, storage
 from fw.core.checkpoints import Choice
 from fw.core.model import NotExportable, write_model
@@ -33,25 +31,16 @@ def evaluate(
     checkpoint: Choice = "last",
     device: str = "auto",
 ) -> dict[str, float]:
-    """Score a checkpoint with its stage's evaluators (default: loss), on `data` if given."""
+    """Score a checkpoint with the run's evaluators (default: loss), on `data` if given."""
     show_messages()
     run = Run(run)
     folder, config = run.stage(stage, checkpoint), run.config
     chosen = run.checkpoint(stage, checkpoint)
     search = SearchPath.recorded(run.info["search"], run.path)
-    place, settings = next(each for each in stage_configs(config) if each[1]["id"] == folder.id)
-
-    configs = enumerate(settings.get("evaluators") or ["loss"])
-    evaluators = [
-        Lazy[Evaluator]("evaluator", c, f"{place}.evaluators.{n}", search) for n, c in configs
-    ]
-    if data:
-        pointed = [
-            e.replace(data=data) for e in evaluators if "data" in parameters(e.component.factory)
-        ]
-        evaluators = list({repr(canonical(each)): each for each in pointed}.values())
-        if not evaluators:
-            raise UserError(f'no evaluator of stage "{folder.id}" takes a data set.', "--data")
+    settings = {each["id"]: (place, each) for place, each in stage_configs(config)}
+    ids = [folder.id] if stage else _stages_of_last_model(run)
+    has_val = bool((config.get("data") or {}).get("val"))
+    evaluators = _choose_evaluators([settings[id_] for id_ in ids], data, has_val, search)
     # Stages record the data that they read, which includes the outputs of earlier stages.
     outputs = {
         key: used["config"] for each in run.stages() for key, used in each.record["data"].items()
@@ -86,9 +75,52 @@ def evaluate(
         seeds=seeds.for_stage(folder.id),
         step=chosen.step,
     )
-    if size := settings.get("micro_batch_size") or settings.get("batch_size"):
+    _, own = settings[ids[0]]
+    if size := own.get("micro_batch_size") or own.get("batch_size"):
         context.batch_size = size
     return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
+
+
+def _stages_of_last_model(run: Run) -> list[str]:
+    """The last stage that trained, and those after it, whose evaluators all score its model."""
+    ids = [stage.id for stage in run.stages()]
+    return ids[ids.index(run.stage(checkpoint="best").id) :]
+
+
+def _choose_evaluators(
+    stages: Sequence[tuple[str, dict[str, Any]]],
+    data: str | None,
+    has_val: bool,
+    search: SearchPath,
+) -> list[Lazy[Evaluator]]:
+    """With `data`, those that score that set. If none does, all are pointed at it."""
+    found = [
+        Lazy[Evaluator]("evaluator", config, f"{place}.evaluators.{number}", search)
+        for place, stage in stages
+        for number, config in enumerate(stage.get("evaluators") or [])
+    ]
+    if not found or (has_val and not stages[0][1].get("evaluators")):
+        found.insert(0, Lazy("evaluator", "loss"))
+    if data:
+        own = [each for each in found if data in [r.value for r in data_references(each)]]
+        # A label names the set that it was written for.
+        found = own or [
+            each.replace(data=data, **({"label": None} if "label" in each.config else {}))
+            for each in found
+            if "data" in each.call.defaults
+        ]
+        if not found:
+            raise UserError("none of the run's evaluators takes a data set.", "--data")
+    chosen: dict[str, Lazy[Evaluator]] = {}
+    for each in found:
+        names = each.build().scores
+        if taken := [name for name in names if name in chosen]:
+            log.info(
+                "Leaving out %s, since %s reports %s.", each.place, chosen[taken[0]].place, taken[0]
+            )
+        else:
+            chosen |= dict.fromkeys(names, each)
+    return list(dict.fromkeys(chosen.values()))
 
 
 def export(

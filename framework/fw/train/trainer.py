@@ -22,7 +22,7 @@ from fw.core import (
     Stateful,
 )
 from fw.core.patterns import select
-from fw.evaluation.scoring import score_names
+from fw.evaluation.scoring import rehearse, score_names
 from fw.optim import UpdateRule
 from fw.train.best import Best
 from fw.train.engines import choose_engine
@@ -70,7 +70,7 @@ class Trainer(UpdateRule, Stage):
             if self.eval_every_n is None:
                 raise UserError("this needs evaluations during training. Set eval_every_n.", place)
 
-    def adjustable(self) -> Collection[str]:
+    def adjustable(self, finished: bool) -> Collection[str]:
         always = ["micro_batch_size", "report_every_n", "save_every_n", "keep_last", "keep_every_n"]
         always += ["activation_checkpointing", "compile"]
         evaluation = ["evaluators", "eval_every_n", "eval_at_start"]
@@ -95,9 +95,8 @@ class Trainer(UpdateRule, Stage):
         runtime, evaluators = context.runtime, self._evaluators(context.data_keys)
         per_rank = math.ceil(self.batch_size / runtime.ranks.size)
         context.batch_size = min(per_rank, self.micro_batch_size or per_rank)
-        if self.evaluators is None and evaluators:
-            context.examples("val")  # a fault in it should show now, not at the first evaluation
-        elif self.evaluators is None:
+        rehearse(evaluators, context)
+        if self.evaluators is None and not evaluators:
             log.info("%s: nothing is evaluated, since there is no data.val.", context.id)
         if (self.activation_checkpointing or self.compile) and not context.model.blocks():
             raise UserError("activation_checkpointing and compile need a model with blocks().")
@@ -107,6 +106,11 @@ class Trainer(UpdateRule, Stage):
                 f'"{self.algorithm.component.name}" runs its own backward passes, which FSDP2 '
                 "cannot serve. Use parallel: 'ddp'.",
                 ".algorithm",
+            )
+
+        if runtime.parallel == "fsdp" and self.optimizer.component.name == "adafactor":
+            raise UserError(
+                "torch's Adafactor cannot work on shards. Use parallel: 'ddp'.", ".optimizer"
             )
 
         counts = self._choose_trainable(context.model)

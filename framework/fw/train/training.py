@@ -66,7 +66,7 @@ class Training:
         for number, batch in enumerate(batches, 1):
             with self.engine.micro_batch(last=number == len(batches)):
                 losses = self.engine.losses(batch)
-                self.updater.backward(losses["loss"] * batch.share)
+                self.engine.backward(self.updater, losses["loss"] * batch.share)
             for name, loss in losses.items():
                 totals[name] += loss.detach() * batch.share
         return totals

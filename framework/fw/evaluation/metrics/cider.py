@@ -35,13 +35,12 @@ class Cider:
 
     def __call__(self, predictions: Sequence[str], references: References) -> float:
         check_aligned(predictions, references)
-        # Several samples for one prompt share its references, which then count as one document.
-        groups = {tuple(group): [_words(text) for text in group] for group in references}
+        groups = [[_words(text) for text in group] for group in references]
         if len(groups) < 2:
             raise UserError("cider weighs words by their rarity, so it needs at least two prompts.")
         frequency = Counter(
             gram
-            for group in groups.values()
+            for group in groups
             for gram in {g for words in group for order in _ORDERS for g in ngrams(words, order)}
         )
 
@@ -62,5 +61,4 @@ class Cider:
                 for other in group
             )
 
-        pairs = zip(predictions, references, strict=True)
-        return fmean(score(_words(text), groups[tuple(group)]) for text, group in pairs)
+        return fmean(map(score, map(_words, predictions), groups))

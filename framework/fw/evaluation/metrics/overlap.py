@@ -12,6 +12,7 @@ from fw.config import UserError, register
 from fw.evaluation.metrics.common import References, check_aligned
 
 _PUNCTUATION_TO_SPACE = str.maketrans(dict.fromkeys(string.punctuation, " "))
+_PUNCTUATION_DROPPED = str.maketrans("", "", string.punctuation)
 
 
 def _mean_of_best(
@@ -32,13 +33,20 @@ def _plain_words(text: str) -> list[str]:
 class ExactMatch:
     """The percentage of predictions equal to a reference, apart from spacing.
 
-    `normalize` also ignores case, punctuation and English articles.
+    `normalize` also drops case, punctuation and English articles, as SQuAD does.
     """
 
     normalize: bool = False
 
     def __call__(self, predictions: Sequence[str], references: References) -> float:
-        words = _plain_words if self.normalize else str.split
+
+        def words(text: str) -> list[str]:
+            return (
+                _plain_words(text.translate(_PUNCTUATION_DROPPED))
+                if self.normalize
+                else text.split()
+            )
+
         return _mean_of_best(lambda a, b: words(a) == words(b), predictions, references)
 
 
@@ -62,6 +70,10 @@ class Rouge:
 
     variants: Sequence[Literal["rouge1", "rouge2", "rougeL", "rougeLsum"]] = ("rougeL",)
     stem: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        if not self.variants:
+            raise UserError("give at least one.", ".variants")
 
     def __call__(self, predictions: Sequence[str], references: References) -> float:
         from rouge_score import rouge_scorer, tokenizers

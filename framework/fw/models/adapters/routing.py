@@ -69,7 +69,12 @@ class Adapters:
     def layers(self, name: str) -> list[int]:
         return sorted({self._slots[site].layer for site in self.modules(name)})
 
-    def add(self, name: str, adapter: Lazy[Adapter], layers: Collection[int] | None = None) -> None:
+    def add(
+        self,
+        name: str,
+        adapter: Lazy[Adapter] | str | Mapping[str, Any],
+        layers: Collection[int] | None = None,
+    ) -> None:
         """A fresh adapter. It stays idle until `use` names it."""
         if name in self._configs:
             raise UserError(f'the model already has an adapter "{name}". Choose another name.')
@@ -77,6 +82,8 @@ class Adapters:
             raise UserError(f'torch does not allow "{name}" as the name of a module. Try another.')
         if layers is not None and not (layers and set(layers) <= set(range(len(self._blocks)))):
             raise UserError(f"choose among the layers 0 to {len(self._blocks) - 1}; got {layers}.")
+        if not isinstance(adapter, Lazy):
+            adapter = Lazy("adapter", adapter)
         with located(adapter.place):
             modules = adapter.build().modules(self._network)
         like = next(self._network.parameters())
@@ -89,6 +96,8 @@ class Adapters:
     def copy(self, name: str, source: "Adapters", source_name: str) -> None:
         """An adapter that starts as another one, of this model or of one with the same layout."""
         theirs = source.modules(source_name)
+        if source._blocks != self._blocks:
+            raise UserError(f'the adapter "{source_name}" was made for a model of another shape.')
         self.add(name, Lazy("adapter", source._configs[source_name]), source.layers(source_name))
         ours, theirs = (
             {

@@ -1,5 +1,6 @@
 """What the decoders share: the length budget, banned tokens and guidance."""
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -39,7 +40,11 @@ class Steps:
         """[rows, vocabulary]: logits, or log-probabilities if `normalized`."""
         scores = self._model.logits.float()
         if self._guide:
-            scores = scores + self._guide.logits
+            # Two models with the same tokens may differ in their spare rows.
+            guidance = self._guide.logits
+            scores = scores + torch.nn.functional.pad(
+                guidance, (0, scores.shape[1] - guidance.shape[1])
+            )
         if normalized:
             scores = scores.log_softmax(-1)
         return scores.index_fill(1, self._banned, -torch.inf) if len(self._banned) else scores
@@ -71,6 +76,11 @@ class ModelGuide:
     def begin(self, model: Model, prompts: Sequence[Tokens]) -> Continuation:
         if self.model.text.tokenizer.get_vocab() != model.text.tokenizer.get_vocab():
             raise UserError("the two models must have the same tokens.", ".guide.model")
+        limits = [each.text.max_length or math.inf for each in (self.model, model)]
+        if limits[0] < limits[1]:
+            raise UserError(
+                "it must have as many positions as the model it guides.", ".guide.model"
+            )
         second = self.model.to(next(model.parameters()).device).eval()
         return _Scaled(second.begin(prompts), self.weight)
 

@@ -7,7 +7,7 @@ import attrs
 from fw.config import UserError, register
 from fw.core import Evaluator, Stage, StageContext
 from fw.evaluation import score
-from fw.evaluation.scoring import score_names
+from fw.evaluation.scoring import rehearse, score_names
 
 
 @register("stage", "evaluate")
@@ -21,7 +21,11 @@ class Evaluate(Stage):
         if not score_names(self.evaluators):
             raise UserError("give at least one.", ".evaluators")
 
+    def adjustable(self, finished: bool) -> Collection[str]:
+        return () if finished else ("evaluators",)
+
     def rehearse(self, context: StageContext) -> bool:
+        rehearse(self.evaluators, context)
         return True
 
     def run(self, context: StageContext) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """A stage that writes the model's outputs, and the data set that reads them back."""
 
+import hashlib
 import logging
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
@@ -8,19 +9,14 @@ from typing import Any
 import attrs
 
 from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, UserError, register
-from fw.core import Decoder, Example, Model, Run, Stage, StageContext
+from fw.core import Decoder, Example, Model, Run, Stage, StageContext, storage
 from fw.data.readers import read_rows
-from fw.evaluation.generating import (
-    BATCH_SIZE,
-    Generation,
-    Outputs,
-    check_prompts,
-    distinct_prompts,
-)
+from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs
 
 log = logging.getLogger(__name__)
 
 OUTPUTS = "outputs.jsonl"
+_VOCABULARY = "vocabulary.sha256"
 
 
 @register("stage", "generate")
@@ -34,27 +30,25 @@ class Generate(Stage):
 
     output_dataset = "generated"
 
-    def adjustable(self) -> Collection[str]:
+    def adjustable(self, finished: bool) -> Collection[str]:
         return ("batch_size",)
 
     def rehearse(self, context: StageContext) -> bool:
-        check_prompts(context.model, distinct_prompts(context, self.data))
+        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        prompts, file = distinct_prompts(context, self.data), context.folder / OUTPUTS
-        generation = Generation(
-            context.model,
-            self.decoder,
-            prompts,
-            context.runtime,
-            context.seeds.model,
-            self.batch_size,
-        )
-        if not context.runtime.ranks.on_main(file.exists):
+        generation = Generation.over(context, self.data, self.decoder, self.batch_size)
+        file, on_main = context.folder / OUTPUTS, context.runtime.ranks.on_main
+        if not on_main(file.exists):
             generation.write(context.id, file, _rows)
+        on_main(lambda: storage.write_text(file.with_name(_VOCABULARY), _vocabulary(context.model)))
         finished = [row.cells["finished"] for row in read_rows(file)]
-        return {"prompts": len(prompts), "outputs": len(finished), "cut_off": finished.count(False)}
+        return {
+            "prompts": len(generation.prompts),
+            "outputs": len(finished),
+            "cut_off": finished.count(False),
+        }
 
 
 def _rows(groups: Outputs) -> Iterator[dict[str, Any]]:
@@ -73,13 +67,14 @@ class Generated:
         file = Run(run).stage(stage).path / OUTPUTS
         if not file.exists():
             raise UserError(f'stage "{stage}" has no {OUTPUTS}. Name a finished generate stage.')
+        self.vocabulary = file.with_name(_VOCABULARY).read_text(encoding="utf-8")
         self.rows = [row.cells for row in islice(read_rows(file), limit)]
 
     def examples(self, model: Model) -> list[Example]:
         text, rows = model.text, self.rows
         # The sampled ids are kept, because a text can be tokenised in more than one way.
         pairs = [(tuple(row["prompt_tokens"]), tuple(row["output_tokens"])) for row in rows]
-        if not all(_means_the_same(row, model) for row in rows):
+        if self.vocabulary != _vocabulary(model):
             log.info("The outputs came from a model with other tokens, and are tokenised again.")
             prompts = text.encode_prompts([row["prompt"] for row in rows])
             outputs = text.tokenize([row["output"] for row in rows])
@@ -94,10 +89,7 @@ class Generated:
         return [text.fit(example, text.max_length) for example in examples]
 
 
-def _means_the_same(row: Any, model: Model) -> bool:
-    prompt, ids = tuple(row["prompt_tokens"]), row["output_tokens"]
-    if row["finished"] and ids[-1] not in model.stop_tokens():
-        return False
-    if row["prompt"] and model.text.encode_prompts([row["prompt"]])[0][-1:] != prompt[-1:]:
-        return False
-    return bool(model.text.decode(ids[:-1] if row["finished"] else ids) == row["output"])
+def _vocabulary(model: Model) -> str:
+    """Equal for two models if token ids mean the same to both."""
+    tokens = sorted(model.text.tokenizer.get_vocab().items())
+    return hashlib.sha256(ascii((model.text.joined, tokens)).encode()).hexdigest()

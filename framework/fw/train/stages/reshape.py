@@ -1,5 +1,6 @@
 """Stages that change the model's shape: new tokens, and adapters."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,8 +10,11 @@ from fw.config import THIS_RUN, Lazy, NonNegative, RunFolder, UserError, registe
 from fw.config.errors import located
 from fw.core import Adapter, Model, Stage, StageContext
 from fw.core.checkpoints import Choice
+from fw.core.model import fingerprint, weights
 from fw.models import load_model
 from fw.models.language_models import LanguageModel
+
+log = logging.getLogger(__name__)
 
 _Choice = str | Mapping[str, float]
 
@@ -49,6 +53,18 @@ class AddTokens(_Quick):
         return {"vocabulary": len(model.text.tokenizer)}
 
 
+def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
+    theirs, ours = weights(source), weights(model)
+    for key in (key for key in theirs if ".adapters." not in key):
+        if key not in ours or fingerprint(ours[key]) != fingerprint(theirs[key]):
+            log.warning(
+                'The adapter "%s" was trained beside other weights than this model has, such as '
+                "%s, and only the adapter is loaded. model: { name: 'saved' } loads everything.",
+                *(name, key),
+            )
+            return
+
+
 @attrs.frozen
 class SavedAdapter:
     run: RunFolder = THIS_RUN
@@ -75,7 +91,8 @@ class ChangeAdapters(_Quick):
             raise UserError("give at least one of remove, add, load and use.")
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        adapters = _language_model(context.model).adapters
+        model = _language_model(context.model)
+        adapters = model.adapters
         add, load = self.add or {}, self.load or {}
         with located(".remove"):
             for name in self.remove:
@@ -87,6 +104,7 @@ class ChangeAdapters(_Quick):
             with located(f".load.{name}"):
                 source = _language_model(load_model(saved.run, saved.stage, saved.checkpoint))
                 adapters.copy(name, source.adapters, saved.adapter)
+                _warn_of_another_base(name, source, model)
         if self.use is not None or add or load:
             with located(".use"):
                 adapters.use(dict.fromkeys([*add, *load], 1.0) if self.use is None else self.use)
