@@ -120,18 +120,18 @@ class Generation:
             )
         # The longest go first, so that a lack of memory shows at once.
         order = sorted(range(len(self.prompts)), key=lambda index: -len(self.prompts[index].tokens))
-        todo = [index for index in order if index not in done]
+        waiting = [index for index in order if index not in done]
         size, made = max(1, self.batch_size // decoder.rows_per_prompt), 0
 
         def decode(start: int) -> dict[int, Sequence[Tokens]]:
-            indices = todo[start : start + size]
+            indices = waiting[start : start + size]
             prompts = [self.prompts[index].tokens for index in indices]
             seeds = [derive_seed(self.seed, index) for index in indices]
             with torch.no_grad(), self.runtime.autocast():
                 return dict(zip(indices, decoder(self.model, prompts, seeds), strict=True))
 
         with Progress(label, len(order), len(done)) as progress, located(self.decoder.place):
-            for batch in self.runtime.share_out(decode, range(0, len(todo), size)):
+            for batch in self.runtime.share_out(decode, range(0, len(waiting), size)):
                 if journal and ranks.is_main:
                     storage.append_to_journal(journal, list(batch.items()))
                 done |= batch

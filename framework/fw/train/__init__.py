@@ -2,8 +2,9 @@
 
 from fw.train import stages, supervised  # noqa: F401 (registers their components)
 from fw.train.experiment import Experiment
+from fw.train.exports import export
 from fw.train.prompting import generate
-from fw.train.saved_runs import evaluate, export
+from fw.train.rescoring import evaluate
 from fw.train.trainer import Trainer
 from fw.train.training import Training
 

@@ -1,27 +1,22 @@
-"""Using a saved run: scoring a checkpoint, and exporting it."""
+"""Scoring a checkpoint of a saved run."""
 
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from fw.config import Lazy, UserError
 from fw.config.errors import suggest
 from fw.config.paths import SearchPath
-from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime, storage
+from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime
 from fw.core.checkpoints import Choice
-from fw.core.model import NotExportable, write_model
 from fw.core.randomness import Seeds
 from fw.evaluation import score
-from fw.models import load_model
 from fw.tracking.console import show_messages
 from fw.train.datasets import Datasets
 from fw.train.plan import data_references, stage_configs
 
 log = logging.getLogger(__name__)
-
-FORMATS = ("transformers", "peft", "fw")
 
 
 def evaluate(
@@ -121,38 +116,3 @@ def _choose_evaluators(
         else:
             chosen |= dict.fromkeys(names, each)
     return list(dict.fromkeys(chosen.values()))
-
-
-def export(
-    run: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    stage: str | None = None,
-    checkpoint: Choice = "last",
-    format: Literal["transformers", "peft", "fw"] = "transformers",
-) -> Path:
-    """Write a checkpoint for plain `transformers`, or for `peft`, or in fw's own format.
-
-    A model that `transformers` cannot load is written in fw's format, with a warning.
-    """
-    show_messages()
-    if format not in FORMATS:
-        raise UserError(f'unknown format "{format}". {suggest(format, FORMATS)}', "--format")
-    target = Path(out).expanduser().resolve()
-    if in_the_way := [parent for parent in target.parents if parent.is_file()]:
-        raise UserError(f"{in_the_way[0]} is a file, so it cannot hold a folder.", "--out")
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"{out} is not empty. Name a new folder.", "--out")
-    model = load_model(run, stage, checkpoint)
-    with storage.folder_written_aside(target) as aside:
-        try:
-            write_model(aside, model) if format == "fw" else model.export(aside, format)
-        except NotExportable as reason:
-            if format != "transformers":
-                raise
-            write_model(aside, model)
-            log.warning(
-                "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
-                "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
-                *(reason, out, out),
-            )
-    return target
