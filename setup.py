@@ -1,15 +1,17 @@
 from setuptools import find_packages, setup
 
 BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
+PLUGINS = ["fw_parsing"]
+PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
     name="fw-train",
     version="0.1.0",
     description="A training framework for NLP methods that do not fit a stock trainer",
     python_requires=">=3.11",
-    package_dir={"": "framework"},
-    packages=find_packages("framework"),
-    package_data={"fw": ["py.typed", "config/*.libsonnet", "cli/starter/*"]},
+    package_dir={"fw": "framework/fw", **{name: f"plugins/{name}" for name in PLUGINS}},
+    packages=find_packages("framework") + find_packages("plugins"),
+    package_data={"": ["py.typed", "*.libsonnet"], "fw": ["cli/starter/*"]},
     install_requires=[
         "attrs>=23.2",
         "filelock>=3.13",
@@ -27,9 +29,11 @@ setup(
     extras_require={
         "hub": ["datasets>=4"],
         "parquet": ["pyarrow>=17"],
+        "parsing": PARSING,
         "tensorboard": ["tensorboard>=2.17"],
-        "bench": ["accelerate", "peft"],
+        "bench": ["accelerate", "higher", "peft"],
         "dev": [
+            *PARSING,
             "datasets>=4",
             "hypothesis",
             "import-linter",
@@ -43,6 +47,9 @@ setup(
     },
     entry_points={
         "console_scripts": ["fw = fw.cli:main"],
-        "fw.plugins": [f"fw.{package} = fw.{package}" for package in BUILT_IN],
+        "fw.plugins": [
+            *(f"fw.{package} = fw.{package}" for package in BUILT_IN),
+            *(f"{name} = {name}" for name in PLUGINS),
+        ],
     },
 )

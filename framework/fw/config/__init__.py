@@ -13,7 +13,7 @@ from fw.config.annotations import (
     RunFolder,
 )
 from fw.config.construct import Lazy, build
-from fw.config.errors import UserError
+from fw.config.errors import UserError, import_extra, located, suggest
 from fw.config.registry import declare_kind, load_plugin, register
 
 __all__ = [
@@ -31,6 +31,9 @@ __all__ = [
     "UserError",
     "build",
     "declare_kind",
+    "import_extra",
     "load_plugin",
+    "located",
     "register",
+    "suggest",
 ]

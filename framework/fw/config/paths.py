@@ -90,8 +90,7 @@ class PublicFile:
     def _download(self) -> Path:
         import pooch
 
-        cache = Path(os.environ.get("FW_CACHE") or pooch.os_cache("fw")).expanduser()
-        target = cache / "downloads" / self.sha256.lower() / PurePosixPath(self.file).name
+        target = cache_folder() / "downloads" / self.sha256.lower() / PurePosixPath(self.file).name
         if not target.exists():
             log.info("Downloading %s", self.url)
         pooch.get_logger().setLevel(logging.WARNING)
@@ -103,6 +102,12 @@ class PublicFile:
                 f"Check the url and the sha256, or put the file at $FW_DATA/{self.file}."
             ) from error
         return target
+
+
+def cache_folder() -> Path:
+    import pooch
+
+    return Path(os.environ.get("FW_CACHE") or pooch.os_cache("fw")).expanduser()
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The kinds' protocols, and what all parts share: examples, runs, checkpoints and devices."""
 
 from fw.core.context import Context, StageContext
-from fw.core.examples import Batch, Example
+from fw.core.examples import Batch, Episode, Example
 from fw.core.kinds import (
     Adapter,
     Algorithm,
@@ -10,8 +10,10 @@ from fw.core.kinds import (
     Decoder,
     Evaluator,
     Guide,
+    InnerOptimizer,
     Logger,
     LRScheduler,
+    MetaLearner,
     Metric,
     Objective,
     Stage,
@@ -33,12 +35,15 @@ __all__ = [
     "DataScheduler",
     "Dataset",
     "Decoder",
+    "Episode",
     "Evaluator",
     "Example",
     "Guide",
+    "InnerOptimizer",
     "Interrupted",
     "LRScheduler",
     "Logger",
+    "MetaLearner",
     "Metric",
     "Model",
     "Objective",

@@ -30,6 +30,8 @@ class Example:
     """If it was cut to make room for the target. Generation must not depend on the target."""
     extra: Mapping[str, Any] = attrs.field(factory=dict)
     """Whatever else a method needs, such as a label."""
+    domain: str | None = None
+    """The part of the data that it belongs to, such as a database or a topic."""
 
     def __attrs_post_init__(self) -> None:
         if not self.prompt or not self.target:
@@ -80,3 +82,13 @@ class Batch:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return torch.nn.functional.cross_entropy(logits, self.targets, reduction="none")
+
+
+@attrs.frozen
+class Episode:
+    """What meta-learning takes at a time: a batch to adapt to, and batches to judge that by."""
+
+    inner: Batch
+    outer: Sequence[Batch]
+    share: float = 1.0
+    """Its part of the step's loss, as for a batch."""

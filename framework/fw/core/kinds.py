@@ -7,7 +7,7 @@ import torch
 
 from fw.config import declare_kind
 from fw.core.context import Context, StageContext
-from fw.core.examples import Batch, Example, Tokens
+from fw.core.examples import Batch, Episode, Example, Tokens
 from fw.core.model import Continuation, Model
 
 
@@ -86,13 +86,33 @@ class Algorithm(Protocol):
     """Everything inside one step. If it is `Stateful`, checkpoints include it.
 
     One whose only backward pass is `training.accumulate` may set `uses_engine = True` on its class.
-    DDP or FSDP2 then reduces its gradients; otherwise each updater does.
+    DDP or FSDP2 then reduces its gradients; otherwise each updater does. With a static method
+    `validate(trainer)`, it can refuse the trainer's settings before anything runs.
     """
 
     def step(
         self, step: int, data: Mapping[str, Iterator[Any]]
     ) -> Mapping[str, torch.Tensor | float]:
         """Pull data, drive the updaters, and return values to log as means over the ranks."""
+
+
+class MetaLearner(Protocol):
+    """If it is `Stateful`, checkpoints include it."""
+
+    def __call__(self, episode: Episode) -> Mapping[str, torch.Tensor | float]:
+        """Give the main updater the episode's gradient times its share. Returns values to log."""
+
+
+class InnerOptimizer(Protocol):
+    """An update rule made of differentiable operations, none of them in place."""
+
+    @property
+    def lr(self) -> float: ...
+
+    def __call__(
+        self, weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]
+    ) -> torch.Tensor:
+        """The weight moves by -lr times this. Its `state` is empty when an episode begins."""
 
 
 class Evaluator(Protocol):
@@ -157,6 +177,8 @@ declare_kind("optimizer", torch.optim.Optimizer, ["params"])
 declare_kind("lr_scheduler", LRScheduler, ["max_steps"])
 declare_kind("objective", Objective)
 declare_kind("algorithm", Algorithm, ["training"])
+declare_kind("meta_learner", MetaLearner, ["training"])
+declare_kind("inner_optimizer", InnerOptimizer)
 declare_kind("evaluator", Evaluator)
 declare_kind("logger", Logger, ["run"])
 declare_kind("stage", Stage)

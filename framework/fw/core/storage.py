@@ -30,8 +30,12 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     aside = path.with_name(f".{path.name}{PARTIAL}")
-    aside.write_text(text, encoding="utf-8", newline="")
+    aside.write_bytes(content)
     sync(aside)
     aside.replace(path)
     sync(path.parent)

@@ -39,7 +39,8 @@ class TextFormat:
         )
         return [tuple(ids) for ids in encoded["input_ids"]]
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
+        """`prompt` is for a subclass whose tokens can point into it."""
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import attrs
@@ -19,6 +20,7 @@ class Feed:
     batch_size: int
     seed: int = 0
     micro_batch_size: int | None = None
+    episodes_per_step: int = 1
     weight: Callable[[Example], float] = lambda example: len(example.target)
     runtime: Runtime = attrs.field(factory=Runtime)
     tokens: int = attrs.field(default=0, init=False)
@@ -85,27 +87,37 @@ class Cursor:
         self.position = state["position"]
 
 
+class Stream:
+    """Row numbers in batches, shuffled anew for each epoch. An epoch's last batch may be short."""
+
+    def __init__(
+        self, feed: Feed, rows: Sequence[int], size: int, *keys: str, drop_last: bool = False
+    ) -> None:
+        self.batches_per_epoch = len(rows) // size if drop_last else math.ceil(len(rows) / size)
+        self._size = size
+        self._order = lru_cache(1)(lambda epoch: feed.random(*keys, epoch).permutation(rows))
+
+    def batch(self, number: int) -> list[int]:
+        epoch, index = divmod(number, self.batches_per_epoch)
+        return list(self._order(epoch)[index * self._size : (index + 1) * self._size].tolist())
+
+
 @register("data_scheduler", "sequential")
 class Sequential(Cursor):
     """The examples in their own order, again and again. An epoch's last batch may be short."""
 
-    def order(self, epoch: int) -> Sequence[int] | np.ndarray:
-        return range(len(self.feed.examples))
-
     def at(self, position: int) -> list[Batch]:
-        epoch, index = divmod(position, self.steps_per_epoch)
-        size = self.feed.batch_size
-        chosen = self.order(epoch)[index * size : (index + 1) * size]
-        return self.feed.split([self.feed.examples[row] for row in chosen])
+        start = position % self.steps_per_epoch * self.feed.batch_size
+        return self.feed.split(self.feed.examples[start : start + self.feed.batch_size])
 
 
 @register("data_scheduler", "shuffle")
-class Shuffle(Sequential):
+class Shuffle(Cursor):
     """Every example once an epoch, in a new order each time. The last batch may be short."""
 
-    _orders: dict[int, np.ndarray] | None = None
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        self._stream = Stream(feed, range(len(feed.examples)), feed.batch_size)
 
-    def order(self, epoch: int) -> np.ndarray:
-        if self._orders is None or epoch not in self._orders:
-            self._orders = {epoch: self.feed.random(epoch).permutation(len(self.feed.examples))}
-        return self._orders[epoch]
+    def at(self, position: int) -> list[Batch]:
+        return self.feed.split([self.feed.examples[row] for row in self._stream.batch(position)])

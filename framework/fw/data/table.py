@@ -5,6 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
+import attrs
+
 from fw.config import Count, HubName, Range, UserError, register
 from fw.config.errors import import_extra, located, summarize
 from fw.core import Example, Model
@@ -12,6 +14,12 @@ from fw.data.readers import Format, Row, read_rows
 from fw.data.template import columns_in, fill
 
 MaxLength = Annotated[int, Range(4)]
+
+
+def _filled(template: str, row: Row, what: str) -> str:
+    if not any(fill(f"{{{name}}}", row).strip() for name in columns_in(template)):
+        raise UserError(f"{row.origin} has an empty {what}. Fill it in or remove the row.")
+    return fill(template, row)
 
 
 class _Rows:
@@ -22,7 +30,14 @@ class _Rows:
         target: str,
         max_length: int | None,
         limit: int | None,
+        domain: str | None,
     ) -> None:
+        if domain is not None and not columns_in(domain):
+            raise UserError(
+                f"{domain!r} names no column, so there would be one domain. "
+                "Write a column as {name}.",
+                ".domain",
+            )
         if target and not columns_in(target):
             raise UserError(
                 f"{target!r} names no column, so every target would be the same. "
@@ -38,27 +53,25 @@ class _Rows:
         self.max_length = max_length
         self.prompts: list[str] = []
         self.targets: list[str] = []
+        self.domains: list[str | None] = []
         for row in islice(rows, limit):
+            with located(".domain"):
+                self.domains.append(domain and _filled(domain, row, "domain").strip())
             with located(".prompt"):
                 self.prompts.append(fill(prompt, row))
             with located(".target"):
-                self.targets.append(fill(target, row))
-                if target and not any(
-                    fill(f"{{{name}}}", row).strip() for name in columns_in(target)
-                ):
-                    raise UserError(
-                        f"{row.origin} has an empty target. Fill it in or remove the row."
-                    )
+                self.targets.append(target and _filled(target, row, "target"))
         if not self.targets:
             raise UserError("there are no rows to read.")
 
     def examples(self, model: Model) -> list[Example]:
-        return model.text.encode(self.prompts, self.targets, self.max_length)
+        encoded = model.text.encode(self.prompts, self.targets, self.max_length)
+        return [attrs.evolve(e, domain=d) for e, d in zip(encoded, self.domains, strict=True)]
 
 
 @register("dataset", "table")
 class Table(_Rows):
-    """Rows of a CSV, TSV, JSON, JSON Lines or Parquet file, put through two templates."""
+    """Rows of a CSV, TSV, JSON, JSON Lines or Parquet file, put through templates."""
 
     def __init__(
         self,
@@ -70,10 +83,10 @@ class Table(_Rows):
         format: Format | None = None,
         columns: list[str] | None = None,
         quotes: bool = True,
+        domain: str | None = None,
     ) -> None:
-        super().__init__(
-            read_rows(path, format, columns, quotes), prompt, target, max_length, limit
-        )
+        rows = read_rows(path, format, columns, quotes)
+        super().__init__(rows, prompt, target, max_length, limit, domain)
 
 
 @register("dataset", "hub")
@@ -90,6 +103,7 @@ class Hub(_Rows):
         revision: str | None = None,
         max_length: MaxLength | None = None,
         limit: Count | None = None,
+        domain: str | None = None,
     ) -> None:
         datasets = import_extra("datasets", "hub")
         datasets.disable_progress_bars()
@@ -111,4 +125,4 @@ class Hub(_Rows):
         if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
             raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
         rows = (Row(row, f"{path}, row {number}") for number, row in enumerate(loaded, 1))
-        super().__init__(rows, prompt, target, max_length, limit)
+        super().__init__(rows, prompt, target, max_length, limit, domain)

@@ -31,6 +31,8 @@ class Prompt:
     origin: str
     """Where it came from, for error messages."""
     references: list[str] = attrs.field(factory=list)
+    rows: list[int] = attrs.field(factory=list)
+    """The positions of the data set's examples that have it."""
 
 
 @attrs.frozen
@@ -53,17 +55,16 @@ Outputs = list[list[Output]]
 def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
     """A data set's prompts in their order of first appearance, each with all its targets."""
     groups: dict[str | Tokens, list[tuple[int, Example]]] = {}
-    for number, example in enumerate(context.examples(key), 1):
-        groups.setdefault(example.prompt_text or example.prompt, []).append((number, example))
+    for row, example in enumerate(context.examples(key)):
+        groups.setdefault(example.prompt_text or example.prompt, []).append((row, example))
     prompts = []
     for group in groups.values():
-        number, example = group[0]
+        row, example = group[0]
         text = context.model.text
         references = [each.target_text or text.decode(each.target[:-1]) for _, each in group]
-        origin = f"data.{key}, example {number}"
-        prompts.append(
-            Prompt(example.prompt_text, example.uncut_prompt or example.prompt, origin, references)
-        )
+        origin, rows = f"data.{key}, example {row + 1}", [row for row, _ in group]
+        tokens = example.uncut_prompt or example.prompt
+        prompts.append(Prompt(example.prompt_text, tokens, origin, references, rows))
     return prompts
 
 
@@ -173,5 +174,5 @@ class Generation:
 
     def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
         finished = tokens[-1] in self.model.stop_tokens()
-        text = self.model.text.decode(tokens[:-1] if finished else tokens)
+        text = self.model.text.decode(tokens[:-1] if finished else tokens, prompt.text)
         return Output(prompt, tokens, text, finished)

@@ -3,19 +3,64 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.config.errors import located
-from fw.core import Context, Decoder, Metric
-from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs
+from fw.core import Context, Decoder, Example, Metric
+from fw.evaluation.generating import BATCH_SIZE, Generation, Output, Outputs
+
+
+@attrs.frozen(kw_only=True)
+class DecodingEvaluator:
+    """A base for evaluators that decode each distinct prompt of a data set, and save the outputs.
+
+    Scores should be named `<prefix>/...`.
+    """
+
+    data: DataKey = DataKey("val")
+    decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    label: str | None = None
+    batch_size: Count = BATCH_SIZE
+
+    def __attrs_post_init__(self) -> None:
+        if self.label is not None and not re.fullmatch(r"\w[\w-]*", self.label):
+            raise UserError(
+                "it becomes part of a file name. Use letters, digits, _ and -.", ".label"
+            )
+
+    @property
+    def prefix(self) -> str:
+        return self.label or self.data
+
+    def file(self, context: Context) -> Path:
+        return context.folder / "predictions" / f"{self.prefix}-step-{context.step:08d}.jsonl"
+
+    def rehearse(self, context: Context) -> None:
+        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+
+    def predict(self, context: Context) -> list[tuple[Example, str]]:
+        """Every example, in order, with each output for its prompt."""
+        examples = context.examples(self.data)
+        pairs = [(row, each.text) for each in self._outputs(context) for row in each.prompt.rows]
+        return [(examples[row], text.strip()) for row, text in sorted(pairs, key=lambda p: p[0])]
+
+    def _outputs(self, context: Context) -> list[Output]:
+        def rows(groups: Outputs) -> list[dict[str, Any]]:
+            return [o.row() | {"references": o.prompt.references} for o in chain(*groups)]
+
+        generation = Generation.over(context, self.data, self.decoder, self.batch_size)
+        # The journal stays until every evaluator is through, in case a later one is interrupted.
+        groups = generation.write(self.prefix, self.file(context), rows, keep_journal=True)
+        return list(chain(*groups))
 
 
 @register("evaluator", "generation")
 @attrs.frozen(kw_only=True)
-class GenerationEvaluator:
+class GenerationEvaluator(DecodingEvaluator):
     """Decodes each distinct prompt, scores the outputs against all its targets, and saves them.
 
     Scores are named `<label>/<metric>`. The label defaults to the data key, and `metrics` may be
@@ -23,41 +68,26 @@ class GenerationEvaluator:
     """
 
     metrics: Sequence[Lazy[Metric]] | Mapping[str, Lazy[Metric]]
-    data: DataKey = DataKey("val")
-    decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
-    label: str | None = None
-    batch_size: Count = BATCH_SIZE
 
     def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         if not self.metrics or len(self._named_metrics()) < len(self.metrics):
             example = "{ cased: 'bleu', uncased: { name: 'bleu', lowercase: true } }"
             raise UserError(
                 f"give one or more, each with a name of its own: {example}.", ".metrics"
             )
-        if self.label is not None and not re.fullmatch(r"\w[\w-]*", self.label):
-            raise UserError(
-                "it becomes part of a file name. Use letters, digits, _ and -.", ".label"
-            )
 
     @property
     def scores(self) -> list[str]:
-        return [f"{self.label or self.data}/{name}" for name in self._named_metrics()]
+        return [f"{self.prefix}/{name}" for name in self._named_metrics()]
 
     def rehearse(self, context: Context) -> None:
-        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+        super().rehearse(context)
         for metric in self._named_metrics().values():
             metric.build()
 
     def __call__(self, context: Context) -> dict[str, float]:
-        label = self.label or self.data
-        file = context.folder / "predictions" / f"{label}-step-{context.step:08d}.jsonl"
-        generation = Generation.over(context, self.data, self.decoder, self.batch_size)
-
-        def rows(groups: Outputs) -> list[dict[str, Any]]:
-            return [o.row() | {"references": o.prompt.references} for o in chain(*groups)]
-
-        # The journal stays until every evaluator is through, in case a later one is interrupted.
-        outputs = list(chain(*generation.write(label, file, rows, keep_journal=True)))
+        outputs = self._outputs(context)
         predictions = [output.text.strip() for output in outputs]
         references = [[text.strip() for text in output.prompt.references] for output in outputs]
         scores = {}

@@ -1,7 +1,7 @@
 """Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
 
 
-def load_tokenizer(name: str, revision: str | None, place: str) -> Any:
+def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool = True) -> Any:
     if name == BYTES:
         return byte_tokenizer()
     with _fetching("tokenizer", name, place):
@@ -69,7 +69,7 @@ def load_tokenizer(name: str, revision: str | None, place: str) -> Any:
     # Given a folder without tokenizer files, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'"{name}" has no tokenizer files. Name a tokenizer to use.', ".tokenizer")
-    if tokenizer.eos_token_id is None:
+    if needs_end and tokenizer.eos_token_id is None:
         raise UserError(f'the tokenizer of "{name}" has no end-of-text token. Name another.', place)
     return tokenizer
 
@@ -149,9 +149,12 @@ def rejecting_settings() -> Iterator[None]:
 
 
 def load_network(
-    auto_class: Any, name: str, revision: str | None, config: Any
+    auto_class: Any, name: str, revision: str | None, config: Any, unused: Sequence[str] = ()
 ) -> tuple[Any, set[str]]:
-    """In fp32, whatever the file holds. Also returns the weights that the file lacks."""
+    """In fp32, whatever the file holds. Also returns the weights that the file lacks.
+
+    The optional parts named in `unused` are taken out.
+    """
     with _fetching("model", name, ".pretrained"):
         try:
             network, report = auto_class.from_pretrained(
@@ -165,7 +168,10 @@ def load_network(
         except (RuntimeError, KeyError, ZeroDivisionError) as error:
             problem = f'the weights of "{name}" do not fit this config. {summarize(error)}'
             raise UserError(problem, ".config") from error
-    if missing := set(report["missing_keys"]):
+    for part in unused:
+        if hasattr(network, part):
+            setattr(network, part, None)
+    if missing := {key for key in report["missing_keys"] if key.split(".")[0] not in unused}:
         log.warning(
             '"%s" lacks %d weights, such as %s; they start at random.',
             name,

@@ -40,7 +40,9 @@ def attend(
 
 
 def available(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.is_autocast_enabled("cuda") and passes_trial(device)
+    """It is a flash kernel, so whoever turns those off, as for a second derivative, is obeyed."""
+    wanted = torch.is_autocast_enabled("cuda") and torch.backends.cuda.flash_sdp_enabled()
+    return device.type == "cuda" and wanted and passes_trial(device)
 
 
 @functools.cache

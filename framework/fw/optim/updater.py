@@ -88,8 +88,26 @@ class Updater:
             (group.settings.lr_scheduler or rule.lr_scheduler).build(max_steps)
             for group in self._groups
         ]
+        self._max_steps = max_steps
         self._norms: list[torch.Tensor] = []
         self.schedule(0)
+
+    @property
+    def groups(self) -> dict[str, list[torch.nn.Parameter]]:
+        """By the name that each one's rate is logged under."""
+        return {group.label: group.parameters for group in self._groups}
+
+    def add_group(self, name: str, parameters: Iterable[torch.nn.Parameter]) -> None:
+        """Parameters of the algorithm's own, to be updated with the rest, without weight decay."""
+        group = _Group(f"lr/{name}", list(parameters), ParamGroup(match=()))
+        if group.label in self.groups:
+            raise UserError(f'the algorithm needs the name "{name}". Rename that group.')
+        no_decay = {"weight_decay": 0.0} if "weight_decay" in self.optimizer.defaults else {}
+        self.optimizer.add_param_group({"params": group.parameters, **no_decay})
+        self._groups.append(group)
+        self.parameters += group.parameters
+        self._peaks.append(self.optimizer.defaults["lr"])
+        self._schedules.append(self.rule.lr_scheduler.build(self._max_steps))
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add to the gradients of this updater's parameters, and of no others."""

@@ -3,9 +3,10 @@
 from fw.train import stages, supervised  # noqa: F401 (registers their components)
 from fw.train.experiment import Experiment
 from fw.train.exports import export
+from fw.train.meta import MetaTrainer
 from fw.train.prompting import generate
 from fw.train.rescoring import evaluate
 from fw.train.trainer import Trainer
 from fw.train.training import Training
 
-__all__ = ["Experiment", "Trainer", "Training", "evaluate", "export", "generate"]
+__all__ = ["Experiment", "MetaTrainer", "Trainer", "Training", "evaluate", "export", "generate"]

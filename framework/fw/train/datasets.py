@@ -55,6 +55,7 @@ class Datasets:
         tokens = hashlib.sha256()
         for each in examples:
             tokens.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
+            tokens.update((each.domain or "").encode())
         return {
             "config": canonical(self.configs[key]),
             "files": [_describe_file(path) for path in self._files(key)],

@@ -74,10 +74,15 @@ def check(plan: Plan, shown: int) -> str:
 
 
 def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> str:
-    decode = model.text.decode if hasattr(model, "text") else lambda ids: " ".join(map(str, ids))
-    cut = sum(example.cut > 0 for example in examples)
-    lines = [f"data.{key}: {len(examples):,} examples, {cut:,} cut. Scored tokens are in «».", ""]
+    def decode(ids: Sequence[int], prompt: str) -> str:
+        return model.text.decode(ids, prompt) if hasattr(model, "text") else " ".join(map(str, ids))
+
+    counts = f"{len(examples):,} examples, {sum(example.cut > 0 for example in examples):,} cut"
+    if domains := {example.domain for example in examples} - {None}:
+        counts += f", in {len(domains):,} domain{'s' * (len(domains) > 1)}"
+    lines = [f"data.{key}: {counts}. Scored tokens are in «».", ""]
     for example in examples[:shown]:
-        text = f"{decode(example.prompt)}«{decode(example.target)}»"
+        prompt = example.prompt_text
+        text = f"{decode(example.prompt, prompt)}«{decode(example.target, prompt)}»"
         lines.insert(-1, "  " + text.replace("\n", "\\n"))
     return "\n".join(lines)

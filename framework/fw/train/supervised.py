@@ -6,8 +6,10 @@ from typing import Literal
 import attrs
 import torch
 
-from fw.config import register
+from fw.config import UserError, register
 from fw.core import Batch, Example, Model
+from fw.data.episodes import gives_episodes
+from fw.train.trainer import Trainer
 from fw.train.training import Training
 
 
@@ -41,6 +43,15 @@ class Supervised:
 
     def __init__(self, training: Training) -> None:
         self.training = training
+
+    @staticmethod
+    def validate(trainer: Trainer) -> None:
+        if gives_episodes(trainer.data_scheduler):
+            raise UserError(
+                f'"{trainer.data_scheduler.component.name}" gives episodes, which are for '
+                "name: 'meta_trainer'. For ordinary training, use 'shuffle'.",
+                ".data_scheduler",
+            )
 
     def step(
         self, step: int, data: Mapping[str, Iterator[list[Batch]]]

@@ -22,6 +22,7 @@ from fw.core import (
     Stateful,
 )
 from fw.core.patterns import select
+from fw.data import Feed
 from fw.evaluation.scoring import rehearse, score_names
 from fw.optim import UpdateRule
 from fw.train.best import Best
@@ -62,6 +63,8 @@ class Trainer(UpdateRule, Stage):
     def validate(self, data_keys: Collection[str]) -> None:
         if (self.max_steps is None) == (self.epochs is None):
             raise UserError("give exactly one of max_steps and epochs. (null removes one.)")
+        if check := getattr(self.algorithm.component.factory, "validate", None):
+            check(self)
         scores = score_names(self._evaluators(data_keys))
         for place, metric in self._watched_scores().items():
             if metric not in scores:
@@ -91,6 +94,12 @@ class Trainer(UpdateRule, Stage):
             return self.evaluators
         return [Lazy[Evaluator]("evaluator", "loss").build()] if "val" in data_keys else []
 
+    def _feed(self) -> Feed:
+        return Feed(examples=(), batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
+
+    def _step_size(self) -> str:
+        return f"{self.batch_size} examples"
+
     def _set_up(self, context: StageContext) -> Loop:
         runtime, evaluators = context.runtime, self._evaluators(context.data_keys)
         per_rank = math.ceil(self.batch_size / runtime.ranks.size)
@@ -103,9 +112,8 @@ class Trainer(UpdateRule, Stage):
         uses_engine = getattr(self.algorithm.component.factory, "uses_engine", False)
         if runtime.parallel == "fsdp" and not uses_engine:
             raise UserError(
-                f'"{self.algorithm.component.name}" runs its own backward passes, which FSDP2 '
-                "cannot serve. Use parallel: 'ddp'.",
-                ".algorithm",
+                f'the algorithm "{self.algorithm.component.name}" runs its own backward passes, '
+                "which FSDP2 cannot serve. Use parallel: 'ddp'."
             )
 
         if runtime.parallel == "fsdp" and self.optimizer.component.name == "adafactor":
@@ -116,7 +124,7 @@ class Trainer(UpdateRule, Stage):
         counts = self._choose_trainable(context.model)
         objective = self.objective.build()
         engine = choose_engine(runtime, uses_engine)(context.model, objective, runtime)
-        training = Training(context, engine, objective, self.batch_size, self.micro_batch_size)
+        training = Training(context, engine, objective, self._feed())
         training.add_data(MAIN, self.data, self.data_scheduler)
         training.max_steps = (
             self.max_steps or (self.epochs or 0) * training.data[MAIN].steps_per_epoch
@@ -127,8 +135,8 @@ class Trainer(UpdateRule, Stage):
             training.keep("algorithm", algorithm)
         ranks = f", on {runtime.ranks.size} ranks ({runtime.parallel})" * (runtime.ranks.size > 1)
         log.info(
-            "%s: %d steps of %d examples, training %s on %s in %s%s.",
-            *(context.id, training.max_steps, self.batch_size, counts),
+            "%s: %d steps of %s, training %s on %s in %s%s.",
+            *(context.id, training.max_steps, self._step_size(), counts),
             *(runtime.device.type, runtime.precision, ranks),
         )
         return Loop(self, training, algorithm, evaluators)

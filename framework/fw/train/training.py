@@ -24,13 +24,9 @@ class Training:
     max_steps: int
 
     def __init__(
-        self,
-        context: StageContext,
-        engine: Engine,
-        objective: Objective,
-        batch_size: int,
-        micro_batch_size: int | None,
+        self, context: StageContext, engine: Engine, objective: Objective, feed: Feed
     ) -> None:
+        """`feed` has the trainer's batch sizes, and no examples yet."""
         self.context = context
         self.engine = engine
         self.model = engine.model
@@ -40,13 +36,8 @@ class Training:
         self.updaters: dict[str, Updater] = {}
         self._feeds: list[Feed] = []
         self._kept: dict[str, Stateful] = {}
-        self._template = Feed(
-            examples=(),
-            batch_size=batch_size,
-            micro_batch_size=micro_batch_size,
-            weight=objective.weight,
-            runtime=context.runtime,
-        )
+        self.micro_batch_size = feed.micro_batch_size
+        self._template = attrs.evolve(feed, weight=objective.weight, runtime=context.runtime)
 
     @property
     def updater(self) -> Updater:

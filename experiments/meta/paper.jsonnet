@@ -1,0 +1,86 @@
+// The published settings, for a GPU. NOT YET RUN, so no result is claimed for it.
+//   --config-args "{task: 'spider'}"  Wang, Lapata and Titov (2021); the default
+//   --config-args "{task: 'cogs'}"    Conklin, Wang, Smith and Titov (2021)
+// The baselines: add method: 'supervised', or 'first_order'.
+//
+// It uses our parser and schedulers in place of the published ones. For Spider those were
+// relation-aware layers, a tree decoder, and spaCy's word vectors for the domains' similarity.
+// For COGS, neighbours were chosen by a tree kernel, where this uses edit distance.
+local cogs = import '../lib/cogs.libsonnet';
+local spider = import '../lib/spider.libsonnet';
+local by_method = import 'methods.libsonnet';
+
+local electra = 'google/electra-base-discriminator';
+local common = { objective: { name: 'likelihood', per: 'sequence' }, report_every_n: 100, eval_every_n: 1000, save_every_n: 500 };
+
+local on_spider(method) = {
+  model: { name: 'parser', pretrained: electra, encoder_layers: 6, heads: 8 },
+  data: {
+    train: { name: 'spider', path: spider.train, tables: spider.tables, question: 'SpiderQuestion', max_columns: 200 },
+    val: { name: 'spider', path: spider.dev, tables: spider.tables },
+  },
+  stages: [
+    { id: 'vocabulary', name: 'vocabulary', min_count: 3 },
+    by_method(
+      method,
+      common {
+        local stage = self,
+        max_steps: 20000,
+        optimizer: { name: 'adamw', lr: 5e-4 },
+        lr_scheduler: { name: 'polynomial', warmup_steps: 2500, power: 0.5 },
+        param_groups: [{ name: 'bert', match: ['bert'], lr: 2e-5, weight_decay: 0, clip_grad: stage.clip_grad }],
+      },
+      supervised={ batch_size: 16, clip_grad: 0.3 },
+      meta={
+        batch_size: 3,
+        episodes_per_step: 4,
+        // The published code sums its episodes and clips at 0.3. Ours are averaged.
+        clip_grad: 0.3 / self.episodes_per_step,
+        meta_learner: { name: 'maml', inner_lr: 1e-4, adapt: ['!bert'] },
+        data_scheduler: { name: 'domain', outer_batches: 2, similarity: { pretrained: electra } },
+      },
+    ),
+    {
+      id: 'test',
+      name: 'evaluate',
+      evaluators: [{ name: 'spider', decoder: { name: 'beam', num_beams: 3, max_new_tokens: 200 } }],
+    },
+  ],
+};
+
+local on_cogs(method) = {
+  model: { name: 'parser', width: 256, encoder_layers: 2, dropout: 0.1 },
+  data: {
+    train: { name: 'cogs', path: cogs.train },
+    val: { name: 'cogs', path: cogs.dev },
+    test: { name: 'cogs', path: cogs.test },
+    gen_sample: { name: 'cogs', path: cogs.gen_sample },
+  },
+  stages: [
+    { id: 'vocabulary', name: 'vocabulary' },
+    by_method(
+      method,
+      common {
+        max_steps: 6000,
+        batch_size: 128,
+        optimizer: { name: 'adam', lr: 1e-3 },
+        lr_scheduler: { name: 'polynomial', power: 0.5, min_lr: 1e-5 },
+      },
+      meta={
+        meta_learner: { name: 'maml', inner_lr: 1e-3 },
+        data_scheduler: { name: 'edit_distance', top_k: 1000, temperature: 4, uniform: 0.5 },
+      },
+    ),
+    {
+      id: 'test',
+      name: 'evaluate',
+      evaluators: [
+        { name: 'cogs', data: key, decoder: { max_new_tokens: 450 } }
+        for key in ['test', 'gen_sample']
+      ],
+    },
+  ],
+};
+
+function(args={})
+  { spider: on_spider, cogs: on_cogs }[std.get(args, 'task', 'spider')](std.get(args, 'method', 'second_order'))

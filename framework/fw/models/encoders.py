@@ -1,0 +1,81 @@
+"""Pretrained encoders, such as BERT, as parts of other components."""
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+from fw.config import UserError
+from fw.core import Batch
+from fw.models import loading
+
+_TEXTS_AT_ONCE = 64
+
+
+class Encoder(torch.nn.Module):
+    """A `transformers` encoder without a head, by hub name or folder."""
+
+    def __init__(self, pretrained: str, revision: str | None = None) -> None:
+        super().__init__()
+        config, self.commit = loading.pretrained_config(pretrained, revision)
+        if (
+            config.is_encoder_decoder
+            or type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        ):
+            problem = f"{config.model_type} is not an encoder of BERT's family. Name one that is."
+            raise UserError(problem, ".pretrained")
+        self.tokenizer = loading.load_tokenizer(
+            pretrained, revision, ".pretrained", needs_end=False
+        )
+        self.network, missing = loading.load_network(
+            transformers.AutoModel, pretrained, revision, config, unused=["pooler"]
+        )
+        self.loaded = {f"network.{name}" for name in self.network.state_dict().keys() - missing}
+        """The weights that came from the file, for `Model.mark_pretrained`."""
+        self.width: int = config.hidden_size
+        # RoBERTa and its kin count positions from just after their padding id.
+        padding = getattr(getattr(self.network, "embeddings", None), "padding_idx", None)
+        self.max_length: int = config.max_position_embeddings - (
+            0 if padding is None else padding + 1
+        )
+
+    def forward(self, batch: Batch, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The last layer's state of every token, row after row: [tokens, width].
+
+        Rows of very different lengths go through in separate passes, since attention over padding
+        would be most of the work.
+        """
+        groups: list[list[int]] = []
+        for row in sorted(range(len(rows)), key=lambda row: -len(rows[row])):
+            if groups and 1.5 * len(rows[row]) >= len(rows[groups[-1][0]]):
+                groups[-1].append(row)
+            else:
+                groups.append([row])
+        starts: dict[int, int] = {}
+        states, filled = [], 0
+        for group in groups:
+            ids, mask = batch.padded([rows[row] for row in group])
+            states.append(self.network(input_ids=ids, attention_mask=mask)[0].flatten(0, 1))
+            starts |= {row: filled + place * ids.shape[1] for place, row in enumerate(group)}
+            filled += ids.numel()
+        real = [starts[row] + place for row, ids in enumerate(rows) for place in range(len(ids))]
+        return torch.cat(states).index_select(0, batch.tensor(real))
+
+    @torch.no_grad()
+    def embed(self, texts: Sequence[str]) -> torch.Tensor:
+        """The mean state of each text's own tokens: [texts, width]."""
+        batch, means = Batch([], self.network.device), []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            encoded = self.tokenizer(
+                list(texts[start : start + _TEXTS_AT_ONCE]), return_special_tokens_mask=True
+            )
+            rows = encoded["input_ids"]
+            if (longest := max(map(len, rows))) > self.max_length:
+                raise UserError(
+                    f"a text has {longest} tokens; the encoder takes {self.max_length}."
+                )
+            states = self(batch, rows).split(list(map(len, rows)))
+            for each, special in zip(states, encoded["special_tokens_mask"], strict=True):
+                own = each[~batch.tensor(special, torch.bool)]
+                means.append((own if len(own) else each).mean(0))
+        return torch.stack(means)

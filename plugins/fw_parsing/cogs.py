@@ -1,0 +1,53 @@
+"""COGS (Kim and Linzen, 2020): its files, and accuracy by generalisation case."""
+
+from itertools import islice
+from pathlib import Path
+
+from fw import register
+from fw.config import Count
+from fw.core import Context
+from fw.data import read_rows
+from fw.evaluation import DecodingEvaluator
+from fw_parsing.common import Pair, Pairs, percentages, text_of
+
+_STRUCTURAL = {"cp_recursion", "pp_recursion", "obj_pp_to_subj_pp"}
+
+
+@register("dataset", "cogs")
+class Cogs(Pairs):
+    """A COGS file: sentence, logical form and category, separated by tabs."""
+
+    def __init__(self, path: Path, limit: Count | None = None) -> None:
+        rows = read_rows(path, "tsv", ["sentence", "form", "category"], quotes=False)
+        super().__init__(
+            Pair(text_of(r, "sentence"), text_of(r, "form"), extra={"case": text_of(r, "category")})
+            for r in islice(rows, limit)
+        )
+
+
+def _groups(case: str) -> list[str]:
+    if case in ("in_distribution", "primitive") or case.startswith("exposure_example"):
+        return []
+    return ["structural" if case in _STRUCTURAL else "lexical", f"case/{case}"]
+
+
+@register("evaluator", "cogs")
+class CogsAccuracy(DecodingEvaluator):
+    """The percentage of logical forms that are right token for token.
+
+    Generalisation examples are also counted as lexical or structural, and by their case.
+    """
+
+    @property
+    def scores(self) -> list[str]:
+        return [f"{self.prefix}/exact_match"]
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        marks = [
+            (
+                output.split() == example.target_text.split(),
+                _groups(example.extra.get("case", "in_distribution")),
+            )
+            for example, output in self.predict(context)
+        ]
+        return percentages(self.scores[0], marks)

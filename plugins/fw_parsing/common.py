@@ -1,0 +1,53 @@
+"""What the benchmarks share: turning rows into examples, and accuracy by group."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fw import Example, Model, UserError
+from fw.data import Row
+
+
+@attrs.frozen
+class Pair:
+    prompt: str
+    target: str
+    domain: str | None = None
+    extra: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+class Pairs:
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self.pairs = list(pairs)
+        if not self.pairs:
+            raise UserError("there are no rows to read.")
+
+    def examples(self, model: Model) -> list[Example]:
+        pairs = self.pairs
+        # A causal model reads both as one text, so it needs a mark between them.
+        mark, space = (" =>", " ") if model.text.joined else ("", "")
+        encoded = model.text.encode(
+            [pair.prompt + mark for pair in pairs], [space + pair.target for pair in pairs]
+        )
+        return [
+            attrs.evolve(example, domain=pair.domain, extra=pair.extra)
+            for example, pair in zip(encoded, pairs, strict=True)
+        ]
+
+
+def text_of(row: Row, column: str) -> str:
+    value = row.cells.get(column)
+    if not isinstance(value, str) or not value.strip():
+        raise UserError(f'{row.origin} has no text for "{column}". Fill it in or remove the row.')
+    return value.strip()
+
+
+def percentages(name: str, marks: Iterable[tuple[bool, Sequence[str]]]) -> dict[str, float]:
+    """How many are right, as `name` over all, and as `name/<group>` for each group that occurs."""
+    groups: dict[str, list[bool]] = defaultdict(list)
+    for right, own_groups in marks:
+        for key in (name, *(f"{name}/{group}" for group in own_groups)):
+            groups[key].append(right)
+    return {key: 100 * sum(each) / len(each) for key, each in sorted(groups.items())}

@@ -1,0 +1,59 @@
+"""Overnight (Wang, Berant and Liang, 2015): its files, and exact match by domain."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+from fw import register
+from fw.config import Count
+from fw.core import Context
+from fw.data import read_rows
+from fw.evaluation import DecodingEvaluator
+from fw_parsing.common import Pair, Pairs, percentages, text_of
+
+
+@register("dataset", "overnight")
+class Overnight(Pairs):
+    """Overnight files: question, logical form and domain, separated by tabs.
+
+    `limit` keeps the first rows of each file, and `skip` leaves them out, to make a split.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], limit: Count | None = None, skip: Count | None = None
+    ) -> None:
+        files = (read_rows(p, "tsv", ["question", "form", "domain"], quotes=False) for p in paths)
+        super().__init__(
+            Pair(
+                text_of(row, "question"),
+                text_of(row, "form"),
+                text_of(row, "domain").removeprefix("overnight-"),
+            )
+            for row in chain(*(islice(islice(rows, skip, None), limit) for rows in files))
+        )
+
+
+def _closed_up(form: str) -> str:
+    return " ".join(form.split()).replace("! ", "!")
+
+
+@register("evaluator", "overnight")
+class OvernightAccuracy(DecodingEvaluator):
+    """The percentage of logical forms that match exactly, overall and by domain.
+
+    This is stricter than the published measure, which executes them.
+    """
+
+    @property
+    def scores(self) -> list[str]:
+        return [f"{self.prefix}/exact_match"]
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        marks = [
+            (
+                _closed_up(output) == _closed_up(each.target_text),
+                [each.domain] if each.domain else [],
+            )
+            for each, output in self.predict(context)
+        ]
+        return percentages(self.scores[0], marks)

@@ -1,0 +1,218 @@
+"""An encoder-decoder parser whose one softmax covers generating a word and copying one."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fw import Batch, Model, UserError, register
+from fw.config import Count, Fraction, HubName, Natural
+from fw.core import Continuation
+from fw.models import Encoder
+from fw_parsing.layers import (
+    Cache,
+    DecoderLayer,
+    Layout,
+    LSTMLayer,
+    TransformerLayer,
+    add_positions,
+)
+from fw_parsing.words import END, Tokens, Vocabulary, WordFormat, split_prompt
+
+_MAX_LENGTH = 512
+_IMPOSSIBLE = -1e9  # finite, since derivatives through an infinity are not numbers
+
+
+@attrs.define
+class Memory:
+    """The encoded prompts. All but the first are [rows, words, ...]."""
+
+    packed: tuple[torch.Tensor, Layout]
+    states: torch.Tensor
+    mask: torch.Tensor
+    outputs: torch.Tensor
+    """The id that copying each word gives."""
+
+
+@register("model", "parser")
+class Parser(Model):
+    """Reads and writes words. It needs a `vocabulary` stage before it trains.
+
+    The words' vectors are learned afresh, or come from a `pretrained` model of BERT's family, whose
+    parameters are named `bert`. Then follow `encoder_layers` fresh layers of the kind `encoder`.
+    """
+
+    text: WordFormat
+
+    def __init__(
+        self,
+        pretrained: HubName | None = None,
+        revision: str | None = None,
+        encoder: Literal["transformer", "lstm"] = "transformer",
+        encoder_layers: Natural = 2,
+        decoder_layers: Count = 2,
+        width: Count = 256,
+        heads: Count = 4,
+        feed_forward: Count | None = None,
+        dropout: Fraction = 0.1,
+    ) -> None:
+        super().__init__()
+        if width % (2 * heads):
+            raise UserError(f"expected a multiple of twice the {heads} heads.", ".width")
+        self.bert = Encoder(pretrained, revision) if pretrained else None
+        limit = self.bert.max_length - 1 if self.bert else _MAX_LENGTH  # one is for its start token
+        self.text = WordFormat(Vocabulary(limit), False, limit, self.bert and self.bert.tokenizer)
+        if self.bert:
+            self.mark_pretrained({f"bert.{name}" for name in self.bert.loaded})
+            self.projection = nn.Linear(self.bert.width, width)
+        sizes = (width, heads, feed_forward or 4 * width, dropout)
+        self.encoder = nn.ModuleList(
+            LSTMLayer(width, dropout) if encoder == "lstm" else TransformerLayer(*sizes)
+            for _ in range(encoder_layers)
+        )
+        self.decoder = nn.ModuleList(DecoderLayer(*sizes) for _ in range(decoder_layers))
+        self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.copied, self.copy_query = nn.Linear(width, width), nn.Linear(width, width)
+        self.dropout, self.width = nn.Dropout(dropout), width
+        self.has_vocabulary = False
+
+    def set_vocabulary(self, generated: Sequence[str], read: Sequence[str]) -> None:
+        if self.has_vocabulary:
+            raise UserError("the parser has its vocabulary already. Remove this stage.")
+        vocabulary = attrs.evolve(self.text.tokenizer, generated=generated, read=read)
+        self.text, self.has_vocabulary = attrs.evolve(self.text, tokenizer=vocabulary), True
+        if not self.bert:
+            self.source_words = nn.Embedding(vocabulary.embeddings, self.width)
+        self.target_words = nn.Embedding(vocabulary.first_slot + 1, self.width)  # last: any copy
+        self.generator = nn.Linear(self.width, vocabulary.first_slot)
+        self.to(self.copied.weight)
+
+    def shape(self) -> dict[str, Any]:
+        words = self.text.tokenizer
+        return {"generated": words.generated, "read": words.read} if self.has_vocabulary else {}
+
+    def reshape(self, shape: dict[str, Any]) -> None:
+        if shape:
+            self.set_vocabulary(shape["generated"], shape["read"])
+
+    def pinned_arguments(self) -> dict[str, Any]:
+        return {"revision": self.bert.commit} if self.bert and self.bert.commit else {}
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.encoder, *self.decoder]
+
+    def default_trainable(self) -> list[str]:
+        self._require_vocabulary()
+        return super().default_trainable()
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        memory = self.encode(batch, [example.prompt for example in batch.examples])
+        layout = Layout(batch, [len(example.target) for example in batch.examples])
+        previous = batch.tensor([t for each in batch.examples for t in (END, *each.target[:-1])])
+        return self.decode(memory, previous, layout, layout.positions)
+
+    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        return _Continuation(self, prompts)
+
+    def encode(self, batch: Batch, prompts: Sequence[Tokens]) -> Memory:
+        self._require_vocabulary()
+        vocabulary = self.text.tokenizer
+        words, pieces, owners = zip(*map(split_prompt, prompts), strict=True)
+        layout = Layout(batch, list(map(len, words)))
+        if self.bert:
+            states = self._pretrained_states(batch, pieces, owners, layout)
+        else:
+            rows = [vocabulary.embedding_row(word) for each in words for word in each]
+            states = self.source_words(batch.tensor(rows))
+        states = self.dropout(add_positions(states, layout.positions))
+        for layer in self.encoder:
+            states = layer(states, layout)
+        states = self.encoder_norm(states)
+        outputs, _ = batch.padded([vocabulary.outputs(each) for each in words])
+        return Memory((states, layout), layout.pad(states), layout.mask, outputs)
+
+    def decode(
+        self,
+        memory: Memory,
+        previous: torch.Tensor,
+        layout: Layout,
+        positions: torch.Tensor,
+        caches: Sequence[Cache] | None = None,
+    ) -> torch.Tensor:
+        """The logits that follow each of `previous`: [tokens, generated ids + prompt words]."""
+        # A copied word may have no embedding, so it is known by its states in the prompt.
+        same = (layout.pad(previous)[..., None] == memory.outputs[:, None]) & memory.mask[:, None]
+        weights = same.to(memory.states.dtype) / same.sum(-1, keepdim=True).clamp(min=1)
+        states = self.target_words(previous.clamp(max=self.text.tokenizer.first_slot))
+        states = states + self.copied(layout.unpad(weights @ memory.states))
+        states = self.dropout(add_positions(states, positions))
+        for number, layer in enumerate(self.decoder):
+            states = layer(states, layout, memory.packed, memory.mask, caches and caches[number])
+        states = self.decoder_norm(states)
+
+        query = layout.pad(self.copy_query(states) * self.width**-0.5)
+        precise = torch.promote_types(states.dtype, torch.float32)
+        copy = (query @ memory.states.mT).to(precise)
+        copy = copy.masked_fill(~memory.mask[:, None], _IMPOSSIBLE)
+        outputs = layout.unpad(memory.outputs[:, None].expand(copy.shape))
+        return merge_scores(self.generator(states).to(precise), layout.unpad(copy), outputs)
+
+    def _pretrained_states(
+        self, batch: Batch, pieces: Sequence[list[int]], owners: Sequence[list[int]], words: Layout
+    ) -> torch.Tensor:
+        """The mean of each word's pieces. The start token's state goes to a spare last row."""
+        assert self.bert
+        states = self.bert(batch, [[self.bert.tokenizer.cls_token_id, *each] for each in pieces])
+        *starts, total = accumulate(words.lengths, initial=0)
+        rows = batch.tensor(
+            [
+                row
+                for start, each in zip(starts, owners, strict=True)
+                for row in (total, *(start + owner for owner in each))
+            ]
+        )
+        sums = states.new_zeros(total + 1, states.shape[1]).index_add(0, rows, states)
+        counts = states.new_zeros(total + 1).index_add(0, rows, states.new_ones(len(rows)))
+        return self.projection((sums / counts[:, None])[:-1])
+
+    def _require_vocabulary(self) -> None:
+        if not self.has_vocabulary:
+            raise UserError(
+                "the parser has no vocabulary yet. Before this stage, put "
+                "{ id: 'vocabulary', name: 'vocabulary' }."
+            )
+
+
+def merge_scores(generate: torch.Tensor, copy: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+    """A word's logit is the log-sum-exp of all the ways to write it."""
+    own = functional.pad(generate, (0, copy.shape[1]), value=_IMPOSSIBLE)
+    top = own.detach().scatter_reduce(1, outputs, copy.detach(), "amax")
+    sums = (own - top).exp().scatter_add(1, outputs, (copy - top.gather(1, outputs)).exp())
+    return top + sums.log()
+
+
+class _Continuation:
+    def __init__(self, parser: Parser, prompts: Sequence[Tokens]) -> None:
+        self._parser, self._batch = parser, Batch([], parser.copied.weight.device)
+        self._memory = parser.encode(self._batch, prompts)
+        self._caches: list[Cache] = [{} for _ in parser.decoder]
+        self._position = 0
+        self.advance(self._batch.tensor([END] * len(prompts)))
+
+    def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        if rows is not None:
+            old = self._memory  # `packed` is not read again once the caches are filled
+            self._memory = Memory(old.packed, old.states[rows], old.mask[rows], old.outputs[rows])
+            self._caches = [{k: v[rows] for k, v in each.items()} for each in self._caches]
+        layout = Layout(self._batch, [1] * len(tokens))
+        positions = torch.full_like(tokens, self._position)
+        logits = self._parser.decode(self._memory, tokens, layout, positions, self._caches)
+        self._position += 1
+        # One width for every batch, since what a sampler draws depends on it.
+        words = self._parser.text.tokenizer
+        missing = words.first_slot + words.slots - logits.shape[1]
+        self.logits = functional.pad(logits, (0, missing), value=_IMPOSSIBLE)

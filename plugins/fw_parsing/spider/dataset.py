@@ -1,0 +1,84 @@
+"""Reading Spider's questions and queries."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from fw import UserError, register
+from fw.config import Count, located, suggest
+from fw.data import Row, read_rows
+from fw_parsing.common import Pair, Pairs, text_of
+from fw_parsing.spider import spelling
+from fw_parsing.spider.schema import Schema, read_schemas
+from fw_parsing.spider.syntax import Unparsable
+
+log = logging.getLogger("fw.parsing")
+
+
+@register("dataset", "spider")
+class Spider(Pairs):
+    """A Spider file, with the schemas of its `tables.json`. The database is the domain.
+
+    `question` is the key of the questions. `only` keeps the given databases, `without` leaves them
+    out, and `max_columns` leaves out larger ones. `links` marks the names that a question mentions.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        tables: Path,
+        question: str = "question",
+        links: bool = True,
+        only: Sequence[str] | None = None,
+        without: Sequence[str] = (),
+        max_columns: Count | None = None,
+        limit: Count | None = None,
+    ) -> None:
+        schemas, rows = read_schemas(tables), list(read_rows(path, "json"))
+        present = Counter(text_of(row, "db_id") for row in rows)
+        for key, names in (("only", only or ()), ("without", without)):
+            if unknown := [name for name in names if name not in present]:
+                problem = f'{path.name} has no database "{unknown[0]}".'
+                raise UserError(f"{problem} {suggest(unknown[0], present)}", f".{key}")
+        wanted = set(present if only is None else only) - set(without)
+        sizes = {name: schemas[name].size for name in wanted if name in schemas}
+        if large := sorted(n for n, size in sizes.items() if max_columns and size > max_columns):
+            log.info(
+                "%s: leaving out the %d questions on %s, for having over %d columns.",
+                *(path.name, sum(present[name] for name in large), ", ".join(large), max_columns),
+            )
+        kept = (row for row in rows if text_of(row, "db_id") in wanted.difference(large))
+        targets: dict[str, str] = {}  # most queries occur twice
+        pairs = []
+        for row in islice(kept, limit):
+            schema, query = _schema_of(row, schemas, tables), text_of(row, "query")
+            try:
+                targets[query] = targets.get(query) or spelling.target(query)
+            except Unparsable as reason:
+                raise gold_error(row.origin, query, reason) from reason
+            with located(".question"):
+                if question not in row.cells:
+                    hint = suggest(question, row.cells)
+                    raise UserError(f'{row.origin} has no "{question}". {hint}')
+            prompt = spelling.prompt(text_of(row, question), schema, links)
+            extra = {"query": query, "schema": schema, "origin": row.origin}
+            pairs.append(Pair(prompt, targets[query], schema.database, extra))
+        super().__init__(pairs)
+
+
+def _schema_of(row: Row, schemas: dict[str, Schema], tables: Path) -> Schema:
+    if (name := text_of(row, "db_id")) not in schemas:
+        raise UserError(
+            f'{row.origin} is on the database "{name}", which {tables} does not describe. '
+            + suggest(name, schemas)
+        )
+    return schemas[name]
+
+
+def gold_error(origin: str, query: str, reason: object) -> UserError:
+    return UserError(
+        f"{origin} has a gold query that cannot be used: {reason}. Correct it, or remove the row."
+        f"\n{query}"
+    )

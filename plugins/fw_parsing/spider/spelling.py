@@ -1,0 +1,105 @@
+"""Prompts and targets as words, spelled so that a name or a value can be copied as it stands."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from fw_parsing.spider import syntax
+from fw_parsing.spider.schema import Schema
+
+_WORD = re.compile(r"\w+(?:[-./:@]\w+)*|\S")
+_FILLERS = {"the", "of", "in", "a", "an", "is", "to", "and", "or", "id", "by", "for", "has"}
+
+
+def prompt(question: str, schema: Schema, links: bool) -> str:
+    """`question | table : column column | ...`; with `links`, # and ~ mark mentioned names."""
+    words = _WORD.findall(question)
+    stems = [_stem(word) for word in words]
+
+    def name(key: str, spelled: str) -> list[str]:
+        own = [_stem(word) for word in schema.readable[key].split()]
+        if links and f" {' '.join(own)} " in f" {' '.join(stems)} ":
+            return ["#", spelled]
+        return ["~", spelled] if links and set(own) & set(stems) - _FILLERS else [spelled]
+
+    for table, columns in schema.tables.items():
+        words += ["|", *name(table, table), ":"]
+        words += [word for column in columns for word in name(f"{table}.{column}", column)]
+    return " ".join(words)
+
+
+def _stem(word: str) -> str:
+    """Just enough for a plural to meet its singular."""
+    word = word.lower()
+    return re.sub(r"(?<=\w{3})(ies|es|s|e|y)$", "", word) if word not in _FILLERS else word
+
+
+def target(query: str) -> str:
+    """In lower case but for its values, with table names for aliases, and only where needed."""
+    query = syntax.standard(query)
+    root, tokens = syntax.tree(query), syntax.sqlglot().tokenize(query, read="sqlite")
+    words = [_spelled(token) for token in tokens]
+    places = {token.start: place for place, token in enumerate(tokens)}
+
+    def place(identifier: Any) -> int:
+        return int(places[identifier.meta["start"]])
+
+    nodes = list(root.walk())
+    # A table that is joined with itself, or that a subquery refers back to, needs its alias.
+    sources = {id(node): _source(node) for node in nodes if node.key == "column" and node.table}
+    columns = [(node, sources[id(node)]) for node in nodes if sources.get(id(node))]
+    distant = {
+        id(table) for node, table in columns if table.parent_select is not node.parent_select
+    }
+
+    def keeps_alias(table: Any) -> bool:
+        namesakes = [
+            t for t in _tables(table.parent_select) if t.name.lower() == table.name.lower()
+        ]
+        return len(namesakes) > 1 or id(table) in distant
+
+    for table in (node for node in nodes if node.key == "table" and node.alias):
+        if not keeps_alias(table):
+            first, last = place(table.this) + 1, place(table.args["alias"].this)
+            words[first : last + 1] = [""] * (last + 1 - first)
+    for column, table in columns:
+        at = place(column.args["table"])
+        if not keeps_alias(table) and column.parent_select.args.get("joins"):
+            words[at] = table.name.lower()
+        elif not keeps_alias(table):
+            words[at : at + 2] = ["", ""]
+    return " ".join(" ".join(word for word in words if word != ";").split())
+
+
+def _spelled(token: Any) -> str:
+    if token.token_type.name != "STRING":
+        return str(token.text).lower()
+    inside = re.sub(r"^%|%$", " % ", token.text.replace("'", "''"))
+    return f"' {inside} '"
+
+
+def _tables(select: Any) -> Collection[Any]:
+    clauses = [select.args.get("from_"), *(select.args.get("joins") or ())]
+    return [clause.this for clause in clauses if clause and clause.this.key == "table"]
+
+
+def _source(column: Any) -> Any:
+    """The table that a qualified column belongs to, by SQL's own rules of scope."""
+    select = column.parent_select
+    while select:
+        for table in _tables(select):
+            if table.alias_or_name.lower() == column.table.lower():
+                return table
+        select = select.parent_select
+    return None
+
+
+def as_sql(words: str) -> str:
+    """Takes out the spaces that `target` puts into strings and round dots."""
+
+    def close_up(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return "."
+        return "'" + re.sub(r"^% | %$", "%", match[1].strip()) + "'"
+
+    return re.sub(r"'((?:[^']|'')*)'| \. ", close_up, " ".join(words.split()))
