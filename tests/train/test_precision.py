@@ -199,7 +199,7 @@ def test_variable_length_attention_is_wired_as_torch_documents_it(monkeypatch, m
 
 
 def test_fsdp_is_refused_for_an_algorithm_that_it_cannot_serve():
-    with pytest.raises(fw.UserError, match=r"train\.algorithm: .* Use parallel: 'ddp'"):
+    with pytest.raises(fw.UserError, match=r"train: .*toy_by_hand.* Use parallel: 'ddp'"):
         train(failing("", top={"parallel": "fsdp"}))
     with pytest.raises(fw.UserError, match="cannot work on shards"):
         train(experiment(top={"parallel": "fsdp"}, optimizer="adafactor"))

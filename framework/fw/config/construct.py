@@ -217,6 +217,7 @@ def _check(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
     if annotation is Any:
         return value
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    value = str(value) if isinstance(value, Path) else value
 
     def mismatch(hint: str = "") -> UserError:
         shown = json.dumps(value, ensure_ascii=False, default=str)

@@ -1,6 +1,7 @@
 """Pretrained encoders, such as BERT, as parts of other components."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -10,6 +11,16 @@ from fw.core import Batch
 from fw.models import loading
 
 _TEXTS_AT_ONCE = 64
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 class Encoder(torch.nn.Module):
@@ -27,9 +38,10 @@ class Encoder(torch.nn.Module):
         self.tokenizer = loading.load_tokenizer(
             pretrained, revision, ".pretrained", needs_end=False
         )
-        self.network, missing = loading.load_network(
-            transformers.AutoModel, pretrained, revision, config, unused=["pooler"]
-        )
+        with _quiet():  # transformers would warn of every weight of the head, which is not wanted
+            self.network, missing = loading.load_network(
+                transformers.AutoModel, pretrained, revision, config, unused=["pooler"]
+            )
         self.loaded = {f"network.{name}" for name in self.network.state_dict().keys() - missing}
         """The weights that came from the file, for `Model.mark_pretrained`."""
         self.width: int = config.hidden_size

@@ -33,7 +33,7 @@ class Condition(NamedTuple):
     negated: bool
     operator: str
     subject: Expression
-    operands: "tuple[Query | Column | str | float | None, ...]"
+    operands: "tuple[Query | Expression | str | float | None, ...]"
 
 
 class Conditions(NamedTuple):
@@ -204,12 +204,12 @@ class _Reader:
             tuple(self._operand(_unwrapped(each), scope) for each in operands),
         )
 
-    def _operand(self, node: Any, scope: Sequence[str]) -> "Query | Column | str | float":
+    def _operand(self, node: Any, scope: Sequence[str]) -> "Query | Expression | str | float":
         if node.key == "select" or node.key in _SET_OPERATORS:
             return self.query(node)
         if node.is_string:
             return str(node.name)
-        return _number(node) if node.key in ("literal", "neg") else self._column(node, scope)
+        return _number(node) if node.key in ("literal", "neg") else self._expression(node, scope)
 
 
 def _argument(aggregate: Any) -> Any:

@@ -9,6 +9,7 @@ from fw.config import import_extra
 _STRING = r"""'(?:[^']|'')*'|"(?:[^"]|"")*\""""
 _SPLIT_OPERATOR = r"[!<>]\s+="
 _NAME_WITH_DIGIT_FIRST = r"(?<![\w`])\d+_\w+"
+_CLAUSE_ORDER = ["SELECT", "FROM", "JOIN", "WHERE", "GROUP_BY", "HAVING", "ORDER_BY", "LIMIT"]
 
 
 class Unparsable(ValueError):
@@ -54,4 +55,20 @@ def tree(query: str) -> Any:
         raise Unparsable("it is nested too deeply") from error
     if len(statements) > 1:
         raise Unparsable("it is more than one statement")
+    _check_clause_order(query)
     return statements[0]
+
+
+def _check_clause_order(query: str) -> None:
+    """sqlglot takes clauses in any order, and SQL does not."""
+    reached = [0]  # for each open parenthesis
+    for token in sqlglot().tokenize(query, read="sqlite"):
+        kind = token.token_type.name
+        if kind == "L_PAREN":
+            reached.append(0)
+        elif kind == "R_PAREN":
+            reached.pop()
+        elif kind in _CLAUSE_ORDER:
+            if 0 < (rank := _CLAUSE_ORDER.index(kind)) < reached[-1]:
+                raise Unparsable(f"its {token.text.upper()} comes too late")
+            reached[-1] = rank

@@ -1,0 +1,153 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import fw
+import fw.testing
+from fw_parsing.parser import merge_scores
+from tests.helpers import ROOT, model_config, train
+from tests.meta.learners import SENTENCES, parser_config, tiny_parser
+
+ENCODERS = ["transformer", "lstm", "bert"]
+SMOKE = ROOT / "experiments" / "meta" / "smoke.jsonnet"
+
+
+def examples_for(parser):
+    return parser.text.encode(*zip(*SENTENCES, strict=True))
+
+
+def test_a_words_probability_is_the_sum_over_the_ways_to_write_it():
+    torch.manual_seed(0)
+    generate, copy = 5 * torch.randn(1, 3), 5 * torch.randn(1, 4)
+    ways = torch.cat([generate, copy], 1).softmax(1)[0]
+    merged = merge_scores(generate, copy, torch.tensor([[3, 2, 3, 6]])).softmax(1)[0]
+    expected = [ways[0], ways[1], ways[2] + ways[4], ways[3] + ways[5], 0, 0, ways[6]]
+    torch.testing.assert_close(merged, torch.tensor(expected))
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_targets_decode_to_their_text_even_with_unseen_words(encoder):
+    parser = tiny_parser(encoder)
+    for each in examples_for(parser):
+        assert parser.text.decode(each.target[:-1], each.prompt_text) == each.target_text
+        assert parser.text.decode(each.prompt[:-1], each.prompt_text) == each.prompt_text
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_a_batch_and_cached_decoding_give_what_each_example_gives_alone(encoder):
+    parser = tiny_parser(encoder).double().eval()
+    examples = examples_for(parser)
+    alone = [fw.Batch([each]) for each in examples]
+    expected = [batch.token_losses(parser(batch)) for batch in alone]
+    together = fw.Batch(examples)
+    torch.testing.assert_close(together.token_losses(parser(together)), torch.cat(expected))
+
+    continuation, rows = parser.begin([each.prompt for each in examples]), list(range(5))
+    for position in range(10):
+        for logits, row in zip(continuation.logits, rows, strict=True):
+            loss = -logits.log_softmax(0)[examples[row].target[position]]
+            torch.testing.assert_close(loss, expected[row][position])
+        kept = [n for n, row in enumerate(rows) if len(examples[row].target) > position + 1][::-1]
+        rows = [rows[n] for n in kept]
+        tokens = [examples[row].target[position] for row in rows]
+        continuation.advance(torch.tensor(tokens), torch.tensor(kept))
+
+
+def test_a_word_that_cannot_be_written_is_reported(messages):
+    tiny_parser().text.encode(["stop it"], ["halt ( it )"])
+    assert "1 target words, such as 'halt'" in messages.text
+
+
+def test_it_copies_words_that_it_has_never_seen():
+    overrides = {"model.width": 32, "model.dropout": 0, "stages.train.max_steps": 150}
+    overrides |= {f"stages.train.{key}_every_n": 150 for key in ("report", "eval", "save")}
+    overrides |= {"stages.train.batch_size": 12, "stages.vocabulary.min_count": 5}
+    run = fw.Experiment.load(SMOKE, args={"method": "supervised"}, overrides=overrides).train(".")
+    (row,) = fw.generate(run, ["stop the zither and then start the oboe"])
+    assert row["output"] == "then ( stop ( zither ) , start ( oboe ) )"
+
+
+def parsing_experiment(dataset, evaluator, model=None, max_steps=60):
+    stage = {
+        "id": "train",
+        "max_steps": max_steps,
+        "optimizer": {"name": "adam", "lr": 0.02},
+        "evaluators": [{"name": evaluator, "decoder": {"max_new_tokens": 12}}],
+    }
+    return {
+        "device": "cpu",
+        "model": model or parser_config(),
+        "data": dataset,
+        "stages": [*([] if model else [{"id": "vocabulary", "name": "vocabulary"}]), stage],
+    }
+
+
+def write_tsv(name, *rows):
+    Path(name).write_text("".join("\t".join(row) + "\n" for row in rows))
+    return name
+
+
+def test_cogs_is_scored_by_case():
+    ran, ate = ("A cat ran .", "run ( cat )"), ("A dog ate .", "eat ( dog )")
+    seen = write_tsv("train.tsv", (*ran, "in_distribution"), (*ate, "primitive"))
+    other = write_tsv(
+        "gen.tsv",
+        (*ran, "in_distribution"),
+        (*ran, "pp_recursion"),
+        (*ate, "active_to_passive"),
+        (ate[0], "eat ( dog ) ;", "subj_to_obj_common"),
+    )
+    data = {"train": {"name": "cogs", "path": seen}, "val": {"name": "cogs", "path": other}}
+    assert train(parsing_experiment(data, "cogs")).results["train"] == {
+        "step": 60,
+        "val/exact_match": 75,
+        "val/exact_match/structural": 100,
+        "val/exact_match/lexical": 50,
+        "val/exact_match/case/pp_recursion": 100,
+        "val/exact_match/case/active_to_passive": 100,
+        "val/exact_match/case/subj_to_obj_common": 0,
+    }
+    causal = parsing_experiment(data, "cogs", model_config(), max_steps=1)
+    assert train(causal, "causal").results["train"]["val/exact_match"] == 0
+
+
+def test_overnight_is_scored_by_domain():
+    blocks = write_tsv(
+        "blocks.tsv",
+        ("a block ", "( ! type block )", "overnight-blocks"),
+        ("a block", "( !type block )", "overnight-blocks"),
+    )
+    housing = write_tsv(
+        "housing.tsv", ("a flat", "( flat )", "overnight-housing"), ("a flat", "(", "housing")
+    )
+    both = {"name": "overnight", "paths": [blocks, housing]}
+    data = {"train": both | {"limit": 1}, "val": both | {"skip": 1}}
+    scores = train(parsing_experiment(data, "overnight")).results["train"]
+    assert [scores[f"val/exact_match{d}"] for d in ("", "/blocks", "/housing")] == [50, 100, 0]
+
+
+def test_the_published_files_are_read_whole(real_data):
+    def pairs(**config):
+        return fw.build("dataset", config).pairs
+
+    assert len(pairs(name="cogs", path=real_data / "cogs/train.tsv")) == 24155
+    sample = pairs(name="cogs", path=real_data / "cogs/gen_samples.tsv")
+    assert (len(sample), len({pair.extra["case"] for pair in sample})) == (2100, 21)
+    overnight = pairs(name="overnight", paths=list(real_data.glob("overnight/*_train.tsv")))
+    assert (len(overnight), len({pair.domain for pair in overnight})) == (10942, 8)
+
+
+def test_a_missing_or_misplaced_vocabulary_stage():
+    data = {"train": {"name": "cogs", "path": write_tsv("train.tsv", ("a", "b", "primitive"))}}
+    config = parsing_experiment(data | {"val": data["train"]}, "cogs")
+    with pytest.raises(fw.UserError, match="no vocabulary yet"):
+        train(config | {"stages": config["stages"][1:]})
+    with pytest.raises(fw.UserError, match="this stage is for the model 'parser'"):
+        train(config | {"model": model_config("t5")}, "t5")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoder", ["lstm", "bert"])
+def test_the_other_encoders_pass_every_check(encoder):
+    fw.testing.check(fw.Experiment.load(SMOKE, overrides={"model": parser_config(encoder)}))
