@@ -23,4 +23,5 @@ def test_the_gpu_check_needs_no_download_and_no_wandb():
         command, cwd=ROOT, env=os.environ | offline, capture_output=True, text=True
     )
     assert process.returncode == 0, process.stdout + process.stderr
-    assert "| finetune, fp16 | passed |" in process.stdout and "mean loss" in process.stdout
+    for expected in ("| finetune, fp16 | passed |", "| meta, bf16 | passed |", "mean loss"):
+        assert expected in process.stdout

@@ -19,11 +19,14 @@ import torch
 import transformers
 
 import fw
+from fw.config.paths import SearchPath
 from fw.core import Runtime
 from fw.models import varlen
 from fw.testing.conditions import around, comparable
 from fw.testing.rank import train_on_two_ranks
+from fw.train import MetaTrainer, Trainer
 from fw.train.loop import Loop
+from fw.train.plan import Plan
 from tools.bench.cases import CASES, compare, table
 from tools.bench.workload import Workload
 
@@ -46,11 +49,14 @@ def train(file: Path, folder: Path, name: str, **overrides: Any) -> fw.Run:
     return fw.Experiment.load(file, overrides=overrides, name=name).train(folder)
 
 
-def first_stage_losses(run: fw.Run) -> list[float]:
-    """Later stages may train on samples, which rounding can change."""
-    records = run.metrics
-    first = [record for record in records if record["stage"] == records[0]["stage"]]
-    return [record["train/loss"] for record in first if "train/loss" in record]
+def first_trainer(file: Path) -> tuple[str, Trainer]:
+    """Its id and settings. Later stages may train on samples, which rounding can change."""
+    stages = Plan(fw.Experiment.load(file).config, SearchPath((file.parent,))).stages
+    return next((each.id, each.stage) for each in stages if isinstance(each.stage, Trainer))
+
+
+def losses(run: fw.Run, stage: str) -> list[float]:
+    return [r["train/loss"] for r in run.metrics if r["stage"] == stage and "train/loss" in r]
 
 
 def agrees_with_cpu(
@@ -62,17 +68,18 @@ def agrees_with_cpu(
     parallel: str | None = None,
 ) -> str:
     overrides: dict[str, Any] = {"device": device, "precision": precision}
+    stage, _ = first_trainer(file)
     with comparable():
         reference = train(file, folder, "cpu", device="cpu", precision="fp32")
         if compiled:
-            stage = f"stages.{reference.metrics[0]['stage']}"
-            overrides |= {f"{stage}.compile": True, f"{stage}.activation_checkpointing": True}
+            keys = ("compile", "activation_checkpointing")
+            overrides |= {f"stages.{stage}.{key}": True for key in keys}
         if parallel:
             experiment = fw.Experiment.load(file, overrides=overrides | {"parallel": parallel})
             run = train_on_two_ranks(experiment, folder)
         else:
             run = train(file, folder, "gpu", **overrides)
-    (start, *_, expected), loss = first_stage_losses(reference), first_stage_losses(run)[-1]
+    (start, *_, expected), loss = losses(reference, stage), losses(run, stage)[-1]
     detail = f"loss {loss:.5f}; {expected:.5f} on the CPU"
     assert abs(loss - expected) <= TOLERANCES[precision] * abs(start - expected), detail
     return detail
@@ -122,8 +129,11 @@ def checks(device: str) -> Iterator[tuple[str, Check]]:
         if device == "cpu":
             continue
         yield f"{name}, waiting", partial(never_waits, file, device)
-        yield f"{name}, compiled", partial(agrees_with_cpu, file, device=device, compiled=True)
-        for parallel in ("ddp", "fsdp") if torch.cuda.device_count() > 1 else ():
+        _, trainer = first_trainer(file)
+        if not isinstance(trainer, MetaTrainer):  # which refuses both settings
+            yield f"{name}, compiled", partial(agrees_with_cpu, file, device=device, compiled=True)
+        shards = getattr(trainer.algorithm.component.factory, "uses_engine", False)
+        for parallel in ["ddp", *["fsdp"] * shards] if torch.cuda.device_count() > 1 else ():
             yield (
                 f"{name}, {parallel}",
                 partial(agrees_with_cpu, file, device=device, parallel=parallel),

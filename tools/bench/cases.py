@@ -13,7 +13,7 @@ from pathlib import Path
 
 import attrs
 
-from tools.bench import decoding, training
+from tools.bench import decoding, meta, training
 from tools.bench.workload import Workload, peak_gib
 
 Figures = dict[str, float]
@@ -56,6 +56,15 @@ CASES = {
         )
         for name in decoding.OPTIONS
     },
+    "maml": Case(
+        Side(meta.with_fw), Side(meta.transformers_with_higher), "higher", needs=["higher"]
+    ),
+    "maml_parser": Case(
+        Side(partial(meta.with_fw, parser=True)),
+        Side(meta.parser_with_higher),
+        "higher",
+        needs=["higher"],
+    ),
     "ranks": Case(Side(_lora, 2), Side(_lora, 1), "one rank"),
     "fsdp": Case(
         Side(partial(training.with_fw, parallel="fsdp", count_save=False), 2),

@@ -43,6 +43,15 @@ class Functional:
 
         With `keep_graph`, the gradient can be differentiated in its turn.
         """
+        values, gradient = self.scaled_gradient(weights, batch, 1.0, keep_graph)
+        if self._training.runtime.precision == "fp16":
+            gradient = {name: each / self.scale for name, each in gradient.items()}
+        return values, gradient
+
+    def scaled_gradient(
+        self, weights: Tensors, batch: Batch, share: float, keep_graph: bool = False
+    ) -> tuple[Mapping[str, torch.Tensor], Tensors]:
+        """The same times `share` and `scale`, which costs no copy when done to the loss."""
         training = self._training
 
         def work() -> tuple[Mapping[str, torch.Tensor], Tensors]:
@@ -53,14 +62,12 @@ class Functional:
             if keep_graph:
                 second_order.refuse_detached_gradients(values["loss"])
             found = torch.autograd.grad(
-                training.updater.scaled(values["loss"]),
+                training.updater.scaled(values["loss"] * share),
                 list(weights.values()),
                 create_graph=keep_graph,
                 allow_unused=True,
             )
             used = {n: each for n, each in zip(weights, found, strict=True) if each is not None}
-            if training.runtime.precision == "fp16":
-                used = {name: each / self.scale for name, each in used.items()}
             return values, used
 
         # The backward pass runs inside too, in case the model recomputes a part of itself.

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from fw.config import Count, NonNegative, UserError, located, register
 from fw.core import Batch, Episode, InnerOptimizer
@@ -65,22 +66,22 @@ class Maml:
         model = Functional(self.training)
         rates = {name: each.exp() for name, each in self.log_rates.items()}
         inner, gradient, adapted = self._adapt(model, episode.inner, rates)
-        outer, outer_gradient = self._outer(model, leaves(adapted), episode.outer)
 
-        # Each pair is a tensor that depends on θ, and the derivative of the total by it.
-        pairs = [(adapted[name], each) for name, each in outer_gradient.items()]
-        if self.first_order and self.inner_weight:
-            pairs += [(model.weights[n], each * self.inner_weight) for n, each in gradient.items()]
+        # Each pair is something that depends on θ, and the derivative of the total by it.
+        pairs: list[tuple[Any, torch.Tensor]] = []
+        factor = model.scale * (episode.share * self.inner_weight)
+        if self.inner_weight and self.first_order:
+            pairs += [(model.weights[name], each * factor) for name, each in gradient.items()]
         elif self.inner_weight and inner["loss"].requires_grad:
-            pairs.append((inner["loss"], torch.full_like(inner["loss"], self.inner_weight)))
-        factor = model.scale * episode.share
+            pairs.append((inner["loss"], factor.to(inner["loss"].dtype)))
+        del gradient
+        outer, outer_gradient = self._outer(model, leaves(adapted), episode)
+        pairs += [(get_gradient_edge(adapted[name]), each) for name, each in outer_gradient.items()]
+        del adapted  # its edges are enough, and take no memory
         if pairs:
+            ends, derivatives = zip(*pairs, strict=True)
             with second_order.no_recomputation():
-                torch.autograd.backward(
-                    [tensor for tensor, _ in pairs],
-                    [derivative * factor for _, derivative in pairs],
-                    inputs=self.training.updater.parameters,
-                )
+                torch.autograd.backward(ends, derivatives, inputs=self.training.updater.parameters)
         return {
             "loss": self.inner_weight * inner["loss"].detach() + outer["loss"],
             **{f"inner_{name}": value.detach() for name, value in inner.items()},
@@ -113,21 +114,19 @@ class Maml:
         return *first, weights
 
     def _outer(
-        self, model: Functional, weights: Tensors, batches: Sequence[Batch]
+        self, model: Functional, weights: Tensors, episode: Episode
     ) -> tuple[Tensors, Tensors]:
-        """The mean of the objective's values over the batches, and of its gradients."""
+        """The mean of the objective's values over the outer batches, and the updater's gradient."""
         means: Tensors = {}
-        gradients: Tensors = {}
-        for part in (part for batch in batches for part in self._micro_batches(batch)):
-            values, gradient = model.gradient(weights, part)
-            for totals, more in ((means, values), (gradients, gradient)):
-                for name, each in more.items():
-                    share = part.share / len(batches)
-                    if name in totals:
-                        totals[name].add_(each.detach(), alpha=share)
-                    else:
-                        totals[name] = each.detach() * share
-        return means, gradients
+        total: Tensors = {}
+        for part in (part for batch in episode.outer for part in self._micro_batches(batch)):
+            share = part.share / len(episode.outer)
+            values, gradient = model.scaled_gradient(weights, part, share * episode.share)
+            means |= {n: each.detach() * share + means.get(n, 0) for n, each in values.items()}
+            while gradient:  # one at a time, so that there are never three copies
+                name, each = gradient.popitem()
+                total[name] = total[name] + each if name in total else each
+        return means, total
 
     def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
         size, weight = self.training.micro_batch_size or len(batch), self.training.objective.weight
