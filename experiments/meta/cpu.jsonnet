@@ -13,7 +13,7 @@ function(args={}) {
     gen_sample: { name: 'cogs', path: cogs.gen_sample },
   },
   stages: [
-    { id: 'vocabulary', name: 'vocabulary' },
+    { id: 'vocabulary', name: 'parser_vocabulary' },
     by_method(
       std.get(args, 'method', 'second_order'),
       {

@@ -20,7 +20,7 @@ local on_spider(method) = {
     val: { name: 'spider', path: spider.dev, tables: spider.tables },
   },
   stages: [
-    { id: 'vocabulary', name: 'vocabulary', min_count: 3 },
+    { id: 'vocabulary', name: 'parser_vocabulary', min_count: 3 },
     by_method(
       method,
       common {
@@ -57,7 +57,7 @@ local on_cogs(method) = {
     gen_sample: { name: 'cogs', path: cogs.gen_sample },
   },
   stages: [
-    { id: 'vocabulary', name: 'vocabulary' },
+    { id: 'vocabulary', name: 'parser_vocabulary' },
     by_method(
       method,
       common {
@@ -83,4 +83,7 @@ local on_cogs(method) = {
 };
 
 function(args={})
-  { spider: on_spider, cogs: on_cogs }[std.get(args, 'task', 'spider')](std.get(args, 'method', 'second_order'))
+  local task = std.get(args, 'task', 'spider'), method = std.get(args, 'method', 'second_order');
+  if task == 'spider' then on_spider(method)
+  else if task == 'cogs' then on_cogs(method)
+  else error 'unknown task "%s". Choose from: cogs, spider.' % task

@@ -9,7 +9,7 @@ function(args={}) {
     val: self.train { limit: 7 },
   },
   stages: [
-    { id: 'vocabulary', name: 'vocabulary' },
+    { id: 'vocabulary', name: 'parser_vocabulary' },
     by_method(
       std.get(args, 'method', 'second_order'),
       {

@@ -17,7 +17,7 @@ function(args={}) {
     dev: { name: 'spider', path: spider.dev, tables: spider.tables },
   },
   stages: [
-    { id: 'vocabulary', name: 'vocabulary', min_count: 3 },
+    { id: 'vocabulary', name: 'parser_vocabulary', min_count: 3 },
     by_method(
       std.get(args, 'method', 'second_order'),
       {

@@ -96,8 +96,9 @@ class LSTMLayer(nn.Module):
 
     def forward(self, states: torch.Tensor, layout: Layout) -> torch.Tensor:
         lengths = torch.tensor(layout.lengths, device="cpu")
-        grid = layout.pad(self.norm(states))
-        with torch.device("cpu"):  # torch keeps a packed sequence's bookkeeping on the host
+        grid = layout.pad(self.norm(states).to(self.norm.weight.dtype))
+        # torch keeps a packed sequence's bookkeeping on the host. Many CPUs lack 16-bit LSTMs.
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             packed = nn.utils.rnn.pack_padded_sequence(grid, lengths, True, enforce_sorted=False)
             grid, _ = nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], batch_first=True)
         return states + self.dropout(layout.unpad(grid))

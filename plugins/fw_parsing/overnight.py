@@ -5,7 +5,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from fw import register
-from fw.config import Count
+from fw.config import Count, Natural
 from fw.core import Context
 from fw.data import read_rows
 from fw.evaluation import DecodingEvaluator
@@ -20,7 +20,7 @@ class Overnight(Pairs):
     """
 
     def __init__(
-        self, paths: Sequence[Path], limit: Count | None = None, skip: Count | None = None
+        self, paths: Sequence[Path], limit: Count | None = None, skip: Natural = 0
     ) -> None:
         files = (read_rows(p, "tsv", ["question", "form", "domain"], quotes=False) for p in paths)
         super().__init__(

@@ -12,7 +12,7 @@ from torch.nn import functional
 from fw import Batch, Model, UserError, register
 from fw.config import Count, Fraction, HubName, Natural
 from fw.core import Continuation
-from fw.models import Encoder
+from fw.models import PretrainedEncoder
 from fw_parsing.layers import (
     Cache,
     DecoderLayer,
@@ -40,7 +40,7 @@ class Memory:
 
 @register("model", "parser")
 class Parser(Model):
-    """Reads and writes words. It needs a `vocabulary` stage before it trains.
+    """Reads and writes words. It needs a `parser_vocabulary` stage before it trains.
 
     The words' vectors are learned afresh, or come from a `pretrained` model of BERT's family, whose
     parameters are named `bert`. Then follow `encoder_layers` fresh layers of the kind `encoder`.
@@ -63,7 +63,11 @@ class Parser(Model):
         super().__init__()
         if width % (2 * heads):
             raise UserError(f"expected a multiple of twice the {heads} heads.", ".width")
-        self.bert = Encoder(pretrained, revision) if pretrained else None
+        if revision and not pretrained:
+            raise UserError(
+                "this is for a pretrained encoder. Name one, or remove it.", ".revision"
+            )
+        self.bert = PretrainedEncoder(pretrained, revision) if pretrained else None
         limit = self.bert.max_length - 1 if self.bert else _MAX_LENGTH  # one is for its start token
         self.text = WordFormat(Vocabulary(limit), False, limit, self.bert and self.bert.tokenizer)
         if self.bert:
@@ -78,13 +82,12 @@ class Parser(Model):
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.copied, self.copy_query = nn.Linear(width, width), nn.Linear(width, width)
         self.dropout, self.width = nn.Dropout(dropout), width
-        self.has_vocabulary = False
 
     def set_vocabulary(self, generated: Sequence[str], read: Sequence[str]) -> None:
-        if self.has_vocabulary:
+        if self.text.has_vocabulary:
             raise UserError("the parser has its vocabulary already. Remove this stage.")
         vocabulary = attrs.evolve(self.text.tokenizer, generated=generated, read=read)
-        self.text, self.has_vocabulary = attrs.evolve(self.text, tokenizer=vocabulary), True
+        self.text = attrs.evolve(self.text, tokenizer=vocabulary, has_vocabulary=True)
         if not self.bert:
             self.source_words = nn.Embedding(vocabulary.embeddings, self.width)
         self.target_words = nn.Embedding(vocabulary.first_slot + 1, self.width)  # last: any copy
@@ -93,7 +96,8 @@ class Parser(Model):
 
     def shape(self) -> dict[str, Any]:
         words = self.text.tokenizer
-        return {"generated": words.generated, "read": words.read} if self.has_vocabulary else {}
+        shape = {"generated": words.generated, "read": words.read}
+        return shape if self.text.has_vocabulary else {}
 
     def reshape(self, shape: dict[str, Any]) -> None:
         if shape:
@@ -180,10 +184,10 @@ class Parser(Model):
         return self.projection((sums / counts[:, None])[:-1])
 
     def _require_vocabulary(self) -> None:
-        if not self.has_vocabulary:
+        if not self.text.has_vocabulary:
             raise UserError(
                 "the parser has no vocabulary yet. Before this stage, put "
-                "{ id: 'vocabulary', name: 'vocabulary' }."
+                "{ id: 'vocabulary', name: 'parser_vocabulary' }."
             )
 
 

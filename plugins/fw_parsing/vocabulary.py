@@ -10,7 +10,7 @@ from fw.config import Count, DataKey
 from fw_parsing.parser import Parser
 
 
-@register("stage", "vocabulary")
+@register("stage", "parser_vocabulary")
 @attrs.frozen
 class BuildVocabulary(Stage):
     """Gives a parser the words that occur at least `min_count` times in `data`.

@@ -1,7 +1,5 @@
 """The parser's tokens: whole words, which it either generates or copies from the prompt."""
 
-import logging
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,8 +8,6 @@ import attrs
 
 from fw import Example
 from fw.core import TextFormat
-
-log = logging.getLogger("fw.parsing")
 
 END, UNKNOWN = 0, 1
 _SPECIAL = ["<end>", "<unknown>"]
@@ -97,7 +93,12 @@ class WordFormat(TextFormat):
     """
 
     piece_tokenizer: Any = None
+    has_vocabulary: bool = False
     _pieces: dict[str, list[int]] = attrs.field(factory=dict, init=False)
+
+    unwritable_advice = (
+        "They are in neither their prompt nor its vocabulary, and count as <unknown>."
+    )
 
     @property
     def end(self) -> int:
@@ -131,7 +132,7 @@ class WordFormat(TextFormat):
     ) -> list[Example]:
         limit, vocabulary = self.limit(max_length), self.tokenizer
         assert limit is not None
-        examples, lost = [], Counter[str]()
+        examples = []
         for whole, text, answer in zip(self.encode_prompts(prompts), prompts, targets, strict=True):
             prompt = whole if len(whole) <= limit else whole[: limit - 1] + whole[-1:]
             outputs = vocabulary.outputs(split_prompt(prompt)[0][:-1])
@@ -141,17 +142,13 @@ class WordFormat(TextFormat):
                 id_ = copies.get(word) or vocabulary.ids.get(word, UNKNOWN)
                 known = word in copies or UNKNOWN < id_ < vocabulary.first_slot
                 target.append(id_ if known else UNKNOWN)
-                if not known:
-                    lost[word] += 1
             cut = len(whole) - len(prompt) + max(0, len(target) + 1 - limit)
             examples.append(Example(prompt, [*target, END][:limit], text, answer, cut))
-        if lost and vocabulary.generated:
-            log.warning(
-                "%d target words, such as %r, are neither in their prompt nor in the vocabulary. "
-                "The loss takes them as %s.",
-                *(lost.total(), lost.most_common(1)[0][0], _SPECIAL[UNKNOWN]),
-            )
         return examples
+
+    def unwritable(self, example: Example) -> list[str]:
+        pairs = zip(example.target_text.split(), example.target, strict=False)
+        return [word for word, id_ in pairs if id_ == UNKNOWN and self.has_vocabulary]
 
     def _tokens(self, id_: int, word: str | None) -> list[int]:
         if self.piece_tokenizer is None:

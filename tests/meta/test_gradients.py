@@ -2,6 +2,7 @@ import attrs
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fw
 from fw.core import Episode
@@ -127,8 +128,12 @@ def slopes(model, config):
     return claimed, (total_after(1e-7) - total_after(-2e-7)) / 2e-7
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "t5"])
-def test_second_order_matches_finite_differences_and_first_order_does_not(kind):
+@pytest.mark.parametrize("kind", MODELS)
+def test_second_order_matches_finite_differences_and_first_order_does_not(kind, monkeypatch):
+    def t5_norm(norm, states):  # its own works in fp32, which is too coarse for differences
+        return torch.nn.functional.rms_norm(states, [32], norm.weight, norm.variance_epsilon)
+
+    monkeypatch.setattr(T5LayerNorm, "forward", t5_norm)
     config = {"inner_lr": 0.05, "adapt": ["!bert"] if "bert" in kind else None}
     model = MODELS[kind]().double()
     model.unused = torch.nn.Parameter(torch.ones(2).double())
@@ -204,14 +209,40 @@ def test_an_episode_changes_no_weight_and_no_buffer(name):
 
 def test_a_model_that_recomputes_itself_is_right_in_first_order_and_refused_in_second():
     plain = Wrapped(torch.nn.LayerNorm)
-    recomputing = Wrapped(torch.nn.LayerNorm, lambda f, x: checkpoint(f, x, use_reentrant=False))
+
+    def recompute(norm, logits):
+        def by_function(x):
+            return torch.nn.functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias)
+
+        return checkpoint(by_function, logits, use_reentrant=False)
+
+    recomputing = Wrapped(torch.nn.LayerNorm, recompute)
     episodes = [episode_for(plain)]
     torch.testing.assert_close(
         meta_gradient(recomputing, episodes, first_order=True),
         meta_gradient(plain, episodes, first_order=True),
     )
-    with pytest.raises(fw.UserError, match="recomputes its LayerNorm"):
+    with pytest.raises(fw.UserError, match="recomputes a part of itself"):
         meta_gradient(recomputing, episodes)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(context, gradient):
+        return 3 * context.saved_tensors[0] ** 2 * gradient
+
+
+def test_a_backward_pass_written_by_hand_is_refused_until_it_is_trusted():
+    model = Wrapped(torch.nn.LayerNorm, lambda norm, x: Cube.apply(norm(x))).double()
+    with pytest.raises(fw.UserError, match=r"trusted_functions: \['Cube'\]"):
+        slopes(model, {})
+    claimed, measured = slopes(model, {"trusted_functions": ["Cube"]})
+    assert claimed == pytest.approx(measured, rel=1e-5)
 
 
 class Chunked:

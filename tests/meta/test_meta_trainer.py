@@ -35,7 +35,7 @@ def test_it_learns_and_logs_both_losses_and_every_rate():
     assert last["train/loss"] == pytest.approx(last["train/inner_loss"] + last["train/outer_loss"])
     assert last["train/outer_loss"] < 0.8 * first["train/outer_loss"]
     assert (last["train/lr"], last["train/lr/words"]) == (0.01, 0.02)
-    assert last["train/lr/inner_lr"] == 0.01
+    assert last["train/lr/step_sizes"] == 0.01
     assert last["train/inner_lr"] > 0.0102 < last["train/inner_lr/words"]
 
 

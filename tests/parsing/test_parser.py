@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 import fw
 import fw.testing
 from fw_parsing.parser import merge_scores
-from tests.helpers import ROOT, model_config, train
+from tests.helpers import ROOT, model_config, tiny_model, train
 from tests.meta.learners import SENTENCES, parser_config, tiny_parser
 
 ENCODERS = ["transformer", "lstm", "bert"]
@@ -55,8 +56,46 @@ def test_a_batch_and_cached_decoding_give_what_each_example_gives_alone(encoder)
 
 
 def test_a_word_that_cannot_be_written_is_reported(messages):
-    tiny_parser().text.encode(["stop it"], ["halt ( it )"])
-    assert "1 target words, such as 'halt'" in messages.text
+    report = fw.Experiment.load(SMOKE).check()
+    assert "<unknown>" not in report and "cannot write" not in messages.text
+    fw.Experiment.load(SMOKE, overrides={"stages.vocabulary.min_count": 1000}).check()
+    assert re.search(r"data.val: the model cannot write \d+ words .* such as '\('", messages.text)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_other_models_are_asked_for_the_form_itself(family):
+    model, path = tiny_model(family), write_tsv("one.tsv", ("Go .", "go ( x )", "primitive"))
+    (example,) = fw.build("dataset", {"name": "cogs", "path": path}).examples(model)
+    assert model.text.decode(example.target[:-1]).strip() == "go ( x )"
+    assert model.text.decode(example.prompt).endswith(" =>") == (family == "gpt2")
+
+
+@pytest.mark.slow
+def test_t5s_missing_characters_are_reported_and_can_be_added(messages):
+    forms = ["( size ( string < ) 3 )", "( size ( string <= ) 3 )"]
+    path = write_tsv("train.tsv", *(("small", form, "blocks") for form in forms))
+    data = {"name": "overnight", "paths": [path]}
+    model = model_config("t5", tokenizer="google-t5/t5-small")
+    config = parsing_experiment({"train": data, "val": data}, "overnight", model)
+    fw.Experiment(config).check()
+    assert "cannot write 2 words of the targets, such as '<', '<='" in messages.text
+
+    model = fw.build("model", model)
+    model.add_tokens([" <", " <="], special=False)
+    examples = fw.build("dataset", data).examples(model)
+    assert [model.text.decode(each.target[:-1]).split() for each in examples] == [
+        form.split() for form in forms
+    ]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_lstm_trains_in_mixed_precision(precision):
+    def loss(precision):
+        overrides = {"model.encoder": "lstm", "precision": precision, "stages.train.max_steps": 1}
+        run = fw.Experiment.load(SMOKE, overrides=overrides, name=precision).train("runs")
+        return run.metrics[0]["train/loss"]
+
+    assert loss(precision) == pytest.approx(loss("fp32"), rel=0.02)
 
 
 def test_it_copies_words_that_it_has_never_seen():
@@ -79,7 +118,7 @@ def parsing_experiment(dataset, evaluator, model=None, max_steps=60):
         "device": "cpu",
         "model": model or parser_config(),
         "data": dataset,
-        "stages": [*([] if model else [{"id": "vocabulary", "name": "vocabulary"}]), stage],
+        "stages": [*([] if model else [{"id": "vocabulary", "name": "parser_vocabulary"}]), stage],
     }
 
 
@@ -108,8 +147,6 @@ def test_cogs_is_scored_by_case():
         "val/exact_match/case/active_to_passive": 100,
         "val/exact_match/case/subj_to_obj_common": 0,
     }
-    causal = parsing_experiment(data, "cogs", model_config(), max_steps=1)
-    assert train(causal, "causal").results["train"]["val/exact_match"] == 0
 
 
 def test_overnight_is_scored_by_domain():

@@ -64,7 +64,7 @@ def spider_experiment(model=None, max_steps=1, evaluator=None, **data):
         "data_scheduler": "domain",
         "evaluators": [evaluator],
     }
-    first = [] if model else [{"id": "vocabulary", "name": "vocabulary"}]
+    first = [] if model else [{"id": "vocabulary", "name": "parser_vocabulary"}]
     return {
         "device": "cpu",
         "model": model or parser_config("bert", width=32, decoder_layers=1),
@@ -125,6 +125,9 @@ def test_what_exact_set_match_overlooks(schema, first, second, same):
         "select 'name from person",
         "select height from person",
         "select count() from person",
+        "select count(, *) from person",
+        "select , count(*) from person",
+        "select count(*) from person group",
         "select count(*) from person limit 1 where age > 1",
         "select name from person; drop table person",
         "delete from person",

@@ -26,7 +26,7 @@ def _config(work: Workload, folder: Path, parser: bool) -> dict[str, Any]:
         "data": {
             "train": {"name": "table", "path": table, "prompt": "{prompt}", "target": "{target}"}
         },
-        "stages": [{"id": "vocabulary", "name": "vocabulary"}] if parser else [],
+        "stages": [{"id": "vocabulary", "name": "parser_vocabulary"}] if parser else [],
     }
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -19,6 +19,8 @@ class TextFormat:
     """Whether prompt and target are one sequence, or go to an encoder and a decoder."""
     max_length: int | None = None
     """How many positions the model has, if it has a limit."""
+
+    unwritable_advice: ClassVar[str] = "An add_tokens stage can give it the missing characters."
 
     @property
     def end(self) -> int:
@@ -42,6 +44,14 @@ class TextFormat:
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         """`prompt` is for a subclass whose tokens can point into it."""
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def unwritable(self, example: Example) -> list[str]:
+        """The words of its target that the model has no tokens for."""
+        unknown = getattr(self.tokenizer, "unk_token_id", None)
+        if unknown == self.end or unknown not in example.target:
+            return []
+        words = example.target_text.split()
+        return [w for w, ids in zip(words, self.tokenize(words), strict=True) if unknown in ids]
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
         before, after = self._frame

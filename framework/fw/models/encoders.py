@@ -23,7 +23,7 @@ def _quiet() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-class Encoder(torch.nn.Module):
+class PretrainedEncoder(torch.nn.Module):
     """A `transformers` encoder without a head, by hub name or folder."""
 
     def __init__(self, pretrained: str, revision: str | None = None) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,14 @@ class Datasets:
                 "data.%s: %d of %d examples were over the length limit, and lost %d tokens in all. "
                 "Raise max_length to keep them whole.",
                 *(key, len(cuts), len(examples), sum(cuts)),
+            )
+        if hasattr(model, "text") and (
+            lost := Counter(word for each in examples for word in model.text.unwritable(each))
+        ):
+            log.warning(
+                "data.%s: the model cannot write %d words of the targets, such as %s. %s",
+                *(key, lost.total(), ", ".join(repr(word) for word, _ in lost.most_common(3))),
+                model.text.unwritable_advice,
             )
         return examples
 

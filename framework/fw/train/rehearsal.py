@@ -63,7 +63,7 @@ def check(plan: Plan, shown: int) -> str:
 
     def examples(_stage: StagePlan, model: Model, key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
-        reports.setdefault(key, _report(key, encoded, model, shown))
+        reports[key] = _report(key, encoded, model, shown)  # early stages may add tokens
         return encoded
 
     model = rehearse(plan, plan.stages, examples)

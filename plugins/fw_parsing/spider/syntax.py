@@ -2,14 +2,15 @@
 
 import functools
 import re
+import sqlite3
+from contextlib import closing
 from typing import Any
 
 from fw.config import import_extra
 
 _STRING = r"""'(?:[^']|'')*'|"(?:[^"]|"")*\""""
 _SPLIT_OPERATOR = r"[!<>]\s+="
-_NAME_WITH_DIGIT_FIRST = r"(?<![\w`])\d+_\w+"
-_CLAUSE_ORDER = ["SELECT", "FROM", "JOIN", "WHERE", "GROUP_BY", "HAVING", "ORDER_BY", "LIMIT"]
+_AWKWARD_NAME = r"(?<![\w`])(?:\d+_\w+|(?i:cast)(?=\.))"
 
 
 class Unparsable(ValueError):
@@ -22,13 +23,13 @@ def sqlglot() -> Any:
 
 
 def runnable(query: str) -> str:
-    """With `! =` closed up, and names such as 18_49_share quoted, so that SQLite can read it."""
+    """With `! =` closed up, and the names 18_49_share and cast quoted, for SQLite to read."""
 
     def mend(match: re.Match[str]) -> str:
         text = match[0]
-        return text if text[0] in "'\"" else f"`{text}`" if text[0].isdigit() else f"{text[0]}="
+        return text if text[0] in "'\"" else f"`{text}`" if text[0].isalnum() else f"{text[0]}="
 
-    return re.sub(f"{_STRING}|{_SPLIT_OPERATOR}|{_NAME_WITH_DIGIT_FIRST}", mend, query)
+    return re.sub(f"{_STRING}|{_SPLIT_OPERATOR}|{_AWKWARD_NAME}", mend, query)
 
 
 def standard(query: str) -> str:
@@ -55,20 +56,15 @@ def tree(query: str) -> Any:
         raise Unparsable("it is nested too deeply") from error
     if len(statements) > 1:
         raise Unparsable("it is more than one statement")
-    _check_clause_order(query)
+    _check_with_sqlite(query)
     return statements[0]
 
 
-def _check_clause_order(query: str) -> None:
-    """sqlglot takes clauses in any order, and SQL does not."""
-    reached = [0]  # for each open parenthesis
-    for token in sqlglot().tokenize(query, read="sqlite"):
-        kind = token.token_type.name
-        if kind == "L_PAREN":
-            reached.append(0)
-        elif kind == "R_PAREN":
-            reached.pop()
-        elif kind in _CLAUSE_ORDER:
-            if 0 < (rank := _CLAUSE_ORDER.index(kind)) < reached[-1]:
-                raise Unparsable(f"its {token.text.upper()} comes too late")
-            reached[-1] = rank
+def _check_with_sqlite(query: str) -> None:
+    """sqlglot skips stray tokens and takes clauses in any order, and SQL does not."""
+    with closing(sqlite3.connect(":memory:")) as connection:
+        try:
+            connection.execute(f"EXPLAIN {query}")
+        except sqlite3.Error as error:  # a valid query fails too, for want of its tables
+            if re.search("syntax error|incomplete input|unrecognized token", str(error)):
+                raise Unparsable(f"it is not valid SQL ({error})") from error

@@ -9,7 +9,7 @@ import torch
 from fw.config import Count, HubName, Positive, UserError, located, register
 from fw.data.episodes import EpisodeCursor, draw_by_score
 from fw.data.schedulers import Feed, Stream
-from fw.models import Encoder
+from fw.models import PretrainedEncoder
 
 
 @attrs.frozen
@@ -21,7 +21,7 @@ class Similarity:
     temperature: Positive = 0.8
 
     def vectors(self, names: list[str]) -> np.ndarray:
-        encoder = Encoder(self.pretrained, self.revision).eval()
+        encoder = PretrainedEncoder(self.pretrained, self.revision).eval()
         vectors = encoder.embed([name.replace("_", " ") for name in names])
         return torch.nn.functional.normalize(vectors.double()).numpy()
 

@@ -1,6 +1,6 @@
 """The objective and its gradient at weights other than the model's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -28,7 +28,8 @@ class Functional:
     The model itself never changes: it works on copies of its buffers, which are then dropped.
     """
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, trusted_functions: Sequence[str] = ()) -> None:
+        self._trusted = trusted_functions
         self._training, model = training, training.model
         self._runner = _Runner(model)
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
@@ -60,7 +61,7 @@ class Functional:
             if not values["loss"].requires_grad:
                 return values, {}
             if keep_graph:
-                second_order.refuse_detached_gradients(values["loss"])
+                second_order.check_graph(values["loss"], self._trusted)
             found = torch.autograd.grad(
                 training.updater.scaled(values["loss"] * share),
                 list(weights.values()),

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from fw.config import Count, NonNegative, UserError, located, register
 from fw.core import Batch, Episode, InnerOptimizer
 from fw.core.patterns import select
-from fw.train.meta import inner_optimizers, second_order
+from fw.train.meta import inner_optimizers
 from fw.train.meta.functional import Functional, Tensors, leaves
 from fw.train.training import Training
 
@@ -35,14 +35,18 @@ class Maml:
         adapt: Sequence[str] | None = None,
         learn_inner_lr: bool = False,
         inner_weight: NonNegative = 1.0,
+        trusted_functions: Sequence[str] = (),
     ) -> None:
         self.training = training
         self.optimizer = inner_optimizers.choose(inner_lr, inner_optimizer)
         self.inner_steps, self.first_order = inner_steps, first_order
-        self.inner_weight = inner_weight
-        trainable = {n: p for n, p in training.model.named_parameters() if p.requires_grad}
+        self.inner_weight, self.trusted_functions = inner_weight, trusted_functions
+        parameters = dict(training.model.named_parameters())
+        trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         with located(".adapt"):
-            names = trainable if adapt is None else select(trainable, adapt, "trainable parameter")
+            matched = trainable if adapt is None else select(parameters, adapt)
+            if not (names := [name for name in matched if name in trainable]):
+                raise UserError("none of these parameters trains. Name some that do.")
         labels = {p: label for label, group in training.updater.groups.items() for p in group}
         self._rate_names = {
             name: f"inner_{labels[trainable[name]] if learn_inner_lr else 'lr'}" for name in names
@@ -56,14 +60,14 @@ class Maml:
             for name in sorted(set(self._rate_names.values())):
                 start = like.new_full((), math.log(self.optimizer.lr))
                 self.log_rates[name] = torch.nn.Parameter(start)
-            training.updater.add_group("inner_lr", self.log_rates.values())
+            training.updater.add_group("step_sizes", self.log_rates.values())
 
     def __call__(self, episode: Episode) -> dict[str, torch.Tensor | float]:
         """Adapts, then takes v, the outer gradient at θ', and only then goes back through to θ.
 
         So each outer batch's graph is freed at once, and needs no second derivative.
         """
-        model = Functional(self.training)
+        model = Functional(self.training, self.trusted_functions)
         rates = {name: each.exp() for name, each in self.log_rates.items()}
         inner, gradient, adapted = self._adapt(model, episode.inner, rates)
 
@@ -80,8 +84,7 @@ class Maml:
         del adapted  # its edges are enough, and take no memory
         if pairs:
             ends, derivatives = zip(*pairs, strict=True)
-            with second_order.no_recomputation():
-                torch.autograd.backward(ends, derivatives, inputs=self.training.updater.parameters)
+            torch.autograd.backward(ends, derivatives, inputs=self.training.updater.parameters)
         return {
             "loss": self.inner_weight * inner["loss"].detach() + outer["loss"],
             **{f"inner_{name}": value.detach() for name, value in inner.items()},

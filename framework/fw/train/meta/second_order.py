@@ -1,8 +1,8 @@
 """What a second derivative needs, and guards against what would make it wrong without a sign."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,38 +25,46 @@ def kernels() -> Iterator[None]:
         torch.backends.cudnn.enabled = cudnn_was_enabled
 
 
-def refuse_detached_gradients(loss: torch.Tensor) -> None:
-    """A hand-written backward pass may return its gradient as a constant, without an error."""
+def check_graph(loss: torch.Tensor, trusted: Sequence[str]) -> None:
+    """`trusted` names the `autograd.Function`s whose backward pass can be differentiated."""
     waiting: list[Any] = [loss.grad_fn]
     seen = {None, loss.grad_fn}
     while waiting and (node := waiting.pop()):
         if isinstance(node, BackwardCFunction):
-            node.register_hook(partial(_check_gradients, type(node).__name__))
+            _check_function(type(node).__name__.removesuffix("Backward"), trusted)
+        elif _is_recomputed(node):
+            raise UserError(
+                "the model recomputes a part of itself in the backward pass, which would make the "
+                f"meta-gradient wrong. Turn its activation checkpointing off, {_OR_FIRST_ORDER}"
+            )
         earlier = {each for each, _ in node.next_functions} - seen
         seen |= earlier
         waiting += earlier
 
 
-def _check_gradients(name: str, gradients: Sequence[torch.Tensor | None], _: Any) -> None:
-    # The chunked loss is named as well: scaled by something learned, its gradient looks attached.
-    detached = any(each is not None and not each.requires_grad for each in gradients)
-    if detached or "cross_entropy_batch_chunked" in name:
+def _check_function(name: str, trusted: Sequence[str]) -> None:
+    if "cross_entropy_batch_chunked" in name:
         raise UserError(
-            f"the loss passes through {name}, which has no second derivative, so the meta-gradient "
-            "would be wrong. Use plain operations, such as batch.token_losses in place of a "
-            f"chunked cross-entropy, {_OR_FIRST_ORDER}"
+            "a chunked cross-entropy has no second derivative, so the meta-gradient would be "
+            f"wrong. Use batch.token_losses, {_OR_FIRST_ORDER}"
+        )
+    # Such a backward pass may use constants from its forward pass, and nothing would show it.
+    if name not in trusted:
+        raise UserError(
+            f"the loss passes through {name}, whose backward pass is written by hand and may have "
+            "no second derivative. If it passes torch.autograd.gradgradcheck, give maml "
+            f"trusted_functions: ['{name}']. Otherwise use plain operations, {_OR_FIRST_ORDER}"
         )
 
 
-@contextmanager
-def no_recomputation() -> Iterator[None]:
-    """For the last backward pass, by which time the model has its original weights back."""
+def _is_recomputed(node: Any) -> bool:
+    for name in _saved_tensors(type(node)):
+        hook = getattr(getattr(node, name), "unpack_hook", None)
+        if hook and hook.__module__ == "torch.utils.checkpoint":
+            return True
+    return False
 
-    def refuse(module: torch.nn.Module, _: Any) -> None:
-        raise UserError(
-            f"the model recomputes its {type(module).__name__} in the backward pass, which makes "
-            f"a second derivative wrong. Turn its activation checkpointing off, {_OR_FIRST_ORDER}"
-        )
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(refuse):
-        yield
+@functools.cache
+def _saved_tensors(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
