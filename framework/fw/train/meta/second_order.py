@@ -58,7 +58,7 @@ def _check_function(name: str, trusted: Sequence[str]) -> None:
 
 
 def _is_recomputed(node: Any) -> bool:
-    for name in _saved_tensors(type(node)):
+    for name in _saved_tensors(node.__class__):
         hook = getattr(getattr(node, name), "unpack_hook", None)
         if hook and hook.__module__ == "torch.utils.checkpoint":
             return True
