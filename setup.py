@@ -1,7 +1,7 @@
 from setuptools import find_packages, setup
 
 BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
-PLUGINS = ["fw_parsing"]
+PLUGINS = ["fw_continual", "fw_parsing"]
 PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
@@ -27,6 +27,7 @@ setup(
         "wandb>=0.32",
     ],
     extras_require={
+        "continual": ["matplotlib>=3.8"],
         "hub": ["datasets>=4"],
         "parquet": ["pyarrow>=17"],
         "parsing": PARSING,
@@ -37,6 +38,7 @@ setup(
             "datasets>=4",
             "hypothesis",
             "import-linter",
+            "matplotlib>=3.8",
             "mypy",
             "peft",
             "pyarrow>=17",

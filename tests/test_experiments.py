@@ -23,6 +23,12 @@ def test_every_smoke_experiment_passes_every_check(file):
     fw.testing.check(file)
 
 
+@pytest.mark.slow
+def test_the_continual_smoke_experiment_reaches_replay():
+    run = fw.Experiment.load(EXPERIMENTS / "continual/smoke.jsonnet").train("runs")
+    assert run.results["doubled_score"]["replay_kept"] > 0
+
+
 def leaves(node):
     if isinstance(node, str) or "sha256" in node:
         return [node]

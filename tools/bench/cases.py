@@ -13,7 +13,7 @@ from pathlib import Path
 
 import attrs
 
-from tools.bench import decoding, meta, training
+from tools.bench import continual, decoding, meta, training
 from tools.bench.workload import Workload, peak_gib
 
 Figures = dict[str, float]
@@ -64,6 +64,9 @@ CASES = {
         Side(meta.parser_with_higher),
         "higher",
         needs=["higher"],
+    ),
+    "continual": Case(
+        Side(continual.with_fw), Side(continual.with_two_passes), "two padded passes"
     ),
     "ranks": Case(Side(_lora, 2), Side(_lora, 1), "one rank"),
     "fsdp": Case(

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_saved_run(parser)
     parser.add_argument("--data", metavar="NAME", help="a key under the run's data")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options.add_task(parser)
     options.add_device(parser)
 
 
@@ -18,7 +19,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     options.load_plugins(arguments)
     scores = fw.evaluate(
-        arguments.folder, arguments.data, arguments.stage, arguments.checkpoint, arguments.device
+        arguments.folder,
+        arguments.data,
+        arguments.stage,
+        arguments.checkpoint,
+        arguments.device,
+        arguments.task,
     )
     width = max(map(len, scores))
     table = "\n".join(f"{name:{width}}  {round(value, 4)}" for name, value in scores.items())

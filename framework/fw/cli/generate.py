@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="sequences at once")
+    options.add_task(parser)
     options.add_device(parser)
 
 
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         stage=arguments.stage,
         checkpoint=arguments.checkpoint,
         device=arguments.device,
+        task=arguments.task,
     )
     if arguments.output:
         print(f"Wrote {len(rows)} outputs to {arguments.output}")

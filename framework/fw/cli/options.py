@@ -69,6 +69,10 @@ def add_saved_run(parser: argparse.ArgumentParser) -> None:
     add_plugins(parser)
 
 
+def add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", metavar="NAME", help="for a model of several tasks: work as one")
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 

@@ -1,6 +1,7 @@
 """Evaluating an experiment file, with its arguments and overrides applied inside Jsonnet."""
 
 import codecs
+import importlib.util
 import json
 import re
 from collections.abc import Sequence
@@ -96,11 +97,21 @@ class _Program:
     def _import(self, folder: str, name: str) -> tuple[str, bytes]:
         path = Path(folder, name)
         if not path.is_file():
-            raise RuntimeError(f"there is no file {path}")
+            if not (shipped := _in_package(name)):
+                raise RuntimeError(f"there is no file {path}")
+            path = shipped
         content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if path != _OVERRIDES:
             self.sources += content.decode(errors="replace")
         return str(path), content
+
+
+def _in_package(name: str) -> Path | None:
+    """`package/file`, wherever that Python package is installed. It is not imported."""
+    package, _, file = name.partition("/")
+    spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    paths = (Path(folder, file) for folder in (spec and spec.submodule_search_locations) or ())
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _argument_names(args: str) -> list[str]:

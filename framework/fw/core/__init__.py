@@ -19,11 +19,13 @@ from fw.core.kinds import (
     Stage,
     Stateful,
 )
-from fw.core.model import Continuation, Model
+from fw.core.model import Continuation, Model, NotExportable
+from fw.core.patterns import select
 from fw.core.randomness import derive_seed
 from fw.core.run import Run
 from fw.core.runtime import Runtime
 from fw.core.signals import Interrupted
+from fw.core.storage import write_bytes, write_json, write_lines
 from fw.core.text import TextFormat
 
 __all__ = [
@@ -46,6 +48,7 @@ __all__ = [
     "MetaLearner",
     "Metric",
     "Model",
+    "NotExportable",
     "Objective",
     "Run",
     "Runtime",
@@ -54,4 +57,8 @@ __all__ = [
     "Stateful",
     "TextFormat",
     "derive_seed",
+    "select",
+    "write_bytes",
+    "write_json",
+    "write_lines",
 ]

@@ -32,6 +32,8 @@ class Example:
     """Whatever else a method needs, such as a label."""
     domain: str | None = None
     """The part of the data that it belongs to, such as a database or a topic."""
+    task: str | None = None
+    """For a model that treats each of its tasks in its own way: see `Model.on_task`."""
 
     def __attrs_post_init__(self) -> None:
         if not self.prompt or not self.target:
@@ -52,6 +54,8 @@ class Batch:
     device: torch.device = attrs.field(factory=lambda: torch.device("cpu"))
     share: float = 1.0
     """Its part of the step's loss. A rank's shares add up to 1, on average over the ranks."""
+    whole: Sequence[Example] = attrs.Factory(lambda batch: batch.examples, takes_self=True)
+    """The batch that it was split from, over all ranks: for a term with its own denominator."""
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -68,6 +68,12 @@ class Model(torch.nn.Module):
         """Restores the present switches, such as a route, while a block is recomputed later."""
         inner = [child.as_now() for child in self.children() if isinstance(child, Model)]
         return _all_of(inner)
+
+    def on_task(self, task: str | None) -> AbstractContextManager[Any]:
+        """Inside, it works as it does for that task. If these nest, the outermost task holds."""
+        if task is not None:
+            raise UserError(f'a {type(self).__name__} has no tasks, so it cannot take "{task}".')
+        return nullcontext()
 
     def default_trainable(self) -> list[str]:
         """The parameters that train when a stage gives no `trainable` patterns."""

@@ -1,8 +1,8 @@
 """Readers, data sets and data schedulers."""
 
-from fw.data import neighbours, table, text  # noqa: F401 (registers their components)
+from fw.data import concat, neighbours, table, text  # noqa: F401 (registers their components)
 from fw.data.episodes import EpisodeCursor
 from fw.data.readers import Row, read_rows
-from fw.data.schedulers import Cursor, Feed
+from fw.data.schedulers import Cursor, Feed, Stream
 
-__all__ = ["Cursor", "EpisodeCursor", "Feed", "Row", "read_rows"]
+__all__ = ["Cursor", "EpisodeCursor", "Feed", "Row", "Stream", "read_rows"]

@@ -46,6 +46,7 @@ class Feed:
                 part or examples[:1],
                 self.runtime.device,
                 ranks.size * sum(map(self.weight, part)) / total,
+                examples,
             )
             for part in parts
         ]

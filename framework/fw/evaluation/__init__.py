@@ -1,7 +1,8 @@
 """Evaluators and metrics."""
 
 from fw.evaluation import loss, metrics  # noqa: F401 (registers their components)
+from fw.evaluation.generating import Generation, Output, Prompt
 from fw.evaluation.generation import DecodingEvaluator
-from fw.evaluation.scoring import score
+from fw.evaluation.scoring import rehearse, score
 
-__all__ = ["DecodingEvaluator", "score"]
+__all__ = ["DecodingEvaluator", "Generation", "Output", "Prompt", "rehearse", "score"]

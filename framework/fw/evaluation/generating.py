@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ class Prompt:
     references: list[str] = attrs.field(factory=list)
     rows: list[int] = attrs.field(factory=list)
     """The positions of the data set's examples that have it."""
+    task: str | None = None
 
 
 @attrs.frozen
@@ -54,9 +55,10 @@ Outputs = list[list[Output]]
 
 def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
     """A data set's prompts in their order of first appearance, each with all its targets."""
-    groups: dict[str | Tokens, list[tuple[int, Example]]] = {}
+    groups: dict[Hashable, list[tuple[int, Example]]] = {}
     for row, example in enumerate(context.examples(key)):
-        groups.setdefault(example.prompt_text or example.prompt, []).append((row, example))
+        identity = (example.task, example.prompt_text or example.prompt)
+        groups.setdefault(identity, []).append((row, example))
     prompts = []
     for group in groups.values():
         row, example = group[0]
@@ -64,7 +66,7 @@ def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
         references = [each.target_text or text.decode(each.target[:-1]) for _, each in group]
         origin, rows = f"data.{key}, example {row + 1}", [row for row, _ in group]
         tokens = example.uncut_prompt or example.prompt
-        prompts.append(Prompt(example.prompt_text, tokens, origin, references, rows))
+        prompts.append(Prompt(example.prompt_text, tokens, origin, references, rows, example.task))
     return prompts
 
 
@@ -106,8 +108,9 @@ class Generation:
         """Finds a fault in the prompts or the decoder now, and not after hours of training."""
         _check_prompts(self.model, self.prompts)
         brief = {"max_new_tokens": 2} if "max_new_tokens" in self.decoder.call.defaults else {}
-        with torch.no_grad(), located(self.decoder.place):
-            self.decoder.replace(**brief).build()(self.model, [self.prompts[0].tokens], [0])
+        first = self.prompts[0]
+        with torch.no_grad(), self.model.on_task(first.task), located(self.decoder.place):
+            self.decoder.replace(**brief).build()(self.model, [first.tokens], [0])
 
     def run(self, label: str, journal: Path | None = None) -> Outputs:
         """Each finished batch is added to `journal`, and what that already holds is skipped."""
@@ -119,20 +122,17 @@ class Generation:
             log.info(
                 "%s: resuming with %d of %d prompts done.", label, len(done), len(self.prompts)
             )
-        # The longest go first, so that a lack of memory shows at once.
-        order = sorted(range(len(self.prompts)), key=lambda index: -len(self.prompts[index].tokens))
-        waiting = [index for index in order if index not in done]
-        size, made = max(1, self.batch_size // decoder.rows_per_prompt), 0
+        batches, made = self._batches(max(1, self.batch_size // decoder.rows_per_prompt), done), 0
 
-        def decode(start: int) -> dict[int, Sequence[Tokens]]:
-            indices = waiting[start : start + size]
+        def decode(indices: list[int]) -> dict[int, Sequence[Tokens]]:
             prompts = [self.prompts[index].tokens for index in indices]
             seeds = [derive_seed(self.seed, index) for index in indices]
-            with torch.no_grad(), self.runtime.autocast():
+            task = self.prompts[indices[0]].task
+            with torch.no_grad(), self.runtime.autocast(), self.model.on_task(task):
                 return dict(zip(indices, decoder(self.model, prompts, seeds), strict=True))
 
-        with Progress(label, len(order), len(done)) as progress, located(self.decoder.place):
-            for batch in self.runtime.share_out(decode, range(0, len(waiting), size)):
+        with Progress(label, len(self.prompts), len(done)) as progress, located(self.decoder.place):
+            for batch in self.runtime.share_out(decode, batches):
                 if journal and ranks.is_main:
                     storage.append_to_journal(journal, list(batch.items()))
                 done |= batch
@@ -156,7 +156,7 @@ class Generation:
         work = [
             [model[key] for key in ("shape", "stored", "pretrained")],
             [canonical(self.decoder), self.seed, self.runtime.precision],
-            [prompt.tokens for prompt in self.prompts],
+            [(prompt.task, prompt.tokens) for prompt in self.prompts],
         ]
         # Named after the work, so that another model's or decoder's outputs are never taken up.
         key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:12]
@@ -171,6 +171,14 @@ class Generation:
 
         self.runtime.ranks.on_main(write)
         return outputs
+
+    def _batches(self, size: int, done: Container[int]) -> list[list[int]]:
+        """Each of one task. The longest go first, so that a lack of memory shows at once."""
+        by_task: dict[str | None, list[int]] = {}
+        for index, prompt in sorted(enumerate(self.prompts), key=lambda pair: -len(pair[1].tokens)):
+            if index not in done:
+                by_task.setdefault(prompt.task, []).append(index)
+        return [own[at : at + size] for own in by_task.values() for at in range(0, len(own), size)]
 
     def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
         finished = tokens[-1] in self.model.stop_tokens()

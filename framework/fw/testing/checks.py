@@ -95,9 +95,12 @@ class _Trials:
     def reload(self) -> None:
         """A saved model gives other outputs. Is something kept outside its state_dict and shape?"""
 
+        used = [key for stage in self.plan.stages for key in stage.data_keys]
+        key = next(key for key in [*used, *self.plan.data] if key in self.plan.given_data)
+
         def compare(call: Callable[[], None], _runner: Runner, context: StageContext) -> None:
             call()
-            batch = Batch(context.examples(self.plan.given_data[0])[:4])
+            batch = Batch(context.examples(key)[:4])
             outputs = []
             for model in (context.checkpoints.choose("last").load_model(), context.model):
                 with torch.no_grad(), private_random(batch.device, 0):

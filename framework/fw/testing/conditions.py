@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.nn import functional
 
+from fw.core import storage
 from fw.core.checkpoints import Checkpoints
 from fw.evaluation import score
-from fw.evaluation.generating import Generation
+from fw.evaluation.generating import JOURNAL, Generation
 from fw.evaluation.loss import Loss
 from fw.optim import Updater
 from fw.train.loop import Loop
@@ -31,7 +33,7 @@ class Crash(KeyboardInterrupt):
     """Stands for a kill: nothing is saved on the way out."""
 
 
-def around(owner: type, method: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+def around(owner: Any, method: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """While active, `wrapper(call, instance, *arguments)` runs in the method's place."""
     original = getattr(owner, method)
 
@@ -90,7 +92,10 @@ def evaluating_every_step() -> AbstractContextManager[Any]:
 
 @contextmanager
 def crashing() -> Iterator[None]:
-    """Crashes once before each stage, and after its saves at steps 0, 1, 3, 7, 15 and so on."""
+    """Crashes once before each stage, and after its saves at steps 0, 1, 3, 7, 15 and so on.
+
+    Also after the first batch of anything that it generates.
+    """
     seen: set[Any] = set()
 
     def crash_once(moment: Any) -> None:
@@ -108,7 +113,16 @@ def crashing() -> Iterator[None]:
             crash_once((checkpoints.folder, step))
         return saved
 
-    with around(Runner, "_run_stage", stage), around(Checkpoints, "save", save):
+    def batch(call: Callable[[], None], journal: Path, *_: Any) -> None:
+        call()
+        if journal.name.endswith(JOURNAL):
+            crash_once(journal)
+
+    with (
+        around(Runner, "_run_stage", stage),
+        around(Checkpoints, "save", save),
+        around(storage, "append_to_journal", batch),
+    ):
         yield
 
 

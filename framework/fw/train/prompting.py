@@ -26,6 +26,7 @@ def generate(
     stage: str | None = None,
     checkpoint: Choice = "last",
     device: str = "auto",
+    task: str | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
@@ -43,12 +44,10 @@ def generate(
     runtime = Runtime.start(device)
     model = load_model(path, stage, checkpoint).to(runtime.device)
     texts = [row.cells["prompt"] for row in rows]
-    encoded = zip(
-        texts, model.text.encode_prompts(texts), (row.origin for row in rows), strict=True
-    )
-    generation = Generation(
-        model, lazy, [Prompt(*each) for each in encoded], runtime, seed, batch_size
-    )
+    with model.on_task(task):
+        encoded = zip(texts, model.text.encode_prompts(texts), rows, strict=True)
+    asked = [Prompt(text, tokens, row.origin, task=task) for text, tokens, row in encoded]
+    generation = Generation(model, lazy, asked, runtime, seed, batch_size)
 
     def merged(groups: Outputs) -> list[dict[str, Any]]:
         pairs = zip(rows, groups, strict=True)

@@ -25,8 +25,12 @@ def evaluate(
     stage: str | None = None,
     checkpoint: Choice = "last",
     device: str = "auto",
+    task: str | None = None,
 ) -> dict[str, float]:
-    """Score a checkpoint with the run's evaluators (default: loss), on `data` if given."""
+    """Score a checkpoint with the run's evaluators (default: loss), on `data` if given.
+
+    With `task`, a model that has tasks treats every example as that one's.
+    """
     show_messages()
     run = Run(run)
     folder, config = run.stage(stage, checkpoint), run.config
@@ -73,7 +77,8 @@ def evaluate(
     _, own = settings[ids[0]]
     if size := own.get("micro_batch_size") or own.get("batch_size"):
         context.batch_size = size
-    return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
+    with model.on_task(task):
+        return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
 
 
 def _stages_of_last_model(run: Run) -> list[str]:

@@ -1,0 +1,13 @@
+"""Continual learning with adaptive compositional adapters (Zhang, Wang and Yang, 2022)."""
+
+from fw_continual import (  # noqa: F401 (registers their components)
+    alternating,
+    datasets,
+    ewc,
+    growth,
+    replay,
+    report,
+    trainer,
+)
+
+__all__: list[str] = []

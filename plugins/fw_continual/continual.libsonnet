@@ -1,0 +1,177 @@
+// Expands a list of tasks and a method into an experiment. docs/continual.md has the options.
+local adapters = { adapter: 'houlsby', trainer: { optimizer: { lr: 1.75e-4, eps: 1e-6 } } };
+local network = { adapter: null, decision_epochs: 0, trainer: { optimizer: { lr: 6.25e-5, eps: 1e-4 } } };
+local task_only = network { generator_weight: 0, replay: 'none' };
+local methods = {
+  compositional: adapters,
+  adapter_cl: adapters { decision_epochs: 0, reuse_bias: -1, replay: 'none' },
+  adapter_lamol: adapters { decision_epochs: 0, reuse_bias: 1 },
+  finetune: task_only,
+  ewc: task_only,
+  multitask: task_only,
+  lamol: network { replay: 'all' },
+  stored_replay: task_only { replay: 'all', replay_from: 'store' },
+};
+local defaults = {
+  method: 'compositional',
+  model: error 'continual: give a model, such as { pretrained: "distilbert/distilgpt2" }.',
+  tasks: error 'continual: give a list of tasks.',
+  adapter: null,
+  first_layer: 0,
+  reuse_bias: 0.15,
+  entropy_weight: 0.01,
+  generator_weight: 0.25,
+  ewc_weight: 1e6,
+  decision_epochs: 6,
+  warmup_epochs: std.floor(self.decision_epochs / 2),
+  fit_epochs: 0,
+  epochs: 9,
+  update: 'all',
+  replay: 'shared',
+  replay_from: 'model',
+  replay_ratio: 0.2,
+  replay_decoder: null,
+  trainer: {},
+  decision: {},
+  evaluator: {
+    name: 'generation',
+    metrics: [
+      { name: 'rouge', variants: ['rouge1', 'rouge2', 'rougeL'] },
+      { name: 'exact_match', normalize: true },
+      'token_f1',
+    ],
+  },
+};
+// What a task may set for itself, besides its name and data.
+local per_task = ['decision_epochs', 'warmup_epochs', 'fit_epochs', 'epochs', 'trainer', 'decision', 'evaluator'];
+
+local one_of(what, value, choices) =
+  if std.member(choices, value) then value
+  else error 'continual: unknown %s "%s". Choose from: %s.' % [what, value, std.join(', ', choices)];
+local only(what, object, keys) = std.all([one_of(what, key, keys) == key for key in std.objectFields(object)]);
+local named(component) = if std.isString(component) then { name: component } else component;
+// Objects merge key by key, but a component of another name replaces the old one.
+local merge(old, new) =
+  if std.isObject(old) && std.isObject(new) && std.get(new, 'name', std.get(old, 'name')) == std.get(old, 'name')
+  then old + { [key]: merge(std.get(old, key), new[key]) for key in std.objectFields(new) }
+  else new;
+local when(condition, stage) = if condition then [stage] else [];
+
+function(given)
+  assert only('option', given, std.objectFields(defaults));
+  local name = one_of('method', std.get(given, 'method', defaults.method), std.objectFields(methods));
+  local method = methods[name];
+  // A baseline is defined by its settings, so those win; its trainer and adapter are only defaults.
+  local fixed = { [k]: method[k] for k in std.objectFields(method) if k != 'trainer' && (k != 'adapter' || method[k] == null) };
+  local shared = defaults + method + given + fixed;
+  local tasks = shared.tasks;
+  local names = [task.name for task in tasks];
+  local model = { name: 'continual_lm' } + shared.model;
+  assert std.length(tasks) > 0 : 'continual: give at least one task.';
+  assert std.all([
+    assert std.objectHas(task, key) : 'continual: task %d has no "%s".' % [number + 1, key];
+    only('key of a task', task, ['name', 'train', 'test', 'val', 'question', 'sample'] + per_task)
+    for number in std.range(0, std.length(tasks) - 1)
+    for task in [tasks[number]]
+    for key in ['name', 'train', 'test']
+  ]);
+  local repeated = [each for each in names if std.count(names, each) > 1];
+  assert repeated == [] : 'continual: two tasks are named "%s". Rename one.' % repeated[0];
+  assert std.length(tasks) <= std.get(model, 'max_tasks', 16) :
+         'continual: there are more tasks than model.max_tasks. Raise it, in a new run.';
+
+  local update = one_of('update', shared.update, ['all', 'path', 'new']);
+  local stores = one_of('replay_from', shared.replay_from, ['model', 'store']) == 'store';
+  // Under update: 'new', no replayed batch has anything to train.
+  local replays = one_of('replay', shared.replay, ['shared', 'all', 'none']) != 'none' && (update != 'new' || shared.adapter == null);
+  assert shared.adapter == null || shared.replay != 'all' || update == 'all' :
+         "continual: replay: 'all' needs update: 'all', since other tasks' modules must train.";
+
+  local options(task) = shared + { [key]: task[key] for key in per_task if std.objectHas(task, key) } + fixed;
+  local dataset(task, split) =
+    { name: 'task', task: task.name, data: task[split], question: std.get(task, 'question', '') }
+    + if split == 'train' then { sample: std.get(task, 'sample') } else {};
+
+  local trainer(task, id, settings, changes=[]) = std.foldl(merge, [
+    merge({
+      id: id,
+      name: 'task_trainer',
+      data: task.name + '_train',
+      batch_size: 4,
+      optimizer: { name: 'adamw' },
+      clip_grad: 1,
+      objective: { name: 'task_likelihood' } + { [k]: shared[k] for k in ['generator_weight', 'entropy_weight', 'ewc_weight'] },
+      evaluators: when(std.objectHas(task, 'val'), { name: 'loss', data: task.name + '_val' }),
+      keep_last: 1,
+    }, method.trainer),
+    settings,
+    std.get(given, 'trainer', {}),
+    std.get(task, 'trainer', {}),
+  ] + changes, {});
+  local early(task, id, settings) =
+    // The trainer's schedule is for the training stage. Before it, the rate stays up.
+    trainer(task, id, settings { update: 'new' }, [{ lr_scheduler: null }, { lr_scheduler: { name: 'constant' } }, shared.decision, std.get(task, 'decision', {})]);
+  local main(task, id, settings) =
+    trainer(task, id, { epochs: options(task).epochs, update: update, lr_scheduler: { name: 'linear' } } + settings);
+
+  local begin(task) =
+    { id: task.name + '_begin', name: 'begin_task', data: task.name + '_train' }
+    + if shared.adapter == null then {} else { [k]: shared[k] for k in ['adapter', 'first_layer', 'reuse_bias'] };
+  local score(id, so_far) = {
+    id: id,
+    name: 'score_tasks',
+    evaluators: [
+      merge(merge(defaults.evaluator, named(shared.evaluator)), named(std.get(task, 'evaluator', {}))) { data: task.name + '_test' }
+      for task in so_far
+    ],
+  };
+
+  local learn(number) =
+    local task = tasks[number], own = options(task), id(suffix) = task.name + '_' + suffix;
+    local grows = number > 0 && shared.adapter != null, replayed = number > 0 && replays;
+    [begin(task)]
+    + when(grows && own.decision_epochs > 0, early(task, id('decide'), {
+      epochs: own.decision_epochs,
+      algorithm: { name: 'decide_path', warmup_epochs: own.warmup_epochs },
+    }))
+    + when(grows, { id: id('path'), name: 'choose_path' })
+    + when(grows && own.fit_epochs > 0, early(task, id('fit'), { epochs: own.fit_epochs }))
+    + when(replayed, {
+      id: id('replay'),
+      name: 'replay',
+      data: id('train'),
+      tasks: shared.replay,
+      ratio: shared.replay_ratio,
+      [if stores then 'stored']: [{ stage: each + '_store' } for each in names[:number]],
+      [if shared.replay_decoder != null then 'decoder']: shared.replay_decoder,
+    })
+    + [main(task, id('learn'), if replayed then { data: id('with_replay') } else {})]
+    + when(replays && stores, { id: id('store'), name: 'store', data: id('train'), ratio: shared.replay_ratio })
+    + when(name == 'ewc', { id: id('anchor'), name: 'anchor', data: id('train') })
+    + [score(id('score'), tasks[:number + 1]) {
+      [if number > 0 then 'previous']: { stage: names[number - 1] + '_score' },
+      [if replayed then 'replay']: { stage: id('replay') },
+    }];
+
+  local own_data = {
+    [task.name + '_' + split]: dataset(task, split)
+    for task in tasks
+    for split in ['train', 'val', 'test']
+    if std.objectHas(task, split)
+  };
+  if name == 'multitask' then {
+    model: model,
+    data: own_data { all_tasks: { name: 'concat', parts: [dataset(task, 'train') for task in tasks] } },
+    stages: std.map(begin, tasks) + [main({ name: 'all' }, 'learn', { data: 'all_tasks' }), score('score', tasks)],
+  } else {
+    model: model,
+    data: own_data + {
+      [task.name + '_with_replay']: {
+        name: 'concat',
+        parts: [dataset(task, 'train'), { name: 'replayed', stage: task.name + '_replay' }],
+      }
+      for task in tasks[1:]
+      if replays
+    },
+    stages: std.flatMap(learn, std.range(0, std.length(tasks) - 1)),
+  }

@@ -1,0 +1,54 @@
+"""Online elastic weight consolidation: what it keeps from each task."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from fw import Batch, Stage, StageContext, UserError, register
+from fw.config import Count, DataKey
+from fw.tracking import Progress
+from fw_continual.model import continual
+
+
+@register("stage", "anchor")
+@attrs.frozen(kw_only=True)
+class Anchor(Stage):
+    """Remembers every weight, and adds to its importance for the examples of `data`.
+
+    That is the sum over batches of (gradient of the loss / batch size)², divided by the number of
+    examples. The default `ewc_weight` belongs to this scale and to a `batch_size` of 4.
+    """
+
+    data: DataKey
+    batch_size: Count = 4
+
+    def rehearse(self, context: StageContext) -> bool:
+        model = continual(context.model)
+        if model.adapters.names:
+            raise UserError("EWC is for a model without adapters. Give begin_task none.")
+        if context.runtime.parallel == "fsdp":
+            raise UserError("EWC's penalty cannot work on shards. Use parallel: 'ddp'.")
+        if not model.anchors:
+            model.add_anchors()
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        self.rehearse(context)
+        model, examples = continual(context.model), context.examples(self.data)
+        weights = list(model.requires_grad_().parameters())
+        importances = [anchor.get_buffer("importance") for anchor in model.anchors]
+        starts, tokens = range(0, len(examples), self.batch_size), 0
+        with Progress(context.id, len(starts), 0) as progress:
+            for number, start in enumerate(starts, 1):
+                context.runtime.stop_if_signalled()
+                batch = Batch(examples[start : start + self.batch_size], context.runtime.device)
+                loss = batch.token_losses(model(batch)).mean() / len(batch)
+                found = torch.autograd.grad(loss, weights, materialize_grads=True)
+                for importance, gradient in zip(importances, found, strict=True):
+                    importance.addcmul_(gradient, gradient, value=1 / len(examples))
+                tokens += sum(map(len, batch.examples))
+                progress.update(number, tokens)
+        for weight, anchor in zip(weights, model.anchors, strict=True):
+            anchor.get_buffer("value").copy_(weight.detach())
+        return {"importance": sum(each.sum().item() for each in importances)}

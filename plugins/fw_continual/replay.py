@@ -1,0 +1,178 @@
+"""Examples of earlier tasks to train on again: written by the model, or stored real ones."""
+
+import logging
+import math
+import random
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal
+
+import attrs
+
+from fw import Example, Lazy, Model, Stage, StageContext, UserError, register
+from fw.config import THIS_RUN, Count, DataKey, Positive, RunFolder
+from fw.core import Decoder, write_lines
+from fw.data import read_rows
+from fw.evaluation import Generation, Output, Prompt
+from fw_continual.earlier import EarlierStage
+from fw_continual.model import ContinualLM, Task, continual
+from fw_continual.text import ANSWER
+
+log = logging.getLogger("fw.continual")
+
+SAMPLES = "samples.jsonl"
+
+Sample = dict[str, Any]
+"""`task`, `text`, `tokens` from C to end-of-text, and why it was `rejected`, if it was."""
+
+
+def share_of(count: int, ratio: float) -> int:
+    return math.ceil(round(ratio * count, 9))  # 0.2 * 15 is just over 3
+
+
+@register("stage", "replay")
+@attrs.frozen(kw_only=True)
+class Replay(Stage):
+    """Makes `ratio` times as many samples as `data` has, equally many of each earlier task.
+
+    `tasks` is those that have a module `shared` with the newest, or `all`. The model writes the
+    samples, unless `stored` names `store` stages to draw real ones from.
+    """
+
+    data: DataKey
+    tasks: Literal["shared", "all"] = "shared"
+    ratio: Positive = 0.2
+    decoder: Lazy[Decoder] = Lazy("decoder", {"name": "sample", "top_k": 20})
+    batch_size: Count = 64
+    stored: Sequence[EarlierStage] | None = None
+
+    def adjustable(self, finished: bool) -> Collection[str]:
+        return ("batch_size",)
+
+    def rehearse(self, context: StageContext) -> bool:
+        if (tasks := continual(context.model).tasks[:1]) and self.stored is None:
+            self._generation(context, tasks, 1).rehearse()
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        model, file = continual(context.model), context.folder / SAMPLES
+        if model.choices:
+            raise UserError("the task has no path yet. Put a choose_path stage first.")
+        tasks = [task for task in model.tasks[:-1] if self._wanted(task, model.newest)]
+        each = share_of(len(context.examples(self.data)), self.ratio) // max(1, len(tasks))
+        if tasks and not each:
+            raise UserError(f"it gives the {len(tasks)} tasks no sample each. Raise it.", ".ratio")
+
+        def judged(groups: Sequence[Sequence[Output]]) -> list[Sample]:
+            return [_judged(model, output) for group in groups for output in group]
+
+        if tasks and self.stored is None:
+            samples = judged(self._generation(context, tasks, each).write(context.id, file, judged))
+        else:
+            samples = list(self._drawn(tasks, each, context.seeds.data))
+            context.runtime.ranks.on_main(lambda: write_lines(file, samples))
+        if not tasks:
+            log.info("%s: no earlier task shares a module, so nothing is replayed.", context.id)
+        return _counts(context.id, tasks, samples)
+
+    def _wanted(self, task: Task, newest: Task) -> bool:
+        shared = any(a and a == b for a, b in zip(task.path, newest.path, strict=True))
+        return shared or self.tasks == "all"
+
+    def _generation(self, context: StageContext, tasks: Sequence[Task], each: int) -> Generation:
+        model, decoder = continual(context.model), self.decoder
+        if "max_new_tokens" in decoder.call.defaults.keys() - decoder.config.keys():
+            decoder = decoder.replace(max_new_tokens=max(task.longest for task in tasks))
+        prompts = [
+            Prompt(task.name, model.generator_prompt(task.name), task.name, task=task.name)
+            for task in tasks
+            for _ in range(each)
+        ]
+        seed = context.seeds.model
+        return Generation(model, decoder, prompts, context.runtime, seed, self.batch_size)
+
+    def _drawn(self, tasks: Sequence[Task], each: int, seed: int) -> Iterator[Sample]:
+        stored = [
+            row.cells for stage in self.stored or () for row in read_rows(stage.file(SAMPLES))
+        ]
+        for task in tasks:
+            own = [dict(sample) for sample in stored if sample["task"] == task.name]
+            if not own:
+                raise UserError(f'none of these stages stored "{task.name}". Add one.', ".stored")
+            if len(own) < each:
+                log.info("Only %d examples of %s are stored, not %d.", len(own), task.name, each)
+            yield from random.Random(seed).sample(own, min(each, len(own)))
+
+
+def _judged(model: ContinualLM, output: Output) -> Sample:
+    tokens, answer = output.tokens, model.text.token(ANSWER)
+    special = {*model.added_tokens.ids, *model.text.tokenizer.all_special_ids} - {answer}
+    faults = {
+        "cut_off": not output.finished,
+        "not_one_answer": tokens.count(answer) != 1,
+        "stray_token": not special.isdisjoint(tokens[:-1]),
+    }
+    rejected = next((name for name, found in faults.items() if found), None)
+    return {"task": output.prompt.task, "text": output.text, "rejected": rejected, "tokens": tokens}
+
+
+def _counts(stage: str, tasks: Sequence[Task], samples: Sequence[Sample]) -> dict[str, int]:
+    kept = Counter(sample["task"] for sample in samples if not sample["rejected"])
+    rejected = Counter(sample["rejected"] for sample in samples if sample["rejected"])
+    if lost := [task.name for task in tasks if not kept[task.name]]:
+        log.warning(
+            "%s: EVERY REPLAY SAMPLE OF %s WAS REJECTED, so nothing keeps it from being forgotten. "
+            "Train it for longer, or replay stored examples. The samples are in %s.",
+            *(stage, ", ".join(lost), SAMPLES),
+        )
+    return {
+        "kept": kept.total(),
+        "rejected": rejected.total(),
+        **{f"kept/{task.name}": kept[task.name] for task in tasks},
+        **{f"rejected/{reason}": count for reason, count in sorted(rejected.items())},
+    }
+
+
+@register("stage", "store")
+@attrs.frozen(kw_only=True)
+class Store(Stage):
+    """Keeps a random `ratio` of a task's examples in the run's folder, for `replay`."""
+
+    data: DataKey
+    ratio: Positive = 0.2
+
+    def rehearse(self, context: StageContext) -> bool:
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        text, examples = continual(context.model).text, context.examples(self.data)
+        count = min(len(examples), share_of(len(examples), self.ratio))
+        samples = []
+        for each in random.Random(context.seeds.data).sample(examples, count):
+            tokens = each.prompt[len(text.opening) :] + each.target
+            samples.append(
+                {"task": each.task, "text": text.decode(tokens), "rejected": None, "tokens": tokens}
+            )
+        context.runtime.ranks.on_main(lambda: write_lines(context.folder / SAMPLES, samples))
+        return {"stored": count}
+
+
+@register("dataset", "replayed")
+class Replayed:
+    """The samples that a `replay` stage kept. There may be none, so `concat` it with a task."""
+
+    def __init__(self, stage: str, run: RunFolder = THIS_RUN) -> None:
+        rows = read_rows(EarlierStage(stage, run).file(SAMPLES))
+        self.samples = [row.cells for row in rows if not row.cells["rejected"]]
+
+    def examples(self, model: Model) -> list[Example]:
+        text, examples = continual(model).text, []
+        for sample in self.samples:
+            tokens = (*text.opening, *sample["tokens"])
+            split = tokens.index(text.token(ANSWER)) + 1
+            examples.append(
+                Example(
+                    tokens[:split], tokens[split:], task=sample["task"], extra={"replayed": True}
+                )
+            )
+        return examples

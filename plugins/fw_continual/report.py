@@ -1,0 +1,108 @@
+"""Scoring every task so far, and the summary of a sequence of tasks."""
+
+import json
+import logging
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fw import Run, Stage, StageContext, UserError, register
+from fw.config import import_extra, suggest
+from fw.core import Evaluator, write_bytes, write_json
+from fw.evaluation import rehearse, score
+from fw_continual import pictures
+from fw_continual.earlier import EarlierStage
+from fw_continual.growth import adapter_parameters
+from fw_continual.model import continual
+
+log = logging.getLogger("fw.continual")
+
+REPORT = "report.json"
+
+Matrix = dict[str, dict[str, float]]
+"""The score of each task, after each task."""
+
+
+def summary(matrix: Matrix) -> dict[str, float]:
+    """The last row's mean, and how far each earlier task has moved since it was learned."""
+    *earlier, last = matrix
+    changes = [matrix[last][task] - matrix[task][task] for task in earlier]
+    backward = {"backward_transfer": statistics.fmean(changes)} if changes else {}
+    return {"mean": statistics.fmean(matrix[last].values()), **backward}
+
+
+@register("stage", "score_tasks")
+@attrs.frozen(kw_only=True)
+class ScoreTasks(Stage):
+    """Runs `evaluators`, and adds a row to the score matrix of the `previous` such stage.
+
+    A task's entry is the first score on its data. `replay` is a stage whose counts are reported.
+    """
+
+    evaluators: Sequence[Evaluator]
+    previous: EarlierStage | None = None
+    replay: EarlierStage | None = None
+
+    def validate(self, data_keys: Collection[str]) -> None:
+        import_extra("matplotlib", "continual")
+
+    def rehearse(self, context: StageContext) -> bool:
+        self._tasks(context)
+        rehearse(self.evaluators, context)
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        model, tasks = continual(context.model), self._tasks(context)
+        scores = score(self.evaluators, context)
+        before = json.loads(self.previous.file(REPORT).read_bytes()) if self.previous else {}
+        row = {task: scores[name] for task, name in tasks.items()}
+        matrix = before.get("matrix", {}) | {model.newest.name: row}
+        replay = before.get("replay", {})
+        if self.replay:
+            counts = Run(self.replay.run).results[self.replay.stage]
+            replay[model.newest.name] = {k: count for k, count in counts.items() if k != "step"}
+        totals = summary(matrix) | {
+            "adapter_parameters": adapter_parameters(model),
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "replay_kept": sum(each["kept"] for each in replay.values()),
+            "replay_rejected": sum(each["rejected"] for each in replay.values()),
+        }
+        routes = {task.name: task.path for task in model.tasks}
+        report = {**totals, "matrix": matrix, "routes": routes, "replay": replay}
+
+        def write() -> None:
+            write_json(context.folder / REPORT, report)
+            write_bytes(context.folder / "matrix.png", pictures.matrix(matrix))
+            write_bytes(context.folder / "routes.png", pictures.routes(routes))
+
+        context.runtime.ranks.on_main(write)
+        context.log(totals | scores)
+        log.info("%s", _as_text(matrix, routes))
+        return totals | scores
+
+    def _tasks(self, context: StageContext) -> dict[str, str]:
+        """The name of each one's score."""
+        known = [task.name for task in continual(context.model).tasks]
+        tasks: dict[str, str] = {}
+        for number, evaluator in enumerate(self.evaluators):
+            examples = context.examples(getattr(evaluator, "data", "val"))
+            if (task := examples[0].task) not in known:
+                problem = f"its data is not of a task that the model has. {suggest('', known)}"
+                raise UserError(problem, f".evaluators.{number}")
+            tasks.setdefault(str(task), evaluator.scores[0])
+        if missing := [task for task in known if task not in tasks]:
+            raise UserError(f'none of them scores the task "{missing[0]}".', ".evaluators")
+        return {task: tasks[task] for task in known}
+
+
+def _as_text(matrix: Matrix, routes: Mapping[str, Sequence[str | None]]) -> str:
+    table = [["after", *routes]]
+    table += [[name, *(f"{each:.2f}" for each in row.values())] for name, row in matrix.items()]
+    if any(map(any, routes.values())):
+        table += [[], ["layer", *routes]]
+        layers = enumerate(zip(*routes.values(), strict=True))
+        table += [[str(layer), *(name or "-" for name in names)] for layer, names in layers]
+    width = max(len(cell) for row in table for cell in row) + 2
+    return "\n".join("".join(cell.rjust(width) for cell in row) for row in table)

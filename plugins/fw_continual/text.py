@@ -1,0 +1,59 @@
+"""The sequences: `C Q [ANS] A` to solve a task, and `[GEN] C Q [ANS] A` to make examples of it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import attrs
+
+from fw import Example, UserError
+from fw.core import TextFormat
+
+ANSWER = "[ANS]"
+
+Tokens = tuple[int, ...]
+
+
+def generation_token(number: int) -> str:
+    return f"[GEN_{number}]"
+
+
+@attrs.frozen(slots=False)
+class TaskFormat(TextFormat):
+    """Ends every prompt with `question` and [ANS]. One position is kept free for [GEN]."""
+
+    question: str = ""
+
+    def token(self, name: str) -> int:
+        return int(self.tokenizer.convert_tokens_to_ids(name))
+
+    @cached_property
+    def opening(self) -> Tokens:
+        """What the tokenizer puts before every text, such as Llama's start token."""
+        [framed], [bare] = super().encode_prompts(["a"]), self.tokenize(["a"])
+        return framed[: len(framed) - len(bare)]
+
+    @cached_property
+    def closing(self) -> Tokens:
+        return (*self.tokenize([self.question])[0], self.token(ANSWER))
+
+    def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
+        return [self.opening + ids + self.closing for ids in self.tokenize(texts)]
+
+    def limit(self, max_length: int | None) -> int | None:
+        limit = super().limit(max_length)
+        return limit - 1 if limit and limit == self.max_length else limit
+
+    def fit(self, example: Example, limit: int | None) -> Example:
+        """The context gives way first, from its end, down to half the limit."""
+        if limit is None or len(example) <= limit:
+            return example
+        prompt, room = example.prompt, max(limit - len(example.target), limit // 2)
+        if len(prompt) > room:
+            if room <= len(self.opening + self.closing):
+                raise UserError(f"the question leaves no room in {limit} tokens. Shorten it.")
+            prompt = prompt[: room - len(self.closing)] + self.closing
+        target = example.target[: limit - len(prompt)]
+        cut = len(example) - len(prompt) - len(target)
+        return attrs.evolve(
+            example, prompt=prompt, target=target, cut=cut, uncut_prompt=example.prompt
+        )
