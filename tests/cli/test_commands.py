@@ -44,6 +44,8 @@ def test_train_eval_and_export(cli, monkeypatch):
         (["eval", "moved", "--data", "tran"], 'Did you mean "train"'),
         (["eval", "moved", "--checkpoint", "5"], "Saved steps: 4, 6, 8"),
         (["eval", "moved", "--stage", "trian"], 'Did you mean "train"'),
+        (["eval", "moved", "--task", "hotel"], "has no tasks"),
+        (["generate", "moved", "--prompt", "a", "--task", "hotel"], "has no tasks"),
         (["eval", "."], "Did you mean moved"),
         (["export", "moved", "--out", "hf"], "not empty"),
     ]:

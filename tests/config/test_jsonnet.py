@@ -21,6 +21,22 @@ def test_derived_values_follow_an_override():
     }
 
 
+def test_imports_look_in_installed_packages_after_the_files_folder(monkeypatch):
+    package = Path("site/some_plugin")
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise AssertionError('it was imported')")
+    (package / "lib.libsonnet").write_text("'shipped'")
+    monkeypatch.syspath_prepend(package.parent.resolve())
+    source = "{ found: import 'some_plugin/lib.libsonnet' }"
+    assert evaluate(source) == {"found": "shipped"}
+
+    Path("some_plugin").mkdir()
+    Path("some_plugin/lib.libsonnet").write_text("'nearer'")
+    assert evaluate(source) == {"found": "nearer"}
+    with pytest.raises(fw.UserError, match="there is no file"):
+        evaluate("import 'some_plugin/other.libsonnet'")
+
+
 def test_set_works_through_both_shorthands():
     result = evaluate("{ train: { optimizer: 'sgd' } }", "stages.train.optimizer.lr=3e-4")
     assert result == {"train": {"optimizer": {"name": "sgd", "lr": 3e-4}}}

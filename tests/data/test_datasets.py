@@ -114,6 +114,14 @@ def test_text_scores_every_token_once(messages):
     assert [len(examples(document=unit)) for unit in ("line", "paragraph", "file")] == [3, 2, 1]
 
 
+def test_concat_gives_each_part_in_turn():
+    write("x.csv")
+    first = {"name": "table", "path": "x.csv", "prompt": "{q}", "target": "{a b}"}
+    second, model = first | {"target": "{a b}!", "limit": 1}, tiny_model()
+    examples = fw.build("dataset", {"name": "concat", "parts": [first, second]}).examples(model)
+    assert [model.text.decode(each.target[:-1]) for each in examples] == ["é £", "007", "é £!"]
+
+
 def test_hub_reads_local_folders(monkeypatch):
     import datasets
 
