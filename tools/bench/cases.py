@@ -34,6 +34,8 @@ class Case:
     result: str = "mean loss"
     """What shows that both did the same work."""
     needs: Sequence[str] = ()
+    length: int = 1
+    """Multiplies the timed steps, where a few would be too short to time."""
 
 
 _lora = partial(training.with_fw, lora=True)
@@ -64,9 +66,10 @@ CASES = {
         Side(meta.parser_with_higher),
         "higher",
         needs=["higher"],
+        length=10,
     ),
     "continual": Case(
-        Side(continual.with_fw), Side(continual.with_two_passes), "two padded passes"
+        Side(continual.with_fw), Side(continual.with_two_passes), "two padded passes", length=3
     ),
     "ranks": Case(Side(_lora, 2), Side(_lora, 1), "one rank"),
     "fsdp": Case(
@@ -123,6 +126,7 @@ def compare(name: str, work: Workload, repeats: int) -> str:
     case = CASES[name]
     if obstacle := _obstacle(case, work):
         return f"| {name} | {case.peer} | not run: {obstacle} | | | |"
+    work = attrs.evolve(work, timed_steps=work.timed_steps * case.length)
     try:
         rounds = [
             [_measure(name, side, work) for side in ("ours", "theirs")] for _ in range(repeats)
