@@ -2,14 +2,15 @@
 local adapters = { adapter: 'houlsby', trainer: { optimizer: { lr: 1.75e-4, eps: 1e-6 } } };
 local network = { adapter: null, decision_epochs: 0, trainer: { optimizer: { lr: 6.25e-5, eps: 1e-4 } } };
 local task_only = network { generator_weight: 0, replay: 'none' };
+local pseudo_replay = { replay: 'all', replay_from: 'model' };
 local methods = {
   compositional: adapters,
-  adapter_cl: adapters { decision_epochs: 0, reuse_bias: -1, replay: 'none' },
-  adapter_lamol: adapters { decision_epochs: 0, reuse_bias: 1 },
+  adapter_cl: adapters { decision_epochs: 0, fit_epochs: 0, reuse_bias: -1, replay: 'none' },
+  adapter_lamol: adapters + pseudo_replay { decision_epochs: 0, reuse_bias: 1, update: 'all' },
   finetune: task_only,
   ewc: task_only,
   multitask: task_only,
-  lamol: network { replay: 'all' },
+  lamol: network + pseudo_replay,
   stored_replay: task_only { replay: 'all', replay_from: 'store' },
 };
 local defaults = {
@@ -52,9 +53,21 @@ local only(what, object, keys) = std.all([one_of(what, key, keys) == key for key
 local named(component) = if std.isString(component) then { name: component } else component;
 // Objects merge key by key, but a component of another name replaces the old one.
 local merge(old, new) =
-  if std.isObject(old) && std.isObject(new) && std.get(new, 'name', std.get(old, 'name')) == std.get(old, 'name')
+  if std.isObject(old) && std.get(old, 'name') == new && std.isString(new) then old
+  else if std.isObject(old) && std.isObject(new) && std.get(new, 'name', std.get(old, 'name')) == std.get(old, 'name')
   then old + { [key]: merge(std.get(old, key), new[key]) for key in std.objectFields(new) }
   else new;
+local counts_are_valid(options) = std.all([
+  assert std.isNumber(options[key]) && options[key] >= 0 : 'continual: %s must be 0 or more.' % key;
+  true
+  for key in ['decision_epochs', 'warmup_epochs', 'fit_epochs']
+  if std.objectHas(options, key)
+] + [
+  assert !std.objectHas(std.get(options, key, {}), 'epochs') :
+         'continual: put epochs or decision_epochs beside %s, not in it.' % key;
+  true
+  for key in ['trainer', 'decision']
+]);
 local when(condition, stage) = if condition then [stage] else [];
 
 function(given)
@@ -67,7 +80,13 @@ function(given)
   local tasks = shared.tasks;
   local names = [task.name for task in tasks];
   local model = { name: 'continual_lm' } + shared.model;
+  assert std.isObject(shared.model) : "continual: write the model as { pretrained: '...' }.";
+  assert std.isArray(tasks) && std.all(std.map(std.isObject, tasks)) :
+         'continual: tasks is a list of objects, each with name, train and test.';
   assert std.length(tasks) > 0 : 'continual: give at least one task.';
+  assert shared.adapter != null || method.adapter == null :
+         "continual: %s needs an adapter. For the whole network, use method: 'finetune' or 'lamol'." % name;
+  assert std.all(std.map(counts_are_valid, [shared] + tasks));
   assert std.all([
     assert std.objectHas(task, key) : 'continual: task %d has no "%s".' % [number + 1, key];
     only('key of a task', task, ['name', 'train', 'test', 'val', 'question', 'sample'] + per_task)
@@ -86,6 +105,8 @@ function(given)
   local replays = one_of('replay', shared.replay, ['shared', 'all', 'none']) != 'none' && (update != 'new' || shared.adapter == null);
   assert shared.adapter == null || shared.replay != 'all' || update == 'all' :
          "continual: replay: 'all' needs update: 'all', since other tasks' modules must train.";
+  assert !replays || stores || shared.generator_weight > 0 :
+         "continual: with generator_weight: 0 the model cannot write samples. Raise it, or set replay_from: 'store'.";
 
   local options(task) = shared + { [key]: task[key] for key in per_task if std.objectHas(task, key) } + fixed;
   local dataset(task, split) =

@@ -164,7 +164,7 @@ class ContinualLM(CausalLM):
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         if self.choices or len({tuple(task.path) for task in self.tasks}) > 1:
-            raise NotExportable("its tasks take different paths")
+            raise NotExportable("its tasks take different paths, which only the format fw holds")
         with self.on_task(self.newest.name):
             super().export(folder, format)
 

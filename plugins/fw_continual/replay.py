@@ -11,10 +11,9 @@ import attrs
 
 from fw import Example, Lazy, Model, Stage, StageContext, UserError, register
 from fw.config import THIS_RUN, Count, DataKey, Positive, RunFolder
-from fw.core import Decoder, write_lines
+from fw.core import Decoder, EarlierStage, write_lines
 from fw.data import read_rows
 from fw.evaluation import Generation, Output, Prompt
-from fw_continual.earlier import EarlierStage
 from fw_continual.model import ContinualLM, Task, continual
 from fw_continual.text import ANSWER
 
@@ -50,18 +49,14 @@ class Replay(Stage):
         return ("batch_size",)
 
     def rehearse(self, context: StageContext) -> bool:
+        self._wanted(context)
         if (tasks := continual(context.model).tasks[:1]) and self.stored is None:
             self._generation(context, tasks, 1).rehearse()
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
         model, file = continual(context.model), context.folder / SAMPLES
-        if model.choices:
-            raise UserError("the task has no path yet. Put a choose_path stage first.")
-        tasks = [task for task in model.tasks[:-1] if self._wanted(task, model.newest)]
-        each = share_of(len(context.examples(self.data)), self.ratio) // max(1, len(tasks))
-        if tasks and not each:
-            raise UserError(f"it gives the {len(tasks)} tasks no sample each. Raise it.", ".ratio")
+        tasks, each = self._wanted(context)
 
         def judged(groups: Sequence[Sequence[Output]]) -> list[Sample]:
             return [_judged(model, output) for group in groups for output in group]
@@ -75,9 +70,21 @@ class Replay(Stage):
             log.info("%s: no earlier task shares a module, so nothing is replayed.", context.id)
         return _counts(context.id, tasks, samples)
 
-    def _wanted(self, task: Task, newest: Task) -> bool:
-        shared = any(a and a == b for a, b in zip(task.path, newest.path, strict=True))
-        return shared or self.tasks == "all"
+    def _wanted(self, context: StageContext) -> tuple[list[Task], int]:
+        """The tasks to replay, and how many samples each gets."""
+        model = continual(context.model)
+        if model.choices:
+            raise UserError("the task has no path yet. Put a choose_path stage first.")
+        own = model.newest.path
+        tasks = [
+            task
+            for task in model.tasks[:-1]
+            if self.tasks == "all" or any(a and a == b for a, b in zip(task.path, own, strict=True))
+        ]
+        each = share_of(len(context.examples(self.data)), self.ratio) // max(1, len(tasks))
+        if tasks and not each:
+            raise UserError(f"it gives the {len(tasks)} tasks no sample each. Raise it.", ".ratio")
+        return tasks, each
 
     def _generation(self, context: StageContext, tasks: Sequence[Task], each: int) -> Generation:
         model, decoder = continual(context.model), self.decoder

@@ -10,10 +10,9 @@ import attrs
 
 from fw import Run, Stage, StageContext, UserError, register
 from fw.config import import_extra, suggest
-from fw.core import Evaluator, write_bytes, write_json
+from fw.core import EarlierStage, Evaluator, write_bytes, write_json
 from fw.evaluation import rehearse, score
 from fw_continual import pictures
-from fw_continual.earlier import EarlierStage
 from fw_continual.growth import adapter_parameters
 from fw_continual.model import continual
 
@@ -89,7 +88,8 @@ class ScoreTasks(Stage):
         for number, evaluator in enumerate(self.evaluators):
             examples = context.examples(getattr(evaluator, "data", "val"))
             if (task := examples[0].task) not in known:
-                problem = f"its data is not of a task that the model has. {suggest('', known)}"
+                hint = suggest(task, known) if task else "Read it through name: 'task'."
+                problem = f'its data is of the task "{task}", which the model has not. {hint}'
                 raise UserError(problem, f".evaluators.{number}")
             tasks.setdefault(str(task), evaluator.scores[0])
         if missing := [task for task in known if task not in tasks]:

@@ -44,16 +44,22 @@ class TaskFormat(TextFormat):
         return limit - 1 if limit and limit == self.max_length else limit
 
     def fit(self, example: Example, limit: int | None) -> Example:
-        """The context gives way first, from its end, down to half the limit."""
-        if limit is None or len(example) <= limit:
+        """The context gives way, from its end. Only an answer too long by itself is cut.
+
+        An eighth of the limit is always left for the answer, so that every prompt can be decoded.
+        """
+        if limit is None:
             return example
-        prompt, room = example.prompt, max(limit - len(example.target), limit // 2)
-        if len(prompt) > room:
-            if room <= len(self.opening + self.closing):
-                raise UserError(f"the question leaves no room in {limit} tokens. Shorten it.")
-            prompt = prompt[: room - len(self.closing)] + self.closing
+        least, most = len(self.opening + self.closing) + 1, limit - limit // 8
+        if least > most:
+            raise UserError(f"the question leaves no room in {limit} tokens. Shorten it.")
+        asked = self._shortened(example.prompt, most)
+        room = limit - len(example.target)
+        prompt = self._shortened(asked, room if room >= least else max(least, limit // 2))
         target = example.target[: limit - len(prompt)]
         cut = len(example) - len(prompt) - len(target)
-        return attrs.evolve(
-            example, prompt=prompt, target=target, cut=cut, uncut_prompt=example.prompt
-        )
+        uncut = asked if asked != prompt else None
+        return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
+
+    def _shortened(self, prompt: Tokens, room: int) -> Tokens:
+        return prompt if len(prompt) <= room else prompt[: room - len(self.closing)] + self.closing

@@ -158,12 +158,16 @@ def test_splitting_a_batch_keeps_both_denominators():
 
 def test_an_overlong_example_loses_the_end_of_its_context(tmp_path):
     model = fresh_model()
-    (tmp_path / "long.csv").write_text(f"word,answer\n{'0123456789' * 7},yes\n")
+    rows = "".join(f"{'0123456789' * 7},{'y' * length}\n" for length in (3, 40, 70))
+    (tmp_path / "long.csv").write_text(f"word,answer\n{rows}")
     data = task("up")["train"] | {"path": "long.csv"}
     config = {"name": "task", "task": "a", "data": data, "question": " ok?"}
-    (example,) = fw.build("dataset", config).examples(model)
-    assert model.text.decode(example.prompt) == "0123456789" * 5 + "0123 ok?[ANS]"
-    assert (len(example), example.cut) == (63, 16)  # the 64th position is for [GEN]
+    short, long, too_long = fw.build("dataset", config).examples(model)
+    assert model.text.decode(short.prompt) == "0123456789" * 5 + "0 ok?[ANS]"
+    assert (len(short), short.cut) == (60, 19)
+    assert (len(long.prompt), len(long.target)) == (22, 41)  # the 64th position is for [GEN]
+    assert (len(too_long.prompt), len(too_long.target)) == (31, 32)
+    assert long.uncut_prompt == too_long.uncut_prompt == short.prompt
 
 
 def test_data_of_an_unknown_task_or_of_none():

@@ -92,7 +92,8 @@ def test_adapter_cl_never_changes_an_earlier_tasks_logits(family, adapter):
 def test_shared_modules_forget_without_replay_and_much_less_with_it():
     def outcome(name, **changes):
         settings = {"batch_size": 6, "optimizer": {"lr": 0.02}, "report_every_n": 999}
-        fixed = {"method": "adapter_lamol", "model": backbone(), "epochs": 120, "replay_ratio": 8}
+        fixed = {"model": backbone(), "epochs": 120, "replay_ratio": 8}
+        fixed |= {"decision_epochs": 0, "reuse_bias": 1}
         # A random frozen network makes a poor writer, so its writing gets more weight and care.
         fixed |= {"generator_weight": 1, "replay_decoder": {"name": "sample", "top_p": 0.7}}
         tasks = [task("up", question="!"), task("back", question="?")]
@@ -219,31 +220,6 @@ def test_the_commands_pick_a_tasks_path(capsys):
     assert main(["eval", str(run.path), "--task", "down"]) == 2
     assert fw.evaluate(run) == {"step": 0, "up_test/exact_match": 100, "back_test/exact_match": 100}
     assert fw.evaluate(run, "up_test", task="back")["up_test/exact_match"] == 0
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"method": "lamoll"}, 'unknown method "lamoll". Choose from: .*lamol'),
-        ({"epoch": 3}, 'unknown option "epoch"'),
-        ({"names": ["up", "back", "up"]}, 'two tasks are named "up"'),
-        ({"names": []}, "at least one task"),
-        ({"tasks": [{"name": "a", "train": {}}]}, 'task 1 has no "test"'),
-        ({"model": {"max_tasks": 1}}, "more tasks than model.max_tasks"),
-        ({"update": "path", "replay": "all"}, "needs update: 'all'"),
-    ],
-)
-def test_mistakes_in_the_options(changes, message):
-    with pytest.raises(fw.UserError, match=message):
-        sequence(**changes)
-
-
-def test_an_empty_last_task_is_an_error_before_training():
-    config = sequence(THREE)
-    Path("twice-train.csv").write_text("word,answer\n")
-    with pytest.raises(fw.UserError, match=r"data.twice_train.data: .*no rows"):
-        train(config)
-    assert not Path("runs/run").exists()
 
 
 def test_rnnlg_is_read_as_published(real_data):

@@ -22,7 +22,7 @@ from fw.core.kinds import (
 from fw.core.model import Continuation, Model, NotExportable
 from fw.core.patterns import select
 from fw.core.randomness import derive_seed
-from fw.core.run import Run
+from fw.core.run import EarlierStage, Run
 from fw.core.runtime import Runtime
 from fw.core.signals import Interrupted
 from fw.core.storage import write_bytes, write_json, write_lines
@@ -37,6 +37,7 @@ __all__ = [
     "DataScheduler",
     "Dataset",
     "Decoder",
+    "EarlierStage",
     "Episode",
     "Evaluator",
     "Example",

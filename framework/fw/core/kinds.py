@@ -143,6 +143,9 @@ class Stage:
     places_model: ClassVar[bool] = False
     """Whether it moves the model to the device itself. If not, the runner does."""
 
+    keeps_shape: ClassVar[bool] = False
+    """Whether later stages can be rehearsed even if this one has to wait for earlier work."""
+
     def run(self, context: StageContext) -> Mapping[str, Any]:
         """Do the work and return the final scores. The model is then saved and passed on."""
         raise NotImplementedError

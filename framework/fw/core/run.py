@@ -5,7 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fw.config import UserError
+import attrs
+
+from fw.config import THIS_RUN, RunFolder, UserError
 from fw.config.errors import suggest
 from fw.core import storage
 from fw.core.checkpoints import Checkpoint, Checkpoints, Choice
@@ -106,3 +108,18 @@ class Run:
     def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
         """On the CPU, with dropout off."""
         return self.checkpoint(stage, checkpoint).load_model().eval()
+
+
+@attrs.frozen
+class EarlierStage:
+    """An argument that names a stage. Its owner is still rehearsed, so only `run` may read it."""
+
+    stage: str
+    run: RunFolder = THIS_RUN
+
+    def file(self, name: str) -> Path:
+        if not (file := Run(self.run).stage(self.stage).path / name).is_file():
+            raise UserError(
+                f'stage "{self.stage}" has no {name}. Name one that writes it, or redo that stage.'
+            )
+        return file

@@ -67,7 +67,7 @@ class Datasets:
             tokens.update((each.domain or "").encode())
         return {
             "config": canonical(self.configs[key]),
-            "files": [_describe_file(path) for path in self._files(key)],
+            "files": [_describe_file(path) for path in self.files(key)],
             "examples": len(examples),
             "cut": sum(example.cut > 0 for example in examples),
             "tokens_sha256": tokens.hexdigest(),
@@ -76,7 +76,7 @@ class Datasets:
     def files_changed(self, key: str, described: Mapping[str, Any]) -> bool:
         """Only a file that has been touched is read, and one that is gone does not count."""
         try:
-            pairs = list(zip(self._files(key, public=False), described["files"], strict=True))
+            pairs = list(zip(self.files(key, public=False), described["files"], strict=True))
         except (UserError, ValueError):
             return False
         return any(
@@ -84,7 +84,8 @@ class Datasets:
             for path, then in pairs
         )
 
-    def _files(self, key: str, public: bool = True) -> list[Path]:
+    def files(self, key: str, public: bool = True) -> list[Path]:
+        """Those that its config names. A missing one is an error."""
         named = [p for p in walk(self.configs[key]) if isinstance(p, Reference)]
         wanted = [p for p in named if p.annotation is Path and (public or isinstance(p.value, str))]
         return [path for each in wanted if (path := each.resolve()).is_file()]

@@ -44,6 +44,8 @@ class Preparation:
         spent = {key for stage in done for key in stage.record["data"]} - needed
         if remaining:
             self.datasets.read(key for key in self.plan.given_data if key not in spent)
+            for key in sorted(needed):
+                self.datasets.files(key)  # of those, too, that wait for an earlier stage
         is_new = not stages or Run(self.path).config != self.plan.config
         if remaining and (replaced or reopen or verdict.extended or (is_new and remaining[1:])):
             self._rehearse(kept, done)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fw.config.construct import readers_of_this_run
 from fw.config.errors import located
-from fw.core import Example, Model, Runtime, StageContext
+from fw.core import EarlierStage, Example, Model, Runtime, StageContext
 from fw.core.checkpoints import Checkpoint
 from fw.core.metrics import MetricsFile
 from fw.core.model import build_model
@@ -33,8 +33,10 @@ def rehearse(
             if planned.model and not (start and planned is stages[0]):
                 shape_known = not readers_of_this_run(planned.model)
                 model = build_model(planned.model) if shape_known else model
-            shape_known &= not readers_of_this_run([planned.config, plan.data_of(planned)])
-            if model is None or not shape_known:
+            readers = readers_of_this_run([planned.config, plan.data_of(planned)])
+            waits = any(reader.factory is not EarlierStage for reader in readers)
+            if model is None or waits or not shape_known:
+                shape_known &= planned.stage.keeps_shape
                 log.info("%s: its config is valid. The rest depends on earlier work.", planned.id)
                 continue
             context = StageContext(

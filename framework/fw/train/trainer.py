@@ -59,6 +59,7 @@ class Trainer(UpdateRule, Stage):
     compile: bool = False
 
     places_model = True
+    keeps_shape = True
 
     def validate(self, data_keys: Collection[str]) -> None:
         if (self.max_steps is None) == (self.epochs is None):

@@ -17,6 +17,8 @@ class Evaluate(Stage):
 
     evaluators: Sequence[Evaluator]
 
+    keeps_shape = True
+
     def validate(self, data_keys: Collection[str]) -> None:
         if not score_names(self.evaluators):
             raise UserError("give at least one.", ".evaluators")

@@ -29,6 +29,7 @@ class Generate(Stage):
     batch_size: Count = BATCH_SIZE
 
     output_dataset = "generated"
+    keeps_shape = True
 
     def adjustable(self, finished: bool) -> Collection[str]:
         return ("batch_size",)
