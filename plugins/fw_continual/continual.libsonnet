@@ -46,17 +46,8 @@ local defaults = {
 // What a task may set for itself, besides its name and data.
 local per_task = ['decision_epochs', 'warmup_epochs', 'fit_epochs', 'epochs', 'trainer', 'decision', 'evaluator'];
 
-local one_of(what, value, choices) =
-  if std.member(choices, value) then value
-  else error 'continual: unknown %s "%s". Choose from: %s.' % [what, value, std.join(', ', choices)];
-local only(what, object, keys) = std.all([one_of(what, key, keys) == key for key in std.objectFields(object)]);
-local named(component) = if std.isString(component) then { name: component } else component;
-// Objects merge key by key, but a component of another name replaces the old one.
-local merge(old, new) =
-  if std.isObject(old) && std.get(old, 'name') == new && std.isString(new) then old
-  else if std.isObject(old) && std.isObject(new) && std.get(new, 'name', std.get(old, 'name')) == std.get(old, 'name')
-  then old + { [key]: merge(std.get(old, key), new[key]) for key in std.objectFields(new) }
-  else new;
+local helpers = (import 'fw/pipeline.libsonnet')('continual');
+local one_of = helpers.one_of, only = helpers.only, named = helpers.named, merge = helpers.merge, when = helpers.when;
 local counts_are_valid(options) = std.all([
   assert std.isNumber(options[key]) && options[key] >= 0 : 'continual: %s must be 0 or more.' % key;
   true
@@ -68,7 +59,6 @@ local counts_are_valid(options) = std.all([
   true
   for key in ['trainer', 'decision']
 ]);
-local when(condition, stage) = if condition then [stage] else [];
 
 function(given)
   assert only('option', given, std.objectFields(defaults));

@@ -19,7 +19,7 @@ from fw.core.kinds import (
     Stage,
     Stateful,
 )
-from fw.core.model import Continuation, Model, NotExportable
+from fw.core.model import Continuation, Model, NotExportable, wrap_model
 from fw.core.patterns import select
 from fw.core.randomness import derive_seed
 from fw.core.run import EarlierStage, Run
@@ -59,6 +59,7 @@ __all__ = [
     "TextFormat",
     "derive_seed",
     "select",
+    "wrap_model",
     "write_bytes",
     "write_json",
     "write_lines",

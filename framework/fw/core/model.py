@@ -2,11 +2,12 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import attrs
 import safetensors
 import torch
 
@@ -146,6 +147,32 @@ def build_model(lazy: Lazy[Model]) -> Model:
     return model
 
 
+def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:
+    """The model of `config`, with this very model as its argument `base`.
+
+    A stage may put it in the place of `context.model`. Its checkpoints rebuild `base` as those of
+    `base` would, so they need no other stage. Its `shape` must include that of `base`.
+    """
+    if base._source is None:
+        raise UserError("only a model that an experiment built or a run saved can be wrapped.")
+    source = base._source | {"config": {**config, "base": base._source["config"]}}
+    search = SearchPath.recorded(source["search"], None)
+    call = Lazy[Model]("model", source["config"], search=search).call
+    model: Model = attrs.evolve(call, arguments=call.arguments | {"base": base}, place="").build()
+    model._source = source
+    return model
+
+
+def _pretrained_prints(model: Model) -> dict[str, str]:
+    """Of the model, and of the models inside it."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): print_
+        for prefix, part in model.named_modules()
+        if isinstance(part, Model)
+        for name, print_ in part._pretrained.items()
+    }
+
+
 def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
     """Written as paths, so that a folder that has since moved is not taken for a hub name."""
     return {
@@ -161,7 +188,8 @@ def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
 def describe_model(model: Model) -> dict[str, Any]:
     """The content of `model.json`. Two models with the same description are the same."""
     prints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
-    pretrained = {n: print_ for n, print_ in prints.items() if model._pretrained.get(n) == print_}
+    loaded = _pretrained_prints(model)
+    pretrained = {n: print_ for n, print_ in prints.items() if loaded.get(n) == print_}
     return {
         "format_version": FORMAT_VERSION,
         "source": model._source,
@@ -202,8 +230,9 @@ def read_model(folder: Path) -> Model:
             f"{unmatched[0]}. Has its code changed, or do shape() and reshape() miss a part?",
             place,
         )
+    loaded = _pretrained_prints(model)
     for name, print_ in description["pretrained"].items():
-        if model._pretrained.get(name) != print_:
+        if loaded.get(name) != print_:
             raise UserError(
                 f"the pretrained weight {name} is not the one that this run began with, and a "
                 f"checkpoint holds only what changed. Restore the original of {source['config']}.",

@@ -19,6 +19,8 @@ class TextFormat:
     """Whether prompt and target are one sequence, or go to an encoder and a decoder."""
     max_length: int | None = None
     """How many positions the model has, if it has a limit."""
+    prompt_prefix: str = attrs.field(default="", kw_only=True)
+    """Text that goes before every prompt that is not empty."""
 
     unwritable_advice: ClassVar[str] = "An add_tokens stage can give it the missing characters."
 
@@ -55,7 +57,8 @@ class TextFormat:
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
         before, after = self._frame
-        return [(before + ids + after) or (self.start,) for ids in self.tokenize(texts)]
+        encoded = self.tokenize([text and self.prompt_prefix + text for text in texts])
+        return [(before + ids + after) or (self.start,) for ids in encoded]
 
     def encode(
         self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None

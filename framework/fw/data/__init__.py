@@ -2,7 +2,16 @@
 
 from fw.data import concat, neighbours, table, text  # noqa: F401 (registers their components)
 from fw.data.episodes import EpisodeCursor
-from fw.data.readers import Row, read_rows
+from fw.data.readers import Row, read_hub, read_lines, read_rows
 from fw.data.schedulers import Cursor, Feed, Stream
 
-__all__ = ["Cursor", "EpisodeCursor", "Feed", "Row", "Stream", "read_rows"]
+__all__ = [
+    "Cursor",
+    "EpisodeCursor",
+    "Feed",
+    "Row",
+    "Stream",
+    "read_hub",
+    "read_lines",
+    "read_rows",
+]

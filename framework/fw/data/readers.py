@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,12 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}:{line} is not UTF-8 text. Save the file as UTF-8.") from error
 
 
+def read_lines(path: Path) -> list[str]:
+    """Without their endings. Unlike `splitlines`, it breaks at no form feed or U+2028."""
+    lines = re.split(r"\r\n?|\n", read_text(path))
+    return lines if lines[-1] else lines[:-1]
+
+
 def read_rows(
     path: Path, format: Format | None = None, columns: list[str] | None = None, quotes: bool = True
 ) -> Iterator[Row]:
@@ -48,6 +55,32 @@ def read_rows(
     if columns:
         raise UserError(f"a {name} file names its own columns. Remove this key.", ".columns")
     return _SELF_DESCRIBING[name](path)
+
+
+def read_hub(
+    path: str, split: str | None = None, subset: str | None = None, revision: str | None = None
+) -> Iterator[Row]:
+    """One split of a data set that the `datasets` library loads, by hub name or from a folder."""
+    datasets = import_extra("datasets", "hub")
+    datasets.disable_progress_bars()
+    saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
+    wanted = split or "train"
+    if saved and (subset or revision):
+        raise UserError("a folder that save_to_disk wrote has no subset or revision.")
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(path)
+            loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
+        else:
+            loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision)
+    except Exception as error:  # `datasets` has no common base class for its errors
+        raise UserError(
+            f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
+            "Check the name, subset and split, and the network."
+        ) from error
+    if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
+        raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
+    return (Row(row, f"{path}, row {number}") for number, row in enumerate(loaded, 1))
 
 
 def _delimited(

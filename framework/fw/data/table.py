@@ -8,9 +8,9 @@ from typing import Annotated
 import attrs
 
 from fw.config import Count, HubName, Range, UserError, register
-from fw.config.errors import import_extra, located, summarize
+from fw.config.errors import located
 from fw.core import Example, Model
-from fw.data.readers import Format, Row, read_rows
+from fw.data.readers import Format, Row, read_hub, read_rows
 from fw.data.template import columns_in, fill
 
 MaxLength = Annotated[int, Range(4)]
@@ -105,24 +105,5 @@ class Hub(_Rows):
         limit: Count | None = None,
         domain: str | None = None,
     ) -> None:
-        datasets = import_extra("datasets", "hub")
-        datasets.disable_progress_bars()
-        saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
-        wanted = split or "train"
-        if saved and (subset or revision):
-            raise UserError("a folder that save_to_disk wrote has no subset or revision.")
-        try:
-            if saved:
-                loaded = datasets.load_from_disk(path)
-                loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
-            else:
-                loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision)
-        except Exception as error:  # `datasets` has no common base class for its errors
-            raise UserError(
-                f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
-                "Check the name, subset and split, and the network."
-            ) from error
-        if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
-            raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
-        rows = (Row(row, f"{path}, row {number}") for number, row in enumerate(loaded, 1))
+        rows = read_hub(path, split, subset, revision)
         super().__init__(rows, prompt, target, max_length, limit, domain)

@@ -45,10 +45,12 @@ class DecodingEvaluator:
     def predict(self, context: Context) -> list[tuple[Example, str]]:
         """Every example, in order, with each output for its prompt."""
         examples = context.examples(self.data)
-        pairs = [(row, each.text) for each in self._outputs(context) for row in each.prompt.rows]
+        pairs = [(row, each.text) for each in self.outputs(context) for row in each.prompt.rows]
         return [(examples[row], text.strip()) for row, text in sorted(pairs, key=lambda p: p[0])]
 
-    def _outputs(self, context: Context) -> list[Output]:
+    def outputs(self, context: Context) -> list[Output]:
+        """Those of each distinct prompt, in order of first appearance."""
+
         def rows(groups: Outputs) -> list[dict[str, Any]]:
             return [o.row() | {"references": o.prompt.references} for o in chain(*groups)]
 
@@ -71,7 +73,7 @@ class GenerationEvaluator(DecodingEvaluator):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if not self.metrics or len(self._named_metrics()) < len(self.metrics):
+        if not self.scores or len(self._named_metrics()) < len(self.metrics):
             example = "{ cased: 'bleu', uncased: { name: 'bleu', lowercase: true } }"
             raise UserError(
                 f"give one or more, each with a name of its own: {example}.", ".metrics"
@@ -87,13 +89,16 @@ class GenerationEvaluator(DecodingEvaluator):
             metric.build()
 
     def __call__(self, context: Context) -> dict[str, float]:
-        outputs = self._outputs(context)
+        return self.score(context, self.outputs(context))
+
+    def score(self, context: Context, outputs: Sequence[Output]) -> dict[str, float]:
+        """A subclass adds its own scores here."""
         predictions = [output.text.strip() for output in outputs]
         references = [[text.strip() for text in output.prompt.references] for output in outputs]
         scores = {}
-        for name, metric in zip(self.scores, self._named_metrics().values(), strict=True):
+        for name, metric in self._named_metrics().items():
             with located(metric.place):
-                scores[name] = metric.build()(predictions, references)
+                scores[f"{self.prefix}/{name}"] = metric.build()(predictions, references)
         return scores
 
     def _named_metrics(self) -> Mapping[str, Lazy[Metric]]:

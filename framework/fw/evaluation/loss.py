@@ -12,14 +12,19 @@ from fw.core import Batch, Context
 @register("evaluator", "loss")
 @attrs.frozen
 class Loss:
-    """Nats per scored token, pooled over the data set, and its exponential, the perplexity."""
+    """Nats per scored token, pooled over the data set, and its exponential, the perplexity.
+
+    `per_sequence` adds `sequence_loss`, the nats of a whole target on average.
+    """
 
     data: DataKey = DataKey("val")
     batch_size: Count | None = None
+    per_sequence: bool = False
 
     @property
     def scores(self) -> list[str]:
-        return [f"{self.data}/loss", f"{self.data}/perplexity"]
+        names = ["loss", "perplexity", *["sequence_loss"] * self.per_sequence]
+        return [f"{self.data}/{name}" for name in names]
 
     def rehearse(self, context: Context) -> None:
         context.examples(self.data)
@@ -37,4 +42,4 @@ class Loss:
         total = sum(runtime.share_out(nats, range(0, len(examples), size)))
         loss = total / sum(len(example.target) for example in examples)
         perplexity = math.inf if loss > 700 else math.exp(loss)  # exp overflows beyond that
-        return dict(zip(self.scores, [loss, perplexity], strict=True))
+        return dict(zip(self.scores, [loss, perplexity, total / len(examples)], strict=False))

@@ -2,8 +2,15 @@
 
 from fw.models import decoding  # noqa: F401 (registers its components)
 from fw.models.adapters.routing import Adapters
-from fw.models.encoders import PretrainedEncoder
+from fw.models.encoders import PretrainedClassifier, PretrainedEncoder
 from fw.models.language_models import CausalLM, Seq2SeqLM
 from fw.models.saved import load_model
 
-__all__ = ["Adapters", "CausalLM", "PretrainedEncoder", "Seq2SeqLM", "load_model"]
+__all__ = [
+    "Adapters",
+    "CausalLM",
+    "PretrainedClassifier",
+    "PretrainedEncoder",
+    "Seq2SeqLM",
+    "load_model",
+]

@@ -1,14 +1,43 @@
 """Stepping a `transformers` model token by token. All handling of its cache is here."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from fw.config import UserError
-from fw.core import Batch
+from fw.core import Batch, Continuation
+
+
+@contextmanager
+def without_head(network: Any) -> Iterator[list[torch.Tensor]]:
+    """Collects what the output layer would read. The network's logits are then empty."""
+    found: list[torch.Tensor] = []
+
+    def take(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+        found.append(arguments[0])
+        return arguments[0][:0]
+
+    with (network.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(take):
+        yield found
+    if not found:
+        raise UserError(f"{network.config.model_type} has no separate output layer.")
+
+
+class StateContinuation:
+    def __init__(self, network: Any, begin: Callable[[], Continuation]) -> None:
+        self._network = network
+        with without_head(network) as found:
+            self._inner = begin()
+        self.logits = found[0][:, -1]
+
+    def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        with without_head(self._network) as found:
+            self._inner.advance(tokens, rows)
+        self.logits = found[0][:, -1]
 
 
 class _Cached:

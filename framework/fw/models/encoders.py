@@ -1,5 +1,6 @@
-"""Pretrained encoders, such as BERT, as parts of other components."""
+"""Pretrained encoders and classifiers, as parts of other components."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -21,6 +22,42 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+class PretrainedClassifier(torch.nn.Module):
+    """A `transformers` text classifier, by hub name or folder."""
+
+    def __init__(self, pretrained: str, revision: str | None = None) -> None:
+        super().__init__()
+        config, _ = loading.pretrained_config(pretrained, revision)
+        self.tokenizer = loading.load_tokenizer(
+            pretrained, revision, ".pretrained", needs_end=False
+        )
+        auto = transformers.AutoModelForSequenceClassification
+        with _quiet():
+            self.network, missing = loading.load_network(auto, pretrained, revision, config)
+        if missing:
+            raise UserError(
+                f'"{pretrained}" has no trained classification head. Name a classifier.',
+                ".pretrained",
+            )
+        self.labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
+
+    @torch.no_grad()
+    def forward(self, texts: Sequence[str]) -> torch.Tensor:
+        """The probability of each of `labels`: [texts, labels]."""
+        config, rows = self.network.config, self.tokenizer(list(texts), verbose=False)["input_ids"]
+        positions = getattr(config, "max_position_embeddings", None) or math.inf
+        limit = min(self.tokenizer.model_max_length, positions)
+        if (longest := max(map(len, rows))) > limit:
+            raise UserError(f"a text has {longest} tokens; the classifier takes {limit}.")
+        if config.pad_token_id is None and len(rows) > 1:  # as GPT-2, which then takes no batches
+            return torch.cat([self([text]) for text in texts])
+        ids, mask = Batch([], self.network.device).padded(rows)
+        ids = ids.masked_fill(mask == 0, config.pad_token_id or 0)
+        logits: torch.Tensor = self.network(input_ids=ids, attention_mask=mask).logits
+        apart = config.num_labels == 1 or config.problem_type == "multi_label_classification"
+        return logits.sigmoid() if apart else logits.softmax(-1)
 
 
 class PretrainedEncoder(torch.nn.Module):

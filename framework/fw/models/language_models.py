@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from fw.config import HubName, Lazy, UserError, register
-from fw.core import Adapter, Batch, Continuation, Model, TextFormat
+from fw.core import Adapter, Batch, Continuation, Example, Model, TextFormat
 from fw.core.examples import Tokens
 from fw.models import continuations, exporting, loading, packing
 from fw.models.adapters import sites
@@ -34,6 +34,7 @@ class LanguageModel(Model):
         tokenizer: HubName | None = None,
         adapter: Lazy[Adapter] | None = None,
         fast_path: bool = True,
+        prompt_prefix: str = "",
     ) -> None:
         super().__init__()
         self._commit = None
@@ -62,9 +63,13 @@ class LanguageModel(Model):
             raise UserError(problem, ".tokenizer")
         positions = getattr(settings.get_text_config(), "max_position_embeddings", None)
         limit = positions if positions and positions > 0 else None
-        self.text = TextFormat(vocabulary, not self.encoder_decoder, limit)
+        self.text = TextFormat(
+            vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
+        )
         self.eval()
         self.packed = fast_path and self._speed_up()
+        with torch.no_grad():
+            self._head_is_last = self._ends_with_head()
         self.added_tokens = AddedTokens(first_id=len(vocabulary))
         self.adapters = Adapters(self.network)
         if adapter:
@@ -116,6 +121,59 @@ class LanguageModel(Model):
     def export(self, folder: Path, format: str = "transformers") -> None:
         {"transformers": exporting.write_merged, "peft": exporting.write_peft}[format](self, folder)
 
+    def states(self, batch: Batch) -> torch.Tensor:
+        """What the output layer reads to predict `batch.targets`: [scored, width]."""
+        inputs, scored = self._layout(batch)
+        with continuations.without_head(self.network) as found:
+            self.network(**inputs, use_cache=False)
+        return found[0].flatten(0, -2).index_select(0, scored)
+
+    def begin_states(self, prompts: Sequence[Tokens]) -> Continuation:
+        """As `begin`, for a head of your own: its `logits` are what the output layer would read."""
+        return continuations.StateContinuation(self.network, lambda: self.begin(prompts))
+
+    def predict(self, states: torch.Tensor) -> torch.Tensor:
+        """The logits for any rows of `states(batch)`, so that they can be made in pieces."""
+        if self._head_is_last:
+            logits: torch.Tensor = self._head()(states)
+            return logits
+        # The network changes its output layer's result, so let it, in a pass over one token.
+        inputs, _ = self._layout(Batch([Example([0], [0])], states.device))
+        with self._head().register_forward_pre_hook(lambda *_: states[None]):
+            return self.network(**inputs, use_cache=False).logits[0]
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Unscored positions are dropped just before the output layer.
+
+        Whatever the network does to its logits afterwards, such as scaling them, still applies.
+        """
+        inputs, scored = self._layout(batch)
+        dropped = False
+
+        def drop_unscored(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+            nonlocal dropped
+            dropped = True
+            return arguments[0].flatten(0, -2).index_select(0, scored)[None]
+
+        with self._head().register_forward_pre_hook(drop_unscored):
+            logits: torch.Tensor = self.network(**inputs, use_cache=False).logits.flatten(0, -2)
+        return logits if dropped else logits.index_select(0, scored)
+
+    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
+        """The network's inputs, and the flat positions that predict `batch.targets`."""
+        raise NotImplementedError
+
+    def _head(self) -> torch.nn.Module:
+        return self.network.get_output_embeddings() or torch.nn.Identity()
+
+    def _ends_with_head(self) -> bool:
+        """Whether its logits are the output layer's result, neither scaled nor capped."""
+        made: list[torch.Tensor] = []
+        inputs, _ = self._layout(Batch([Example([0], [0])], self.network.device))
+        with self._head().register_forward_hook(lambda *call: made.append(call[-1].clone())):
+            logits = self.network(**inputs, use_cache=False).logits
+        return bool(made) and torch.equal(made[0], logits)
+
     def _auto_class(self, settings: Any) -> Any:
         causal = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         seq2seq = (
@@ -146,29 +204,11 @@ class LanguageModel(Model):
             log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
         return obstacle is None
 
-    def _logits_at(
-        self, batch: Batch, starts: Sequence[int], inputs: dict[str, Any]
-    ) -> torch.Tensor:
-        """Logits for each example's target, whose first token is predicted at flat index `start`.
 
-        The other positions are dropped just before the output layer. Whatever the network does
-        to its logits afterwards, such as scaling them, still applies.
-        """
-        spans = zip(starts, batch.examples, strict=True)
-        scored = batch.tensor(
-            [s + offset for s, each in spans for offset in range(len(each.target))]
-        )
-        dropped = False
-
-        def drop_unscored(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            nonlocal dropped
-            dropped = True
-            return arguments[0].flatten(0, -2).index_select(0, scored)[None]
-
-        head = self.network.get_output_embeddings() or torch.nn.Identity()
-        with head.register_forward_pre_hook(drop_unscored):
-            logits: torch.Tensor = self.network(**inputs, use_cache=False).logits.flatten(0, -2)
-        return logits if dropped else logits.index_select(0, scored)
+def _scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:
+    """Each example's first target token is predicted at its flat index in `starts`."""
+    spans = zip(starts, batch.examples, strict=True)
+    return batch.tensor([s + offset for s, each in spans for offset in range(len(each.target))])
 
 
 @register("model", "causal_lm")
@@ -178,7 +218,7 @@ class CausalLM(LanguageModel):
     encoder_decoder = False
     _told_of_window = False
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         rows = [each.prompt + each.target[:-1] for each in batch.examples]
         width = max(map(len, rows))
         if self._can_pack(width):
@@ -190,7 +230,7 @@ class CausalLM(LanguageModel):
         starts = [
             at + len(each.prompt) - 1 for at, each in zip(offsets, batch.examples, strict=True)
         ]
-        return self._logits_at(batch, starts, inputs)
+        return inputs, _scored_positions(batch, starts)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         return continuations.CausalContinuation(self.network, prompts)
@@ -210,12 +250,12 @@ class Seq2SeqLM(LanguageModel):
 
     encoder_decoder = True
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         ids, mask = batch.padded([each.prompt for each in batch.examples])
         first = self.network.config.decoder_start_token_id
         shifted, _ = batch.padded([(first, *each.target[:-1]) for each in batch.examples])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
-        return self._logits_at(batch, range(0, shifted.numel(), shifted.shape[1]), inputs)
+        return inputs, _scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         return continuations.Seq2SeqContinuation(self.network, prompts)

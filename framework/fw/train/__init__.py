@@ -6,7 +6,17 @@ from fw.train.exports import export
 from fw.train.meta import MetaTrainer
 from fw.train.prompting import generate
 from fw.train.rescoring import evaluate
+from fw.train.stages.generate import Generated
 from fw.train.trainer import Trainer
 from fw.train.training import Training
 
-__all__ = ["Experiment", "MetaTrainer", "Trainer", "Training", "evaluate", "export", "generate"]
+__all__ = [
+    "Experiment",
+    "Generated",
+    "MetaTrainer",
+    "Trainer",
+    "Training",
+    "evaluate",
+    "export",
+    "generate",
+]

@@ -19,7 +19,7 @@ def wrapped_blocks(model: Model, recompute: bool, compile: bool) -> Iterator[Non
         training = torch.compile(block.forward, dynamic=True) if compile else block.forward
         if recompute:
             training = partial(_recomputed, model, training)
-        block.forward = partial(_choose, block, training, block.forward)
+        block.forward = partial(_choose, model, training, block.forward)
     try:
         yield
     finally:
@@ -27,10 +27,8 @@ def wrapped_blocks(model: Model, recompute: bool, compile: bool) -> Iterator[Non
             del block.forward
 
 
-def _choose(
-    block: torch.nn.Module, training: Any, plain: Any, /, *arguments: Any, **keywords: Any
-) -> Any:
-    forward = training if block.training and torch.is_grad_enabled() else plain
+def _choose(model: Model, training: Any, plain: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    forward = training if model.training and torch.is_grad_enabled() else plain
     return forward(*arguments, **keywords)
 
 

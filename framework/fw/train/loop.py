@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -91,7 +91,9 @@ class Loop:
     def after_step(self, progress: Progress) -> None:
         trainer, step = self.trainer, self.context.step
 
-        def due(interval: int | None) -> bool:
+        def due(interval: int | Literal["epoch"] | None) -> bool:
+            if interval == "epoch":
+                interval = self.training.data[MAIN].steps_per_epoch
             return step == 0 or (interval is not None and step % interval == 0)
 
         evaluating = bool(self.evaluators) and (due(trainer.eval_every_n) or self.over)

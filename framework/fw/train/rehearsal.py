@@ -53,6 +53,7 @@ def rehearse(
                 for key in planned.data_keys:
                     context.examples(key)
                 shape_known = planned.stage.rehearse(context)
+            model = context.model
     return model
 
 

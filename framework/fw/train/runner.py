@@ -118,8 +118,8 @@ class Runner:
             GlobalRandom(self.runtime.device).seed(context.seeds.init)
             scores = planned.stage.run(context)
         results = {"step": context.step, **scores}
-        model.zero_grad(set_to_none=True)
-        self.model = model
+        self.model = context.model  # the stage may have wrapped it
+        self.model.zero_grad(set_to_none=True)
         self.ranks.on_main(finish)
         log.info("%s: finished.  %s", planned.id, format_values(results))
 

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -50,8 +50,8 @@ class Trainer(UpdateRule, Stage):
     evaluators: Sequence[Evaluator] | None = None
     eval_at_start: bool = False
     report_every_n: Count = 10
-    eval_every_n: Count | None = 100
-    save_every_n: Count | None = 100
+    eval_every_n: Count | Literal["epoch"] | None = 100
+    save_every_n: Count | Literal["epoch"] | None = 100
     keep_last: Count = 2
     keep_every_n: Count | None = None
     best: Best | None = None

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 OUTPUTS = "outputs.jsonl"
 _VOCABULARY = "vocabulary.sha256"
+_OWN = {"prompt", "output", "prompt_tokens", "output_tokens"}
 
 
 @register("stage", "generate")
@@ -61,7 +62,7 @@ def _rows(groups: Outputs) -> Iterator[dict[str, Any]]:
 class Generated:
     """The outputs of a `generate` stage, of this run or another, as the targets of their prompts.
 
-    An output that was cut off has no end-of-text token.
+    An output that was cut off has no end-of-text token. Other columns become its `extra`.
     """
 
     def __init__(self, stage: str, run: RunFolder = THIS_RUN, limit: Count | None = None) -> None:
@@ -70,6 +71,21 @@ class Generated:
             raise UserError(f'stage "{stage}" has no {OUTPUTS}. Name a finished generate stage.')
         self.vocabulary = file.with_name(_VOCABULARY).read_text(encoding="utf-8")
         self.rows = [row.cells for row in islice(read_rows(file), limit)]
+
+    @staticmethod
+    def write(context: StageContext, examples: Sequence[Example]) -> None:
+        """For a stage of your own, whose examples this data set is then to read."""
+        rows = (
+            {"prompt": each.prompt_text, "output": each.target_text, "finished": True}
+            | {**each.extra, "prompt_tokens": each.prompt, "output_tokens": each.target}
+            for each in examples
+        )
+
+        def write() -> None:
+            storage.write_text(context.folder / _VOCABULARY, _vocabulary(context.model))
+            storage.write_lines(context.folder / OUTPUTS, rows)
+
+        context.runtime.ranks.on_main(write)
 
     def examples(self, model: Model) -> list[Example]:
         text, rows = model.text, self.rows
@@ -84,7 +100,9 @@ class Generated:
             ]
             pairs = list(zip(prompts, targets, strict=True))
         examples = (
-            Example(*pair, row["prompt"], row["output"], extra={"finished": row["finished"]})
+            Example(
+                *pair, row["prompt"], row["output"], extra={k: row[k] for k in row.keys() - _OWN}
+            )
             for pair, row in zip(pairs, rows, strict=True)
         )
         return [text.fit(example, text.max_length) for example in examples]
