@@ -1,7 +1,7 @@
 from setuptools import find_packages, setup
 
 BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
-PLUGINS = ["fw_continual", "fw_parsing"]
+PLUGINS = ["fw_continual", "fw_dinado", "fw_parsing"]
 PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
@@ -28,6 +28,7 @@ setup(
     ],
     extras_require={
         "continual": ["matplotlib>=3.8"],
+        "dinado": ["lemminflect>=0.2.3"],
         "hub": ["datasets>=4"],
         "parquet": ["pyarrow>=17"],
         "parsing": PARSING,
@@ -38,6 +39,7 @@ setup(
             "datasets>=4",
             "hypothesis",
             "import-linter",
+            "lemminflect>=0.2.3",
             "matplotlib>=3.8",
             "mypy",
             "peft",

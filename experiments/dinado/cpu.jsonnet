@@ -1,0 +1,20 @@
+// distilgpt2 on CommonGen, at a size for a CPU.
+// The control: --config-args "{method: 'positives'}".
+local commongen = import 'data.libsonnet';
+local dinado = import 'fw_dinado/dinado.libsonnet';
+
+function(args={})
+  dinado({
+    model: { pretrained: 'distilbert/distilgpt2', prompt_prefix: '<|endoftext|> ' },
+    oracle: 'concepts',
+    data: {
+      train: commongen.train,
+      prompts: commongen.train { limit: 800, shuffle_seed: 0 },
+      val: commongen.val,
+    },
+    trainer: { batch_size: 32, micro_batch_size: null, evaluators: [], save_every_n: 50, keep_last: 1 },
+    finetune: { max_steps: 120, optimizer: { lr: 2e-4 }, lr_scheduler: { name: 'linear', warmup_steps: 10 } },
+    sampler: { max_new_tokens: 40 },
+    steer: { max_steps: 150, optimizer: { lr: 2e-5 } },
+    evaluator: { decoder: { num_beams: 4, max_new_tokens: 40 } },
+  } + args)

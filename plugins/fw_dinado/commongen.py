@@ -1,0 +1,116 @@
+"""CommonGen (Lin et al., 2020): sets of concepts, and sentences that use them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from fw import Example, Model, UserError, register
+from fw.config import Count, HubName, Natural, suggest
+from fw.data import Row, read_hub, read_lines, read_rows
+
+Pair = tuple[str, str]
+"""A set's concepts, joined by spaces, and one of its sentences or nothing."""
+
+
+@register("dataset", "commongen")
+class CommonGen:
+    """Prompts such as `dog run =`, from a file of `concepts`, a `table`, or the `hub`.
+
+    `sentences` has a line for each line of `concepts`; `references` has a group of lines, ended by
+    a blank one. A table or hub split has the columns `concepts` and `target`. `limit` keeps the
+    first sets, and `shuffle_seed` shuffles them before that. `conditional: false` gives the bare
+    sentences, for domain adaptation.
+    """
+
+    def __init__(
+        self,
+        concepts: Path | None = None,
+        sentences: Path | None = None,
+        references: Path | None = None,
+        table: Path | None = None,
+        hub: HubName | None = None,
+        split: str | None = None,
+        conditional: bool = True,
+        limit: Count | None = None,
+        shuffle_seed: Natural | None = None,
+        max_length: Count | None = None,
+    ) -> None:
+        if sum(source is not None for source in (concepts, table, hub)) != 1:
+            raise UserError("give exactly one of concepts, table and hub.")
+        if (sentences and references) or ((sentences or references) and not concepts):
+            raise UserError("give at most one of sentences and references, beside concepts.")
+        if split and not hub:
+            raise UserError("only the hub has splits. Remove it.", ".split")
+        if concepts:
+            pairs = _from_lines(concepts, sentences, references)
+        else:
+            pairs = _from_rows(read_rows(table) if table else read_hub(hub or "", split))
+        self.pairs = _choose_sets(list(pairs), limit, shuffle_seed)
+        self.conditional, self.max_length = conditional, max_length
+        if not conditional and not all(sentence for _, sentence in self.pairs):
+            raise UserError("this needs a sentence for every set.", ".conditional")
+
+    def examples(self, model: Model) -> list[Example]:
+        prompts = [f"{concepts} =" if self.conditional else "" for concepts, _ in self.pairs]
+        targets = [sentence and f" {sentence}" for _, sentence in self.pairs]
+        return model.text.encode(prompts, targets, self.max_length)
+
+
+def _choose_sets(pairs: list[Pair], limit: int | None, seed: int | None) -> list[Pair]:
+    sets = list(dict.fromkeys(concepts for concepts, _ in pairs))
+    if seed is not None:
+        sets = [sets[index] for index in np.random.default_rng(seed).permutation(len(sets))]
+    places = {concepts: place for place, concepts in enumerate(sets[:limit])}
+    kept = [pair for pair in pairs if pair[0] in places]
+    return kept if seed is None else sorted(kept, key=lambda pair: places[pair[0]])
+
+
+def _filled_lines(path: Path) -> list[str]:
+    lines = [line.strip() for line in read_lines(path)]
+    while lines and not lines[-1]:
+        lines.pop()
+    if not lines or "" in lines:
+        number = lines.index("") + 1 if lines else 1
+        raise UserError(
+            f"{path}:{number} is blank. Fill it in or remove it. "
+            "A file with groups of sentences is given as references."
+        )
+    return lines
+
+
+def _from_lines(concepts: Path, sentences: Path | None, references: Path | None) -> Iterator[Pair]:
+    sets = [" ".join(line.split()) for line in _filled_lines(concepts)]
+    groups = [[""] for _ in sets]
+    if sentences:
+        groups = [[line] for line in _filled_lines(sentences)]
+    elif references:
+        lines = [line.strip() for line in read_lines(references)]
+        groups = [list(group) for filled, group in groupby(lines, bool) if filled]
+    if len(groups) != len(sets):
+        raise UserError(
+            f"{concepts} has {len(sets)} lines, but {sentences or references} has {len(groups)} "
+            f"{'lines' if sentences else 'groups of lines'}. Give one for each."
+        )
+    return ((each, text) for each, group in zip(sets, groups, strict=True) for text in group)
+
+
+def _from_rows(rows: Iterable[Row]) -> Iterator[Pair]:
+    for row in rows:
+        for column in ("concepts", "target"):
+            if column not in row.cells:
+                hint = suggest(column, row.cells)
+                raise UserError(f'{row.origin} has no column "{column}". {hint}')
+        concepts, target = row.cells["concepts"], row.cells["target"] or ""
+        if isinstance(concepts, str):  # a CSV file holds the list as it prints
+            listed = concepts.strip().startswith("[")
+            quoted = [text for _, text in re.findall(r"""(['"])(.*?)\1""", concepts)]
+            concepts = quoted if listed else concepts.replace(",", " ").split()
+        is_list = isinstance(concepts, list) and concepts
+        if not is_list or not all(isinstance(each, str) for each in [*concepts, target]):
+            raise UserError(
+                f"{row.origin} needs a list of words as concepts, and a text as target."
+            )
+        yield " ".join(" ".join(concepts).split()), target.strip()

@@ -1,0 +1,87 @@
+// Expands a model, some data and an oracle into DiNADO's stages. docs/dinado.md has the options.
+local helpers = (import 'fw/pipeline.libsonnet')('dinado');
+local named = helpers.named, merge = helpers.merge, when = helpers.when;
+
+local defaults = {
+  method: 'merge',
+  model: error "dinado: give a model, such as { pretrained: 'distilbert/distilgpt2' }.",
+  oracle: error "dinado: give an oracle, such as { name: 'words', banned: ['very'] }.",
+  data: error 'dinado: give data, with at least train and val.',
+  adapter: null,
+  use_references: true,
+  trainer: {},
+  adapt: {},
+  finetune: {},
+  steer: {},
+  sampler: {},
+  evaluator: {},
+};
+
+function(given)
+  assert helpers.only('option', given, std.objectFields(defaults));
+  local options = defaults + given;
+  local method = helpers.one_of('method', options.method, ['merge', 'soft', 'positives']);
+  assert std.isObject(options.model) : "dinado: write the model as { pretrained: '...' }.";
+  assert std.isObject(options.data) : 'dinado: data is an object, with at least train and val.';
+  assert helpers.only('data set', options.data, ['adapt', 'train', 'prompts', 'val', 'test']);
+  local has(key) = std.get(options.data, key) != null;
+  assert has('val') && (has('train') || has('prompts')) : 'dinado: data needs val, and train or prompts.';
+  assert has('adapt') || options.adapt == {} || options.adapt == null : 'dinado: the adapt stage needs data.adapt.';
+  assert has('train') || options.finetune == {} || options.finetune == null : 'dinado: the finetune stage needs data.train.';
+  local prompts = if has('prompts') then 'prompts' else 'train';
+
+  local trainer(id, data, lr, settings, own) = helpers.trainer([{
+    id: id,
+    name: 'trainer',
+    data: data,
+    epochs: 1,
+    batch_size: 256,
+    micro_batch_size: 16,
+    optimizer: { name: 'adamw', lr: lr, betas: [0.9, 0.95] },
+    objective: { name: 'likelihood', per: 'sequence' },
+    evaluators: [{ name: 'loss', data: 'val', per_sequence: true }],
+    eval_every_n: 'epoch',
+  }, settings, options.trainer, own]);
+  local steering = { epochs: 80, optimizer: { weight_decay: 0 }, evaluators: [] };
+
+  local evaluator = merge({
+    name: 'oracle',
+    oracle: options.oracle,
+    coverage: named(options.oracle) == { name: 'concepts' },
+    decoder: { name: 'beam', num_beams: 32, max_new_tokens: 256 },
+    metrics: [{ name: 'bleu', lowercase: true }, 'cider'],
+  }, options.evaluator);
+  local evaluate(id) = {
+    id: id,
+    name: 'evaluate',
+    evaluators: [evaluator { data: 'val' }] + when(has('test'), evaluator { data: 'test', metrics: [] }),
+  };
+
+  {
+    model: { name: 'causal_lm' } + options.model,
+    data: options.data,
+    stages:
+      when(has('adapt') && options.adapt != null, trainer('adapt', 'adapt', 5e-6, {}, options.adapt))
+      + when(has('train') && options.finetune != null, trainer('finetune', 'train', 1e-6, { epochs: 5 }, options.finetune))
+      + [
+        {
+          id: 'sample',
+          name: 'generate',
+          data: prompts,
+          decoder: merge({ name: 'sample', num_samples: 4, top_k: 50, top_p: 0.98, max_new_tokens: 256 }, options.sampler),
+        },
+        { id: 'label', name: 'label', data: 'sample', oracle: options.oracle, [if options.use_references then 'references']: prompts },
+        // After the labels, so that --redo label can take another oracle.
+        evaluate('before'),
+      ]
+      + (
+        if method == 'positives' then
+          when(options.adapter != null, { id: 'prepare', name: 'adapters', add: { steering: options.adapter } })
+          + [trainer('steer', 'accepted', 2e-6, steering, options.steer)]
+        else [
+          { id: 'prepare', name: 'steer', variant: method, [if options.adapter != null then 'adapter']: options.adapter },
+          trainer('steer', 'label', 2e-6, steering { objective: { name: 'dinado' } }, options.steer),
+        ]
+      )
+      + [evaluate('after')],
+  } + if method == 'positives' then { data+: { accepted: { name: 'labelled', stage: 'label', accepted_only: true } } } else {}

@@ -1,0 +1,118 @@
+"""The stage that labels samples with an oracle, and the data set that reads the result."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, cycle, islice
+from typing import Any
+
+import attrs
+
+from fw import Example, Lazy, Model, Stage, StageContext, UserError, register
+from fw.config import THIS_RUN, DataKey, RunFolder
+from fw.train import Generated
+from fw_dinado.judging import Oracle, Sample, in_batches, judge
+
+log = logging.getLogger("fw.dinado")
+
+
+@register("stage", "label")
+@attrs.frozen(kw_only=True)
+class Label(Stage):
+    """Labels the finished samples in `data`, and the targets in `references`, with the oracle.
+
+    Later stages name this stage's id as their data.
+    """
+
+    data: DataKey
+    oracle: Lazy[Oracle]
+    references: DataKey | None = None
+
+    output_dataset = "labelled"
+    keeps_shape = True
+
+    def rehearse(self, context: StageContext) -> bool:
+        self.oracle.build()
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        oracle = self.oracle.build()
+        samples, dropped = _labelled(context, self.data, oracle, "sample")
+        accepted = sum(each.extra["label"] for each in samples)
+        self._require_both_answers(samples, accepted, dropped)
+        scores = {"samples": len(samples), "dropped": dropped, "accepted": accepted}
+        if self.references:
+            known, dropped = _labelled(context, self.references, oracle, "reference")
+            accepted = sum(each.extra["label"] for each in known)
+            scores |= {"references": len(known), "references_accepted": accepted}
+            scores["references_dropped"] = dropped
+            samples += known
+        Generated.write(context, samples)
+        return scores
+
+    def _require_both_answers(self, samples: Sequence[Example], accepted: int, cut: int) -> None:
+        if not samples:
+            raise UserError(
+                f"none of the {cut} samples ended, so there is nothing to label. Raise the "
+                "sampler's max_new_tokens, or first fine-tune the model on texts that end."
+            )
+        if accepted not in (0, len(samples)):
+            return
+        what, advice = (
+            (f"all {accepted} samples, so the model needs no steering", "Make it stricter")
+            if accepted
+            else (f"none of the {len(samples)} samples, so none shows the way", "Loosen it")
+        )
+        first = samples[0]
+        raise UserError(
+            f"it accepts {what}. The first is {first.target_text!r}, for {first.prompt_text!r}. "
+            f"{advice} and run the same command, which reuses the samples; or draw more of them.",
+            ".oracle",
+        )
+
+
+def _labelled(
+    context: StageContext, key: str, oracle: Oracle, source: str
+) -> tuple[list[Example], int]:
+    """Also returns how many were dropped, since a text without an end has no verdict."""
+    ends, runtime = context.model.stop_tokens(), context.runtime
+    given = {
+        number: each
+        for number, each in enumerate(context.examples(key), 1)
+        if source == "sample" or each.target_text
+    }
+    whole = {number: each for number, each in given.items() if each.target[-1] in ends}
+    if dropped := len(given) - len(whole):
+        log.warning(
+            "data.%s: %d of %d texts have no end, and are dropped.", key, dropped, len(given)
+        )
+    asked = [
+        Sample(each.prompt_text, each.target_text, f"data.{key}, example {number}")
+        for number, each in whole.items()
+    ]
+    verdicts = runtime.share_out(partial(judge, oracle, device=runtime.device), in_batches(asked))
+    labelled = [
+        attrs.evolve(each, extra={"label": verdict, "source": source})
+        for each, verdict in zip(whole.values(), chain(*verdicts), strict=True)
+    ]
+    return labelled, dropped
+
+
+@register("dataset", "labelled")
+class Labelled(Generated):
+    """The output of a `label` stage, of this run or another.
+
+    `accepted_only` repeats the accepted rows to the size of the whole, so an epoch is as long.
+    """
+
+    def __init__(self, stage: str, run: RunFolder = THIS_RUN, accepted_only: bool = False) -> None:
+        super().__init__(stage, run)
+        if "label" not in self.rows[0]:
+            raise UserError(f'the outputs of "{stage}" have no labels. Name a label stage.')
+        self.accepted_only = accepted_only
+
+    def examples(self, model: Model) -> list[Example]:
+        examples = super().examples(model)
+        if not self.accepted_only:
+            return examples
+        return list(islice(cycle(each for each in examples if each.extra["label"]), len(examples)))
