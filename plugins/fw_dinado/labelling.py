@@ -76,9 +76,10 @@ def _labelled(
 ) -> tuple[list[Example], int]:
     """Also returns how many were dropped, since a text without an end has no verdict."""
     ends, runtime = context.model.stop_tokens(), context.runtime
+    turns = chain(*map(context.model.text.turns, context.examples(key)))
     given = {
         number: each
-        for number, each in enumerate(context.examples(key), 1)
+        for number, each in enumerate(turns, 1)
         if source == "sample" or each.target_text
     }
     whole = {number: each for number, each in given.items() if each.target[-1] in ends}

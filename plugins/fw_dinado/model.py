@@ -185,6 +185,10 @@ class _Steps:
 
     def __init__(self, model: Steered, prompts: Sequence[Tokens]) -> None:
         self._model = model
+        self._begin(prompts)
+
+    def _begin(self, prompts: Sequence[Tokens]) -> None:
+        model = self._model
         with model._steering() as network:
             self._steering = (network.begin_states if model.head else network.begin)(prompts)
         self._base = model.base.begin(prompts) if model.head else None
@@ -195,6 +199,13 @@ class _Steps:
             return self._steering.logits
         direction = self._model._in_full_precision(self._model.head, self._steering.logits)
         return self._base.logits + soft_direction(direction)
+
+    def restart(self, prompt: Tokens) -> None:
+        with self._model._steering():
+            if self._base is None and hasattr(self._steering, "restart"):
+                self._steering.restart(prompt)
+                return
+        self._begin([prompt])
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         with self._model._steering():

@@ -1,5 +1,6 @@
 """The `fw` command. Each command is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 from fw.cli.main import main
+from fw.cli.options import add_decoder, add_device, add_saved_run, chosen_decoder, load_plugins
 
-__all__ = ["main"]
+__all__ = ["add_decoder", "add_device", "add_saved_run", "chosen_decoder", "load_plugins", "main"]

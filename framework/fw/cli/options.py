@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
 import argparse
+import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import fw
-from fw.config.jsonnet import evaluate_file
+from fw.config.jsonnet import evaluate_file, evaluate_value
 
 if TYPE_CHECKING:
     from fw.train import Experiment
@@ -75,6 +77,26 @@ def add_task(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def add_decoder(parser: argparse.ArgumentParser, default: Mapping[str, Any]) -> None:
+    parser.set_defaults(default_decoder=default)
+    parser.add_argument(
+        "--decoder",
+        default="{}",
+        metavar="CODE",
+        help="a name, or Jsonnet such as \"{name: 'sample', top_p: 0.9}\"; without a name, "
+        f"changes to the default, which is {json.dumps(default)}",
+    )
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def chosen_decoder(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = evaluate_value(arguments.decoder, "--decoder")
+    if not isinstance(given, str | dict):
+        raise fw.UserError("expected a name or an object.", "--decoder")
+    given = {"name": given} if isinstance(given, str) else given
+    return given if "name" in given else {**arguments.default_decoder, **given}
 
 
 def _checkpoint(text: str) -> str | int:

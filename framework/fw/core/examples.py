@@ -34,6 +34,9 @@ class Example:
     """The part of the data that it belongs to, such as a database or a topic."""
     task: str | None = None
     """For a model that treats each of its tasks in its own way: see `Model.on_task`."""
+    between: Sequence[tuple[int, Tokens]] = ()
+    """For several turns in one sequence: where in `target` each later one begins, and the unscored
+    tokens that are read just before it. It then stands for one example for each turn."""
 
     def __attrs_post_init__(self) -> None:
         if not self.prompt or not self.target:
@@ -41,9 +44,20 @@ class Example:
                 "an Example needs a token in both its prompt and its target. "
                 "For an empty prompt, use model.text.start."
             )
+        starts = [0, *(start for start, _ in self.between), len(self.target)]
+        if starts != sorted(set(starts)):
+            raise UserError("each turn of an Example needs a token of its target, in order.")
 
     def __len__(self) -> int:
-        return len(self.prompt) + len(self.target)
+        return len(self.prompt) + len(self.target) + sum(len(read) for _, read in self.between)
+
+    def parts(self) -> list[tuple[Tokens, Tokens]]:
+        """The whole sequence, turn by turn: what is only read, and then what is scored."""
+        starts = [(0, self.prompt), *self.between]
+        ends = [start for start, _ in self.between] + [len(self.target)]
+        return [
+            (read, self.target[start:end]) for (start, read), end in zip(starts, ends, strict=True)
+        ]
 
 
 @attrs.frozen(slots=False)
@@ -56,6 +70,8 @@ class Batch:
     """Its part of the step's loss. A rank's shares add up to 1, on average over the ranks."""
     whole: Sequence[Example] = attrs.Factory(lambda batch: batch.examples, takes_self=True)
     """The batch that it was split from, over all ranks: for a term with its own denominator."""
+    source: tuple[str, float] | None = None
+    """In a mix of data sets: its own one's key, and the weight that its share includes."""
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -25,7 +25,10 @@ MODEL_FILES = ("model.json", "model.safetensors")
 
 
 class Continuation(Protocol):
-    """A batch of sequences that a model extends, one token at a time."""
+    """A batch of sequences that a model extends, one token at a time.
+
+    One that has a single row may offer `restart(prompt)`, to reuse its cache for another prompt.
+    """
 
     @property
     def logits(self) -> torch.Tensor:

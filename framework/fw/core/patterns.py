@@ -7,21 +7,24 @@ from fnmatch import fnmatchcase
 from fw.config import UserError
 
 
-def select(names: Iterable[str], patterns: Sequence[str], what: str = "parameter") -> list[str]:
+def select(
+    names: Iterable[str], patterns: Sequence[str], what: str = "parameter", optional: bool = False
+) -> list[str]:
     """The names that match, in their own order.
 
     A pattern is a glob that matches a run of whole dotted parts anywhere in a name, so
     `bias`, `h.0` and `ln_*` all work. One that starts with `!` takes its matches out again.
+    Unless `optional`, each must match something.
     """
     names = list(names)
     chosen = set(names) if patterns and patterns[0].startswith("!") else set()
     for pattern in patterns:
         glob = pattern.removeprefix("!")
         found = {name for name in names if fnmatchcase(f".{name}.", f"*.{glob}.*")}
-        if not found:
+        if not found and not optional:
             raise UserError(f'the pattern "{pattern}" matches no {what}. {_hint(glob, names)}')
         chosen = chosen - found if pattern.startswith("!") else chosen | found
-    if not chosen:
+    if not chosen and not optional:
         raise UserError(f"the patterns {list(patterns)} leave no {what}.")
     return [name for name in names if name in chosen]
 

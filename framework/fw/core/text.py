@@ -34,18 +34,46 @@ class TextFormat:
         begin = self.tokenizer.bos_token_id
         return self.end if begin is None else int(begin)
 
-    def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
-        """Without any start or end token."""
+    def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
+        """Without any start or end token. If `plain`, the name of a special token is just text."""
         if not texts:
             return []
         encoded = self.tokenizer(
-            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+            list(texts),
+            add_special_tokens=False,
+            split_special_tokens=plain,
+            return_attention_mask=False,
+            verbose=False,
         )
         return [tuple(ids) for ids in encoded["input_ids"]]
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         """`prompt` is for a subclass whose tokens can point into it."""
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def turns(self, example: Example) -> list[Example]:
+        """The examples that one with several turns stands for. Any other stands for itself."""
+        if not example.between:
+            return [example]
+        turns, prompt = [], example.prompt[:0]
+        for read, target in example.parts():
+            prompt += read
+            texts = (
+                self.decode(prompt),
+                self.decode(target[:-1] if target[-1] == self.end else target),
+            )
+            turns.append(
+                attrs.evolve(
+                    example,
+                    prompt=prompt,
+                    target=target,
+                    prompt_text=texts[0],
+                    target_text=texts[1],
+                    between=(),
+                )
+            )
+            prompt += target
+        return turns
 
     def unwritable(self, example: Example) -> list[str]:
         """The words of its target that the model has no tokens for."""

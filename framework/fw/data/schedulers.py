@@ -18,6 +18,10 @@ class Feed:
 
     examples: Sequence[Example]
     batch_size: int
+    key: str = "train"
+    """The name of the examples under `data`."""
+    read: Callable[[str], Sequence[Example]] = {}.__getitem__
+    """Gives any other data set, by its key."""
     seed: int = 0
     micro_batch_size: int | None = None
     episodes_per_step: int = 1

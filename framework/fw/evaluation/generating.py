@@ -57,8 +57,8 @@ def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
     """A data set's prompts in their order of first appearance, each with all its targets."""
     groups: dict[Hashable, list[tuple[int, Example]]] = {}
     for row, example in enumerate(context.examples(key)):
-        identity = (example.task, example.prompt_text or example.prompt)
-        groups.setdefault(identity, []).append((row, example))
+        for turn in context.model.text.turns(example):
+            groups.setdefault((turn.task, turn.prompt_text or turn.prompt), []).append((row, turn))
     prompts = []
     for group in groups.values():
         row, example = group[0]

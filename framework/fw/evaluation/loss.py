@@ -42,4 +42,5 @@ class Loss:
         total = sum(runtime.share_out(nats, range(0, len(examples), size)))
         loss = total / sum(len(example.target) for example in examples)
         perplexity = math.inf if loss > 700 else math.exp(loss)  # exp overflows beyond that
-        return dict(zip(self.scores, [loss, perplexity, total / len(examples)], strict=False))
+        turns = sum(1 + len(example.between) for example in examples)
+        return dict(zip(self.scores, [loss, perplexity, total / turns], strict=False))

@@ -2,6 +2,7 @@
 
 from fw.models import decoding  # noqa: F401 (registers its components)
 from fw.models.adapters.routing import Adapters
+from fw.models.decoding.streaming import StreamingDecoder
 from fw.models.encoders import PretrainedClassifier, PretrainedEncoder
 from fw.models.language_models import CausalLM, Seq2SeqLM
 from fw.models.saved import load_model
@@ -12,5 +13,6 @@ __all__ = [
     "PretrainedClassifier",
     "PretrainedEncoder",
     "Seq2SeqLM",
+    "StreamingDecoder",
     "load_model",
 ]

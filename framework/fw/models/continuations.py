@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from fw.config import UserError
@@ -67,12 +69,30 @@ class CausalContinuation(_Cached):
         super().__init__(network)
         ids, mask = Batch([], network.device).padded([prompt[::-1] for prompt in prompts])
         self._mask = mask.flip(1)  # padded on the left, so that every row ends in the last column
-        self._feed(ids.flip(1))
+        self._ids = ids.flip(1)
+        self._feed(self._ids)
+
+    def restart(self, prompt: Sequence[int]) -> None:
+        """Its one row becomes `prompt`. What the two begin with is not read again."""
+        old = self._ids[0].tolist()
+        # The last token is always read, for its logits.
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(old, prompt[:-1], strict=False))
+        shared = len(list(pairs))
+        # A sliding window or a recurrent layer has forgotten the past, and cannot go back to it.
+        rewinds = all(type(layer) is DynamicLayer for layer in self._cache.layers)
+        if not shared or (shared < len(old) and not rewinds):
+            self._cache, shared = None, 0
+        elif shared < len(old):
+            self._cache.crop(shared - len(old))
+        self._ids = self._ids.new_tensor([list(prompt)])
+        self._mask = torch.ones_like(self._ids)
+        self._feed(self._ids[:, shared:])
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if rows is not None:
             self._cache.reorder_cache(rows)
-            self._mask = self._mask[rows]
+            self._ids, self._mask = self._ids[rows], self._mask[rows]
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._feed(tokens[:, None])
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -207,8 +207,13 @@ class LanguageModel(Model):
 
 def _scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:
     """Each example's first target token is predicted at its flat index in `starts`."""
-    spans = zip(starts, batch.examples, strict=True)
-    return batch.tensor([s + offset for s, each in spans for offset in range(len(each.target))])
+    positions: list[int] = []
+    for position, example in zip(starts, batch.examples, strict=True):
+        for number, (read, scored) in enumerate(example.parts()):
+            position += len(read) if number else 0
+            positions += range(position, position + len(scored))
+            position += len(scored)
+    return batch.tensor(positions)
 
 
 @register("model", "causal_lm")
@@ -219,7 +224,7 @@ class CausalLM(LanguageModel):
     _told_of_window = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        rows = [each.prompt + each.target[:-1] for each in batch.examples]
+        rows = [sum(chain(*each.parts()), ())[:-1] for each in batch.examples]
         width = max(map(len, rows))
         if self._can_pack(width):
             inputs = packing.packed_inputs(batch, rows)
@@ -251,6 +256,8 @@ class Seq2SeqLM(LanguageModel):
     encoder_decoder = True
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
+        if any(each.between for each in batch.examples):
+            raise UserError("an encoder-decoder cannot score several turns in one sequence.")
         ids, mask = batch.padded([each.prompt for each in batch.examples])
         first = self.network.config.decoder_start_token_id
         shifted, _ = batch.padded([(first, *each.target[:-1]) for each in batch.examples])

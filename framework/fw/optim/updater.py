@@ -26,6 +26,8 @@ class ParamGroup:
     lr_scheduler: Lazy[LRScheduler] | None = None
     clip_grad: Positive | None = None
     """If set, the group is clipped by its own norm, apart from the rest."""
+    optional: bool = False
+    """Whether a pattern may match nothing, as when a part is frozen, or named otherwise."""
 
     def overrides(self) -> dict[str, Any]:
         named = {"lr": self.lr, "weight_decay": self.weight_decay}
@@ -208,7 +210,9 @@ def _form_groups(free: dict[str, torch.nn.Parameter], wanted: Sequence[ParamGrou
     names, groups = list(free), []
     for index, settings in enumerate(wanted):
         with located(f".param_groups.{index}.match"):
-            matched = select(names, settings.match, "trainable parameter")
+            matched = select(names, settings.match, "trainable parameter", settings.optional)
+            if not matched:
+                continue
             own = [free.pop(name) for name in matched if name in free]
             if not own:
                 raise UserError("earlier groups take all that it matches. Put it before them.")

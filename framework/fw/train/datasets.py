@@ -64,6 +64,8 @@ class Datasets:
         tokens = hashlib.sha256()
         for each in examples:
             tokens.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
+            for start, read in each.between:
+                tokens.update(array("q", (start, *read, -2)))
             tokens.update((each.domain or "").encode())
         return {
             "config": canonical(self.configs[key]),

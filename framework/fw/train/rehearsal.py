@@ -86,6 +86,8 @@ def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> 
     lines = [f"data.{key}: {counts}. Scored tokens are in «».", ""]
     for example in examples[:shown]:
         prompt = example.prompt_text
-        text = f"{decode(example.prompt, prompt)}«{decode(example.target, prompt)}»"
+        text = "".join(
+            f"{decode(read, prompt)}«{decode(scored, prompt)}»" for read, scored in example.parts()
+        )
         lines.insert(-1, "  " + text.replace("\n", "\\n"))
     return "\n".join(lines)

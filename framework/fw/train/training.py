@@ -51,7 +51,7 @@ class Training:
     def accumulate(self, batches: Sequence[Batch]) -> dict[str, torch.Tensor | float]:
         """Give the main updater the objective's gradient over a step's micro-batches.
 
-        Returns the objective's values, to be logged.
+        Returns the objective's values, to be logged: in a mix, also each data set's own.
         """
         totals: dict[str, torch.Tensor | float] = defaultdict(float)
         for number, batch in enumerate(batches, 1):
@@ -60,6 +60,9 @@ class Training:
                 self.engine.backward(self.updater, losses["loss"] * batch.share)
             for name, loss in losses.items():
                 totals[name] += loss.detach() * batch.share
+                if batch.source:
+                    key, weight = batch.source
+                    totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
         return totals
 
     def add_updater(
@@ -84,6 +87,8 @@ class Training:
         feed = attrs.evolve(
             self._template,
             examples=self.context.examples(key),
+            key=key,
+            read=self.context.examples,
             batch_size=batch_size or self._template.batch_size,
             seed=derive_seed(self.context.seeds.data, name),
         )

@@ -14,6 +14,7 @@ from fw.core.examples import Tokens
 @attrs.frozen(kw_only=True)
 class DecoderSettings:
     max_new_tokens: Count = 128
+    min_new_tokens: Natural = 0
     banned_tokens: Sequence[str | Natural] = ()
     guide: Guide | None = None
 
@@ -30,6 +31,8 @@ class Steps:
             raise UserError("every token is banned.", ".banned_tokens")
         self._banned = self.tensor(sorted(banned))
         self.stop_tokens = model.stop_tokens()
+        self._banned_early = self.tensor(sorted(banned | self.stop_tokens))
+        self._until_may_stop = settings.min_new_tokens
         self.budgets = [min(settings.max_new_tokens, model.text.room_after(p)) for p in prompts]
         """How many tokens each prompt may gain."""
 
@@ -47,9 +50,11 @@ class Steps:
             )
         if normalized:
             scores = scores.log_softmax(-1)
-        return scores.index_fill(1, self._banned, -torch.inf) if len(self._banned) else scores
+        banned = self._banned_early if self._until_may_stop > 0 else self._banned
+        return scores.index_fill(1, banned, -torch.inf) if len(banned) else scores
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None) -> None:
+        self._until_may_stop -= 1
         for continuation in (self._model, self._guide):
             if continuation:
                 continuation.advance(tokens, rows)
