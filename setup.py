@@ -1,7 +1,7 @@
 from setuptools import find_packages, setup
 
 BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
-PLUGINS = ["fw_continual", "fw_dinado", "fw_parsing"]
+PLUGINS = ["fw_continual", "fw_dinado", "fw_parsing", "fw_persona"]
 PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
@@ -51,6 +51,7 @@ setup(
     },
     entry_points={
         "console_scripts": ["fw = fw.cli:main"],
+        "fw.commands": ["chat = fw_persona.command"],
         "fw.plugins": [
             *(f"fw.{package} = fw.{package}" for package in BUILT_IN),
             *(f"{name} = {name}" for name in PLUGINS),

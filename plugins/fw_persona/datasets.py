@@ -1,0 +1,94 @@
+"""Dialogues as examples, each turn conditioned on its own speaker's persona."""
+
+import logging
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+
+from fw import Example, Model, UserError, register
+from fw.config import Count, located
+from fw_persona.formatter import Formatter
+from fw_persona.readers import Dialogue, Format, read_dialogues
+
+log = logging.getLogger("fw.persona")
+
+
+@register("dataset", "dialogues")
+class Dialogues:
+    """The first `max_turns` turns of the first `limit` dialogues, where the persona is known.
+
+    `joined` scores a speaker's turns in one sequence, with the same loss. `also_second` adds each
+    dialogue without its opening, if only its first speaker has a persona. `shuffle_personas` gives
+    each speaker someone else's, as a control.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        format: Format | None = None,
+        limit: Count | None = None,
+        max_turns: Count | None = 20,
+        max_length: Count | None = None,
+        joined: bool = True,
+        also_second: bool = False,
+        shuffle_personas: bool = False,
+    ) -> None:
+        dialogues = read_dialogues(path, format)
+        if shuffle_personas:
+            dialogues = _with_other_personas(dialogues)
+        self.dialogues = dialogues = dialogues[:limit]
+        if also_second:
+            alone = [each for each in dialogues if each.personas[0] and not each.personas[1]]
+            self.dialogues = dialogues + [each.without_opening() for each in alone]
+        if not any(facts for each in dialogues for facts in each.personas):
+            raise UserError(
+                f'no speaker in {path} has a persona. Give it as lines of "your persona:", '
+                'a list named "persona", or a system message.'
+            )
+        self.path, self.max_turns, self.max_length, self.joined = (
+            path,
+            max_turns,
+            max_length,
+            joined,
+        )
+
+    def examples(self, model: Model) -> list[Example]:
+        formatter, examples, used = Formatter(model, self.max_length), [], 0
+        for dialogue in self.dialogues:
+            turns = formatter.turns(dialogue.turns[: self.max_turns])
+            for speaker, facts in enumerate(dialogue.personas):
+                scored = range(speaker, len(turns), 2) if facts else ()
+                prefix = formatter.persona_prefix(speaker, facts)
+                with located(dialogue.origin):
+                    own = formatter.examples(prefix, turns, scored, self.joined)
+                examples += [attrs.evolve(each, domain=" ".join(sorted(facts))) for each in own]
+                used += len(scored)
+        total = sum(len(each.turns) for each in self.dialogues)
+        kept = sum(len(each.turns[: self.max_turns]) for each in self.dialogues)
+        log.info(
+            "%s: %d dialogues, %d turns scored; %d have no persona, and %d are past max_turns.",
+            *(self.path.name, len(self.dialogues), used, kept - used, total - kept),
+        )
+        return examples
+
+
+def _with_other_personas(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    """Personas recur with small changes, so the other one must share no fact."""
+    pool = [facts for each in dialogues for facts in each.personas if facts]
+    generator = random.Random(0)
+
+    def other(facts: Sequence[str], origin: str) -> Sequence[str]:
+        start = generator.randrange(len(pool))
+        for offset in range(len(pool)):
+            if set(facts).isdisjoint(candidate := pool[(start + offset) % len(pool)]):
+                return candidate
+        problem = f"every persona shares a fact with one at {origin}, so none can take its place."
+        raise UserError(problem, ".shuffle_personas")
+
+    return [
+        attrs.evolve(each, personas=(a and other(a, each.origin), b and other(b, each.origin)))
+        for each in dialogues
+        for a, b in [each.personas]
+    ]

@@ -1,0 +1,84 @@
+"""The one rule that turns a conversation into token ids, for training and for chat alike."""
+
+from collections.abc import Sequence
+from itertools import chain, pairwise
+
+from fw import Example, Model, UserError
+
+Tokens = tuple[int, ...]
+
+SEPARATOR, START, ACTION = "<|sep|>", "<|start|>", "<|act|>"
+SPEAKERS = ("<|p1|>", "<|p2|>")
+CONTROL_TOKENS = (SEPARATOR, START, *SPEAKERS, ACTION)
+
+
+class Formatter:
+    """Whatever people typed is plain text, even if it spells a control token."""
+
+    def __init__(self, model: Model, max_length: int | None = None) -> None:
+        self.text = model.text
+        if not self.text.joined:
+            raise UserError("a dialogue is one sequence, so it needs a causal_lm.")
+        self.limit = self.text.limit(max_length)
+        known = self.text.tokenizer.get_added_vocab()
+        if missing := [token for token in CONTROL_TOKENS if token not in known]:
+            raise UserError(
+                f"the model lacks the tokens {' '.join(missing)}. Train it with persona.libsonnet, "
+                "or put an add_tokens stage first."
+            )
+        self._ids: dict[str, int] = {token: known[token] for token in CONTROL_TOKENS}
+        if set(self._ids.values()) & {*chain(*self.text.tokenize(CONTROL_TOKENS, plain=True))}:
+            raise UserError("typed text could pass for a control token. Add them as special ones.")
+
+    def turns(self, texts: Sequence[str]) -> list[Tokens]:
+        """Each with its end-of-text."""
+        return [(*ids, self.text.end) for ids in self.text.tokenize(texts, plain=True)]
+
+    def persona_prefix(self, speaker: int, facts: Sequence[str]) -> Tokens:
+        """Whoever speaks first is speaker 0 here, and <|p1|> in the text."""
+        closing = self._ids[SEPARATOR], self._ids[START]
+        return (self._ids[SPEAKERS[speaker]], *chain(*self.turns(facts)), *closing)
+
+    def action_prefix(self, action: str) -> Tokens:
+        [words] = self.text.tokenize([f" {action}"], plain=True)
+        return (self._ids[ACTION], *words, *self.persona_prefix(0, []))
+
+    def oldest_kept(self, prefix: Tokens, history: Sequence[Tokens], reply_length: int) -> int:
+        """How many of the oldest turns must go, to leave room for the prefix and the reply."""
+        if self.limit is None:
+            return 0
+        room = self.limit - len(prefix) - reply_length
+        if room < 0:
+            raise UserError(
+                f"the persona or action ({len(prefix)} tokens) and the reply ({reply_length}) are "
+                f"over the limit of {self.limit}. Shorten them, or raise the limit."
+            )
+        first = len(history)
+        while first and len(history[first - 1]) <= room:
+            first -= 1
+            room -= len(history[first])
+        return first
+
+    def examples(
+        self, prefix: Tokens, turns: Sequence[Tokens], scored: Sequence[int], joined: bool = False
+    ) -> list[Example]:
+        """One for each of the `scored` turns. If `joined`, one for all whose contexts nest."""
+        groups: list[tuple[int, list[int]]] = []
+        for turn in scored:
+            first = self.oldest_kept(prefix, turns[:turn], len(turns[turn]))
+            if joined and groups and groups[-1][0] == first:
+                groups[-1][1].append(turn)
+            else:
+                groups.append((first, [turn]))
+        return [self._example(prefix, turns, first, own) for first, own in groups]
+
+    def _example(
+        self, prefix: Tokens, turns: Sequence[Tokens], first: int, scored: Sequence[int]
+    ) -> Example:
+        prompt, target, between = (*prefix, *chain(*turns[first : scored[0]])), turns[scored[0]], []
+        for before, turn in pairwise(scored):
+            between.append((len(target), tuple(chain(*turns[before + 1 : turn]))))
+            target += turns[turn]
+        texts = self.text.decode(prompt), self.text.decode(turns[scored[0]][:-1])
+        cut = sum(map(len, turns[:first]))
+        return Example(prompt, target, *texts, cut=cut, between=tuple(between))
