@@ -108,7 +108,7 @@ class WordFormat(TextFormat):
     def start(self) -> int:
         return END
 
-    def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+    def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         return [tuple(self.tokenizer.ids.get(w, UNKNOWN) for w in text.split()) for text in texts]
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:

@@ -14,6 +14,7 @@ from fw.config.annotations import (
 )
 from fw.config.construct import Lazy, build
 from fw.config.errors import UserError, import_extra, located, suggest
+from fw.config.paths import cache_folder
 from fw.config.registry import declare_kind, load_plugin, register
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "RunFolder",
     "UserError",
     "build",
+    "cache_folder",
     "declare_kind",
     "import_extra",
     "load_plugin",

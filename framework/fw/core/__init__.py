@@ -1,13 +1,14 @@
 """The kinds' protocols, and what all parts share: examples, runs, checkpoints and devices."""
 
 from fw.core.context import Context, StageContext
-from fw.core.examples import Batch, Episode, Example
+from fw.core.examples import Batch, Carried, Episode, Example
 from fw.core.kinds import (
     Adapter,
     Algorithm,
     DataScheduler,
     Dataset,
     Decoder,
+    Discriminator,
     Evaluator,
     Guide,
     InnerOptimizer,
@@ -19,7 +20,7 @@ from fw.core.kinds import (
     Stage,
     Stateful,
 )
-from fw.core.model import Continuation, Model, NotExportable, wrap_model
+from fw.core.model import Continuation, Model, NotExportable, SoftContinuation, wrap_model
 from fw.core.patterns import select
 from fw.core.randomness import derive_seed
 from fw.core.run import EarlierStage, Run
@@ -32,11 +33,13 @@ __all__ = [
     "Adapter",
     "Algorithm",
     "Batch",
+    "Carried",
     "Context",
     "Continuation",
     "DataScheduler",
     "Dataset",
     "Decoder",
+    "Discriminator",
     "EarlierStage",
     "Episode",
     "Evaluator",
@@ -53,6 +56,7 @@ __all__ = [
     "Objective",
     "Run",
     "Runtime",
+    "SoftContinuation",
     "Stage",
     "StageContext",
     "Stateful",

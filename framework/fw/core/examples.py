@@ -16,6 +16,18 @@ def _tokens(ids: Iterable[int]) -> Tokens:
     return tuple(ids)
 
 
+@attrs.define(eq=False)
+class Carried:
+    """What a model remembers of one stream, from a step to the next."""
+
+    length: int
+    """How many tokens it may remember."""
+    before: Mapping[str, torch.Tensor] = attrs.field(factory=dict)
+    """What it left at the last step. Empty where a sequence begins."""
+    after: Mapping[str, torch.Tensor] = attrs.field(factory=dict)
+    """For it to set, without gradients. Running it twice on a batch then does no harm."""
+
+
 @attrs.frozen
 class Example:
     """Token ids. The model reads `prompt`, and every token of `target` is scored."""
@@ -37,6 +49,8 @@ class Example:
     between: Sequence[tuple[int, Tokens]] = ()
     """For several turns in one sequence: where in `target` each later one begins, and the unscored
     tokens that are read just before it. It then stands for one example for each turn."""
+    carried: Carried | None = None
+    """If it is a segment of a stream."""
 
     def __attrs_post_init__(self) -> None:
         if not self.prompt or not self.target:
@@ -50,6 +64,15 @@ class Example:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.target) + sum(len(read) for _, read in self.between)
+
+    @property
+    def tokens(self) -> Tokens:
+        """The whole sequence."""
+        return (
+            tuple(token for part in self.parts() for piece in part for token in piece)
+            if self.between
+            else self.prompt + self.target
+        )
 
     def parts(self) -> list[tuple[Tokens, Tokens]]:
         """The whole sequence, turn by turn: what is only read, and then what is scored."""

@@ -103,6 +103,16 @@ class MetaLearner(Protocol):
         """Give the main updater the episode's gradient times its share. Returns values to log."""
 
 
+class Discriminator(Protocol):
+    """A torch module that tells real sequences from generated ones, in two parts."""
+
+    def embed(self, one_hots: torch.Tensor) -> torch.Tensor:
+        """From [rows, length, vocabulary] to what a gradient penalty differentiates by. Linear."""
+
+    def score(self, embedded: torch.Tensor) -> torch.Tensor:
+        """One or more scores for each row, higher for real ones: [rows, scores]."""
+
+
 class InnerOptimizer(Protocol):
     """An update rule made of differentiable operations, none of them in place."""
 
@@ -181,6 +191,7 @@ declare_kind("lr_scheduler", LRScheduler, ["max_steps"])
 declare_kind("objective", Objective)
 declare_kind("algorithm", Algorithm, ["training"])
 declare_kind("meta_learner", MetaLearner, ["training"])
+declare_kind("discriminator", Discriminator, ["vocabulary"])
 declare_kind("inner_optimizer", InnerOptimizer)
 declare_kind("evaluator", Evaluator)
 declare_kind("logger", Logger, ["run"])

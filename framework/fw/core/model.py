@@ -38,6 +38,23 @@ class Continuation(Protocol):
         """Row i becomes the old row `rows[i]` (default: itself), followed by `tokens[i]`."""
 
 
+class SoftContinuation(Protocol):
+    """A batch of sequences that grow by one-hot rows, through which gradients flow.
+
+    Its cache is detached, so they cross from one position to the next through those rows alone.
+    """
+
+    @property
+    def vocabulary(self) -> int:
+        """The width of the rows, and of the logits."""
+
+    def __call__(self, one_hots: torch.Tensor) -> torch.Tensor:
+        """Read one more token of each sequence, and give the next one's logits."""
+
+    def detach(self) -> None:
+        """After a backward pass: let go of the graph that it freed."""
+
+
 class NotExportable(UserError):
     """The model has no form that plain `transformers` loads."""
 
@@ -59,6 +76,10 @@ class Model(torch.nn.Module):
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         """Read the prompts, ready for a decoder to go on from them."""
         raise UserError(f"a {type(self).__name__} cannot generate: it has no begin().")
+
+    def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
+        """Read ids, [rows, 0 or more], without gradients. `memory` limits how far it looks back."""
+        raise UserError(f"a {type(self).__name__} cannot step from one-hot rows.")
 
     def stop_tokens(self) -> set[int]:
         return {self.text.end}

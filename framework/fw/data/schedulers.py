@@ -1,6 +1,7 @@
 """Choosing each step's examples, and splitting them into micro-batches."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Self
@@ -34,16 +35,22 @@ class Feed:
         """A generator that depends on the seed and `keys` alone."""
         return np.random.default_rng(derive_seed(self.seed, *keys))
 
-    def split(self, examples: Sequence[Example]) -> list[Batch]:
+    def split(
+        self, examples: Sequence[Example], owners: Sequence[int] | None = None
+    ) -> list[Batch]:
         """This rank's micro-batches. Weighted by their shares, they give the loss of the whole.
 
         Every rank gets the same number, so that none waits for ever. A rank that has run out of
-        examples repeats one, with a share of zero.
+        examples repeats one, with a share of zero. `owners` fixes each example's rank.
         """
         self.tokens += sum(map(len, examples))
         ranks, total = self.runtime.ranks, sum(map(self.weight, examples))
-        longest = math.ceil(len(examples) / ranks.size)
-        own, size = self._own_part(examples), self.micro_batch_size or longest
+        if owners is None:
+            own, longest = self._own_part(examples), math.ceil(len(examples) / ranks.size)
+        else:
+            own = [each for each, rank in zip(examples, owners, strict=True) if rank == ranks.rank]
+            longest = max(Counter(owners).values())
+        size = self.micro_batch_size or longest
         parts = [own[start : start + size] for start in range(0, longest, size)]
         return [
             Batch(

@@ -5,6 +5,7 @@ from fw.models.adapters.routing import Adapters
 from fw.models.decoding.streaming import StreamingDecoder
 from fw.models.encoders import PretrainedClassifier, PretrainedEncoder
 from fw.models.language_models import CausalLM, Seq2SeqLM
+from fw.models.loading import text_format
 from fw.models.saved import load_model
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "Seq2SeqLM",
     "StreamingDecoder",
     "load_model",
+    "text_format",
 ]

@@ -102,6 +102,33 @@ class CausalContinuation(_Cached):
         self._forward(optional, input_ids=ids, attention_mask=self._mask)
 
 
+class SoftCausalContinuation(_Cached):
+    def __init__(self, network: Any, prefix: torch.Tensor, vocabulary: int) -> None:
+        super().__init__(network)
+        self.vocabulary = vocabulary
+        self._length = prefix.shape[1]
+        self._table: torch.Tensor | None = None
+        if self._length:
+            with torch.no_grad():
+                self._forward({"logits_to_keep": 1}, input_ids=prefix)
+
+    def __call__(self, one_hots: torch.Tensor) -> torch.Tensor:
+        if self._table is None:  # through the layer, which may scale its rows or have added ones
+            ids = torch.arange(self.vocabulary, device=one_hots.device)
+            self._table = self._network.get_input_embeddings()(ids)
+        self._length += 1
+        limit = getattr(self._network.config, "max_position_embeddings", None)
+        if limit and self._length > limit:
+            raise UserError(f"the model has only {limit} positions. Shorten the samples.")
+        self._forward({}, inputs_embeds=(one_hots @ self._table).to(self._table.dtype)[:, None])
+        for layer in self._cache.layers:
+            layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+        return self.logits
+
+    def detach(self) -> None:
+        self._table = None
+
+
 class Seq2SeqContinuation(_Cached):
     def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
         super().__init__(network)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from fw.config import HubName, Lazy, UserError, register
-from fw.core import Adapter, Batch, Continuation, Example, Model, TextFormat
+from fw.core import Adapter, Batch, Continuation, Example, Model, SoftContinuation, TextFormat
 from fw.core.examples import Tokens
 from fw.models import continuations, exporting, loading, packing
 from fw.models.adapters import sites
@@ -224,7 +224,7 @@ class CausalLM(LanguageModel):
     _told_of_window = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        rows = [sum(chain(*each.parts()), ())[:-1] for each in batch.examples]
+        rows = [each.tokens[:-1] for each in batch.examples]
         width = max(map(len, rows))
         if self._can_pack(width):
             inputs = packing.packed_inputs(batch, rows)
@@ -239,6 +239,13 @@ class CausalLM(LanguageModel):
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         return continuations.CausalContinuation(self.network, prompts)
+
+    def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
+        if memory is not None:
+            raise UserError("a causal_lm attends to the whole sample. Remove it.", ".memory")
+        embedding = self.network.get_input_embeddings()
+        vocabulary = max(embedding.num_embeddings, self.added_tokens.ids.stop)
+        return continuations.SoftCausalContinuation(self.network, prefix, vocabulary)
 
     def _can_pack(self, width: int) -> bool:
         window = packing.attention_window(self.network.config)

@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from fw.config import UserError
 from fw.config.errors import suggest, summarize
+from fw.core import TextFormat
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,11 @@ def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool 
     if needs_end and tokenizer.eos_token_id is None:
         raise UserError(f'the tokenizer of "{name}" has no end-of-text token. Name another.', place)
     return tokenizer
+
+
+def text_format(tokenizer: str) -> TextFormat:
+    """For a model of your own: a tokenizer by hub name or folder, or `bytes`."""
+    return TextFormat(load_tokenizer(tokenizer, None, ".tokenizer"))
 
 
 def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]:

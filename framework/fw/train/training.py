@@ -36,7 +36,7 @@ class Training:
         self.updaters: dict[str, Updater] = {}
         self._feeds: list[Feed] = []
         self._kept: dict[str, Stateful] = {}
-        self.micro_batch_size = feed.micro_batch_size
+        self.batch_size, self.micro_batch_size = feed.batch_size, feed.micro_batch_size
         self._template = attrs.evolve(feed, weight=objective.weight, runtime=context.runtime)
 
     @property
