@@ -1,7 +1,7 @@
 from setuptools import find_packages, setup
 
 BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
-PLUGINS = ["fw_continual", "fw_dinado", "fw_parsing", "fw_persona"]
+PLUGINS = ["fw_continual", "fw_dinado", "fw_gan", "fw_music", "fw_parsing", "fw_persona"]
 PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
@@ -29,7 +29,9 @@ setup(
     extras_require={
         "continual": ["matplotlib>=3.8"],
         "dinado": ["lemminflect>=0.2.3"],
+        "gan": ["scikit-learn>=1.5"],
         "hub": ["datasets>=4"],
+        "music": ["matplotlib>=3.8", "pretty_midi>=0.2.11"],
         "parquet": ["pyarrow>=17"],
         "parsing": PARSING,
         "tensorboard": ["tensorboard>=2.17"],
@@ -43,15 +45,17 @@ setup(
             "matplotlib>=3.8",
             "mypy",
             "peft",
+            "pretty_midi>=0.2.11",
             "pyarrow>=17",
             "pytest",
             "ruff",
+            "scikit-learn>=1.5",
             "tensorboard>=2.17",
         ],
     },
     entry_points={
         "console_scripts": ["fw = fw.cli:main"],
-        "fw.commands": ["chat = fw_persona.command"],
+        "fw.commands": ["chat = fw_persona.command", "compose = fw_music.command"],
         "fw.plugins": [
             *(f"fw.{package} = fw.{package}" for package in BUILT_IN),
             *(f"{name} = {name}" for name in PLUGINS),

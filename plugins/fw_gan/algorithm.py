@@ -1,0 +1,194 @@
+"""One step of Transformer-GAN: likelihood, then the discriminator, then the generator."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from fw import Batch, Lazy, Training, UpdateRule, UserError, register
+from fw.config import Count, DataKey, Natural, NonNegative, Positive, located
+from fw.core import Discriminator, derive_seed
+from fw.optim import Updater
+from fw_gan.losses import LOSSES, LossName, cross_entropy, gradient_penalty, scores_of
+from fw_gan.ppo import Ppo, Ratios
+from fw_gan.sampling import Crops, Sampling, Span
+
+Values = dict[str, torch.Tensor | float]
+SpanLoss = Callable[[Span, range, Sequence[int]], Mapping[str, torch.Tensor]]
+"""From a span, its rows' numbers in the whole batch, and their seeds."""
+
+
+@attrs.frozen(kw_only=True)
+class Timing:
+    """Due at the steps n, counted from 0, that are over `after` and a multiple of `every_n`."""
+
+    after: Natural | None = None
+    every_n: Count = 1
+
+    def due(self, step: int) -> bool:
+        return (self.after is None or step > self.after) and step % self.every_n == 0
+
+
+@attrs.frozen(kw_only=True)
+class Updates(UpdateRule):
+    """`repeats` updates on fresh samples when due, as in `Timing`. `weight` scales the loss."""
+
+    after: Natural | None = None
+    every_n: Count = 1
+    repeats: Count = 1
+    weight: Positive = 1.0
+
+    def rounds(self, step: int) -> range:
+        return range(self.repeats * Timing(after=self.after, every_n=self.every_n).due(step))
+
+
+@register("algorithm", "adversarial")
+class Adversarial:
+    """The trainer's own optimizer and data serve the likelihood. `null` switches an update off."""
+
+    def __init__(
+        self,
+        training: Training,
+        discriminator: Lazy[Discriminator],
+        loss: LossName = "rsgan",
+        likelihood_updates: Timing | None = Timing(),
+        discriminator_updates: Updates | None = Updates(),
+        generator_updates: Updates | None = Updates(),
+        sampling: Sampling = Sampling(),
+        penalty_weight: NonNegative = 10.0,
+        ppo: Ppo | None = None,
+        data: DataKey = DataKey("train"),
+        batch_size: Count | None = None,
+    ) -> None:
+        self.training, self.runtime, self.sampling = training, training.runtime, sampling
+        self.timing, self.batch_size = likelihood_updates, batch_size or training.batch_size
+        self.loss, self.relative = LOSSES[loss.removesuffix("-gp")], loss.startswith("rsgan")
+        self.penalty_weight = penalty_weight if loss.endswith("-gp") else 0
+        self.updates = {"discriminator": discriminator_updates, "generator": generator_updates}
+        with located(".sampling"):
+            self.crops = Crops(training.context.examples(data), sampling.length)
+            span = self._trial()
+        self.discriminator = self._network(
+            "discriminator", discriminator, discriminator_updates, span
+        )
+        if generator_updates:
+            with located(".generator_updates"):
+                parameters = training.model.named_parameters()
+                training.add_updater("generator", parameters, generator_updates)
+        self.ppo = (ppo or Ppo()) if loss.startswith("ppo") else None
+        if self.ppo:
+            self.classifier = self._network("classifier", self.ppo.classifier, self.ppo, span)
+            ratios = Ratios(self.ppo, sampling.spans, self.batch_size, self.runtime)
+            self.ratios = training.keep("ratios", ratios)
+
+    @staticmethod
+    def validate(trainer: Any) -> None:
+        given = trainer.algorithm.config
+        if given.get("ppo") is not None and not given.get("loss", "").startswith("ppo"):
+            raise UserError("it is only for the losses 'ppo' and 'ppo-gp'.", ".algorithm.ppo")
+
+    def step(self, step: int, data: Mapping[str, Iterator[list[Batch]]]) -> Values:
+        training, values = self.training, {}
+        beta = self.sampling.inverse_temperature.at(step, training.max_steps)
+        if self.timing and self.timing.due(step):
+            values |= training.accumulate(next(data["train"]))
+            training.updater.step()
+        if updates := self.updates["discriminator"]:
+            for repeat in updates.rounds(step):
+                key = (step, repeat)
+                values |= self._update("discriminator", self._judging, key, beta, updates.weight)
+        if updates := self.updates["generator"]:
+            for repeat in updates.rounds(step):
+                key = (step, repeat)
+                if self.ppo:
+                    values |= self._update("classifier", self._classifying, key, beta)
+                    self.ratios.begin(step)
+                values |= self._update("generator", self._fooling, key, beta, updates.weight)
+                if self.ppo:
+                    self.ratios.finish()
+        return values | {"inverse_temperature": beta}
+
+    def _judging(self, span: Span, rows: range, seeds: Sequence[int]) -> dict[str, torch.Tensor]:
+        with self.runtime.autocast():
+            real, fake = scores_of(self.discriminator, torch.cat([span.real, span.fake])).chunk(2)
+        values = {
+            "loss": self.loss.discriminator(real, fake).mean(),
+            "margin": (real - fake).mean(),
+        }
+        if self.penalty_weight:  # in full precision, since its inner gradient is not scaled
+            draws = [np.random.default_rng(derive_seed(s, "alpha", span.number)) for s in seeds]
+            alpha = Batch([], real.device).tensor([each.random() for each in draws], real.dtype)
+            penalty = gradient_penalty(self.discriminator, span.real, span.fake, alpha)
+            values["penalty"] = self.penalty_weight * penalty
+            values["loss"] = values["loss"] + values["penalty"]
+        return values
+
+    def _classifying(self, span: Span, *_: Any) -> dict[str, torch.Tensor]:
+        with self.runtime.autocast():
+            scores = scores_of(self.classifier, torch.cat([span.real, span.fake]))
+        return {"loss": cross_entropy(*scores.mean(1).chunk(2)).mean()}
+
+    def _fooling(self, span: Span, rows: range, seeds: Sequence[int]) -> dict[str, torch.Tensor]:
+        with self.runtime.autocast():
+            fake = scores_of(self.discriminator, span.fake)
+            with torch.no_grad():  # only the relativistic loss reads the real scores
+                real = scores_of(self.discriminator, span.real) if self.relative else fake
+            losses = self.loss.generator(real, fake)
+            if self.ppo:
+                logits = scores_of(self.classifier, span.fake).mean(1)
+                losses = losses * self.ratios.clipped(logits, span.number, rows)[:, None]
+        return {"loss": losses.mean()}
+
+    def _update(
+        self, name: str, loss: SpanLoss, key: tuple[int, int], beta: float, weight: float = 1.0
+    ) -> Values:
+        """One update of the named network, on fresh crops and samples."""
+        training, ranks = self.training, self.runtime.ranks
+        updater: Updater = training.updaters[name]
+        names = ["loss", *(self._judged_names() if name == "discriminator" else ())]
+        totals: Values = defaultdict(float, dict.fromkeys(names, 0.0))  # even on an idle rank
+        for rows in self._chunks(name)[ranks.rank :: ranks.size]:
+            seeds = [derive_seed(training.context.seeds.model, name, *key, row) for row in rows]
+            crop_seeds = [derive_seed(training.context.seeds.data, name, *key, row) for row in rows]
+            crops = list(map(self.crops.draw, crop_seeds))
+            share = ranks.size * len(rows) / (self.batch_size * self.sampling.spans)
+            learning = name == "generator"
+            for span in self.sampling(training.model, crops, seeds, beta, self.runtime, learning):
+                values = loss(span, rows, seeds)
+                updater.backward(values["loss"] * (weight * share))
+                for part, value in values.items():
+                    totals[part] += value.detach() * share
+        updater.step()
+        return {f"{name}_{part}": total for part, total in totals.items()}
+
+    def _judged_names(self) -> list[str]:
+        return ["margin", "penalty"] if self.penalty_weight else ["margin"]
+
+    def _chunks(self, name: str) -> list[range]:
+        size = math.ceil(self.batch_size / self.runtime.ranks.size)
+        size = min(size, self.training.micro_batch_size or size)
+        if self.ppo and name == "discriminator":  # its weights are a statistic of the chunk
+            size = self.ppo.group_size or self.batch_size
+        rows = range(self.batch_size)
+        return [rows[start : start + size] for start in rows[::size]]
+
+    def _trial(self) -> Span:
+        """Shows now what the generator or a discriminator cannot take, and gives the vocabulary."""
+        model, crop = self.training.model, self.crops.draw(0)
+        return list(self.sampling(model, [crop], [0], 1.0, self.runtime, differentiable=False))[-1]
+
+    def _network(
+        self, name: str, lazy: Lazy[Discriminator], rule: UpdateRule | None, span: Span
+    ) -> Any:
+        network: Any = lazy.build(span.real.shape[-1])
+        with located(lazy.place), torch.no_grad():
+            scores_of(network.to(span.real).train(), span.real)
+        self.training.keep(f"networks/{name}", network)
+        if rule:
+            with located(".ppo" if name == "classifier" else ".discriminator_updates"):
+                self.training.add_updater(name, network.named_parameters(), rule)
+        return network

@@ -1,0 +1,116 @@
+"""Scoring a generator's free samples against held-out data."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import attrs
+import numpy as np
+import torch
+
+from fw import Batch, Example, Lazy, Model, register
+from fw.config import Count, DataKey, import_extra
+from fw.core import Context, Decoder
+from fw.evaluation import Generation, Prompt
+from fw_gan.masked_lm import MaskedLM, masked_lm
+from fw_gan.quality import Tokens, balanced, classifier_accuracy, full_blocks, mean_sentence_bleu
+
+_BLEU, _SELF_BLEU = (2, 3, 4, 5), (2, 3, 4)
+_BLOCKS_AT_ONCE = 32
+
+
+@register("evaluator", "samples")
+@attrs.frozen(kw_only=True)
+class Samples:
+    """BLEU of `samples` free samples against `data`, and self-BLEU against `other_samples` more.
+
+    With `judge`, a trained masked_lm: how well its features tell `classifier_samples` from `data`,
+    and its pseudo-log-likelihood of the first `likelihood_samples` of each.
+    """
+
+    data: DataKey = DataKey("val")
+    length: Count = 2048
+    samples: Count = 200
+    other_samples: Count = 625
+    decoder: Lazy[Decoder] = Lazy("decoder", "sample")
+    batch_size: Count = 64
+    judge: Lazy[Model] | None = None
+    classifier_samples: Count = 256
+    block_length: Count = 128
+    likelihood_samples: Count = 200
+
+    @property
+    def scores(self) -> list[str]:
+        names = [f"bleu_{n}" for n in _BLEU] + [f"self_bleu_{n}" for n in _SELF_BLEU]
+        judged = ["classifier_accuracy", "pseudo_log_likelihood", "real_pseudo_log_likelihood"]
+        return [f"{self.data}/{name}" for name in names + (judged if self.judge else [])]
+
+    def rehearse(self, context: Context) -> None:
+        self._generation(context, 1).rehearse()
+        if self.judge:
+            import_extra("sklearn.svm", "gan")
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        judged = (self.classifier_samples, self.likelihood_samples) if self.judge else ()
+        count = max(self.samples + self.other_samples, *judged, 1)
+        file = context.folder / "predictions" / f"samples-{self.data}-step-{context.step:08d}.jsonl"
+        outputs = self._generation(context, count).write(
+            "samples", file, lambda groups: [group[0].row() for group in groups], keep_journal=True
+        )
+        drawn = [group[0].tokens for group in outputs]
+        real = [example.tokens[1:] for example in context.examples(self.data)]
+        own, others = drawn[: self.samples], drawn[self.samples :][: self.other_samples]
+        values = [
+            *mean_sentence_bleu(own, real, _BLEU).values(),
+            *mean_sentence_bleu(own, others, _SELF_BLEU).values(),
+        ]
+        if self.judge:
+            judge = self._judge(context, self.judge)
+            values.append(self._accuracy(context, judge, real, drawn[: self.classifier_samples]))
+            values += [self._likelihood(context, judge, each) for each in (drawn, real)]
+        return dict(zip(self.scores, values, strict=True))
+
+    def _generation(self, context: Context, count: int) -> Generation:
+        start = (context.model.text.start,)
+        prompts = [Prompt(context.model.text.decode(start), start, "the start")] * count
+        decoder = self.decoder.replace(max_new_tokens=self.length)
+        seed = context.seeds.model
+        return Generation(context.model, decoder, prompts, context.runtime, seed, self.batch_size)
+
+    def _judge(self, context: Context, lazy: Lazy[Model]) -> MaskedLM:
+        vocabulary = context.model.begin([(context.model.text.start,)]).logits.shape[-1]
+        with torch.device("cpu"):
+            judge = masked_lm(lazy.build(), vocabulary, ".judge")
+        return judge.to(context.runtime.device).eval()
+
+    def _accuracy(
+        self, context: Context, judge: MaskedLM, real: Sequence[Tokens], fake: Sequence[Tokens]
+    ) -> float:
+        runtime, features = context.runtime, []
+
+        def highest_logits(blocks: Sequence[Tokens]) -> np.ndarray:
+            with runtime.autocast():
+                logits = judge.unmasked(Batch([], runtime.device), blocks)
+            return logits.amax(1).double().cpu().numpy()
+
+        classes = [
+            [block for tokens in each for block in full_blocks(tokens, self.block_length)]
+            for each in (real, fake)
+        ]
+        for blocks in balanced(*classes):
+            starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
+            parts = [blocks[start : start + _BLOCKS_AT_ONCE] for start in starts]
+            features.append(np.concatenate(list(runtime.share_out(highest_logits, parts))))
+        return classifier_accuracy(*features)
+
+    def _likelihood(self, context: Context, judge: MaskedLM, pieces: Sequence[Tokens]) -> float:
+        """Blocks are as long as the judge takes. A piece that is shorter is one block."""
+        runtime = context.runtime
+
+        def mean_log_probability(piece: Tokens) -> float:
+            blocks = full_blocks(piece[: self.length], judge.positions) or [piece[: self.length]]
+            batch = Batch([Example([0], block) for block in blocks], runtime.device)
+            with runtime.autocast():
+                logits = [judge.masked_in_turn(batch, block, len(block)) for block in blocks]
+            return -float(batch.token_losses(torch.cat(logits)).mean())
+
+        return fmean(runtime.share_out(mean_log_probability, pieces[: self.likelihood_samples]))

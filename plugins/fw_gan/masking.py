@@ -1,0 +1,67 @@
+"""Blocks with tokens or spans chosen for masking, to pretrain a `masked_lm` on."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+
+from fw import Batch, Example, register
+from fw.config import Count, Range
+from fw.data import Cursor, Feed, Stream
+from fw_gan.masked_lm import Masking
+
+_SPAN_LENGTHS = np.arange(1, 11)
+_SPAN_WEIGHTS = 0.8**_SPAN_LENGTHS / (0.8**_SPAN_LENGTHS).sum()
+"""SpanBERT's: geometric with p = 0.2, and at most 10."""
+
+
+@register("data_scheduler", "masked_blocks")
+class MaskedBlocks(Cursor):
+    """Cuts the examples into blocks of up to `length`, and chooses `rate` of each one's tokens.
+
+    They are chosen one by one, or in spans. A span is masked, replaced or kept as a whole.
+    """
+
+    def __init__(
+        self,
+        feed: Feed,
+        length: Count = 512,
+        rate: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.15,
+        unit: Literal["token", "span"] = "token",
+    ) -> None:
+        super().__init__(feed)
+        self.length, self.rate, self.unit = length, rate, unit
+        self._blocks = [
+            (index, start)
+            for index, example in enumerate(feed.examples)
+            for start in range(0, len(example), length)
+        ]
+        self._stream = Stream(feed, range(len(self._blocks)), feed.batch_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self._blocks) / self.feed.batch_size)
+
+    def at(self, position: int) -> list[Batch]:
+        random, examples = self.feed.random("masking", position), []
+        for index, start in (self._blocks[row] for row in self._stream.batch(position)):
+            block = self.feed.examples[index].tokens[start : start + self.length]
+            draws = self._draws(len(block), random)
+            masking = Masking(sorted(draws), [draws[each] for each in sorted(draws)])
+            target = [block[each] for each in masking.positions]
+            examples.append(Example(block, target, extra={"masking": masking}))
+        return self.feed.split(examples)
+
+    def _draws(self, size: int, random: np.random.Generator) -> dict[int, float]:
+        """For each chosen position, the number that decides what becomes of it."""
+        wanted = max(1, round(self.rate * size))
+        if self.unit == "token":
+            positions = random.choice(size, wanted, replace=False).tolist()
+            return dict(zip(positions, random.random(wanted).tolist(), strict=True))
+        draws: dict[int, float] = {}
+        while len(draws) < wanted:
+            length = min(int(random.choice(_SPAN_LENGTHS, p=_SPAN_WEIGHTS)), wanted - len(draws))
+            start, tenth = int(random.integers(size - length + 1)), int(random.integers(10))
+            for position in range(start, start + length):
+                draws.setdefault(position, (tenth + random.random()) / 10)
+        return draws

@@ -1,0 +1,73 @@
+"""How alike samples and real sequences are: by n-grams, and in the eyes of a masked model."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from fw import UserError
+from fw.config import import_extra
+
+Tokens = Sequence[int]
+
+_MOST_FITTED, _MOST_SCORED = 5000, 1000
+
+
+def mean_sentence_bleu(
+    samples: Sequence[Tokens], references: Sequence[Tokens], orders: Sequence[int]
+) -> dict[int, float]:
+    """On 0-100, for each highest order, with all references for every sample.
+
+    A match count of zero is replaced by 0.1.
+    """
+    logs: list[list[float]] = [[] for _ in samples]
+    for order in range(1, max(orders) + 1):
+        counts = [_ngrams(sample, order) for sample in samples]
+        most = dict.fromkeys((gram for each in counts for gram in each), 0)
+        for reference in references:
+            for gram, count in _ngrams(reference, order).items():
+                if most.get(gram, count) < count:
+                    most[gram] = count
+        for own, each in zip(logs, counts, strict=True):
+            matches = sum(min(count, most[gram]) for gram, count in each.items())
+            own.append(math.log((matches or 0.1) / max(1, each.total())))
+    lengths = set(map(len, references))
+
+    def brevity(length: int) -> float:
+        nearest = min(lengths, key=lambda other: (abs(other - length), other))
+        return math.exp(min(0, 1 - nearest / length)) if length else 0
+
+    pairs = [(brevity(len(sample)), own) for sample, own in zip(samples, logs, strict=True)]
+    return {n: 100 * fmean(b * math.exp(fmean(own[:n])) for b, own in pairs) for n in orders}
+
+
+def _ngrams(tokens: Tokens, order: int) -> Counter[tuple[int, ...]]:
+    return Counter(zip(*(tokens[offset:] for offset in range(order)), strict=False))
+
+
+def full_blocks(tokens: Tokens, length: int) -> list[Tokens]:
+    return [tokens[at : at + length] for at in range(0, len(tokens) - length + 1, length)]
+
+
+def balanced(real: Sequence[Tokens], fake: Sequence[Tokens]) -> list[list[Tokens]]:
+    """Equally many of each, evenly spread over the larger class, and still in order."""
+    size = min(len(real), len(fake), _MOST_FITTED + _MOST_SCORED)
+    if size < 2:
+        raise UserError(
+            f"the classifier has {len(real)} real and {len(fake)} generated blocks, and needs at "
+            "least 2 of each. Lower it, or draw more samples.",
+            ".block_length",
+        )
+    return [[each[number * len(each) // size] for number in range(size)] for each in (real, fake)]
+
+
+def classifier_accuracy(real: np.ndarray, fake: np.ndarray) -> float:
+    """Of a linear SVM that is fitted on each class's first 80%, and scored on the rest."""
+    svm = import_extra("sklearn.svm", "gan")
+    cut = min(len(real) * 4 // 5, _MOST_FITTED)
+    fitted, scored = (np.concatenate([real[s], fake[s]]) for s in (slice(cut), slice(cut, None)))
+    mean, deviation = fitted.mean(0), fitted.std(0) + 1e-12
+    machine = svm.SVC(C=1, kernel="linear").fit((fitted - mean) / deviation, np.repeat([1, 0], cut))
+    return float(machine.score((scored - mean) / deviation, np.repeat([1, 0], len(scored) // 2)))

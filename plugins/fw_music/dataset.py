@@ -1,0 +1,159 @@
+"""MIDI files as a data set, encoded once and cached by their content."""
+
+import functools
+import hashlib
+import io
+import logging
+import os
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from fw import Example, Model, UserError, register
+from fw.config import Count, cache_folder, suggest
+from fw.data import read_rows
+from fw_music.encoding import encode
+from fw_music.events import START, VOCABULARY, EventFormat
+from fw_music.midi import BrokenMidi, read_notes
+
+log = logging.getLogger("fw.music")
+
+_ENCODING_VERSION = 1
+_STRETCHES, _TRANSPOSITIONS = (1.0, 0.95, 0.975, 1.025, 1.05), (0, -3, -2, -1, 1, 2, 3)
+_ID_OBJECTS = np.array(range(VOCABULARY), dtype=object)
+"""So that a tuple of ids holds no new integer object for each token."""
+
+
+@register("dataset", "midi")
+class Midi:
+    """One example for each piece: of a MIDI file, a folder of them, or a `split` of MAESTRO's index.
+
+    `augment` gives 35 variants of each, by five tempos and seven keys. `limit` keeps the first
+    files, and `max_length` the start of each piece.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        split: str | None = None,
+        augment: bool = False,
+        pedal: bool = True,
+        skip_broken: bool = False,
+        limit: Count | None = None,
+        max_length: Count | None = None,
+    ) -> None:
+        self.pieces: list[np.ndarray] = []
+        self.max_length = max_length
+        files, silent, broken = _files(path, split)[:limit], [], []
+        for file in files:
+            try:
+                variants = _encoded(file, augment, pedal)
+            except BrokenMidi as error:
+                if not skip_broken:
+                    raise UserError(f"{error} Remove it, or set skip_broken: true.") from error
+                broken.append(file)
+                continue
+            self.pieces += [each for each in variants if len(each)]
+            if not any(map(len, variants)):
+                silent.append(file)
+        for left_out, why in ((silent, "have no usable notes"), (broken, "are broken")):
+            if left_out:
+                names = ", ".join(map(str, left_out))
+                log.warning("%d of %d files %s: %s", len(left_out), len(files), why, names)
+        if not self.pieces:
+            raise UserError(f"{path} has no notes that a piano can play.")
+
+    def examples(self, model: Model) -> Sequence[Example]:
+        if hasattr(model, "text") and not isinstance(model.text, EventFormat):
+            raise UserError("this model's tokens are those of text. Use 'transformer_xl'.")
+        return _Pieces(self.pieces, self.max_length)
+
+
+class _Pieces(Sequence[Example]):
+    """Made on demand: as tuples, the tokens would take four times the memory."""
+
+    def __init__(self, pieces: Sequence[np.ndarray], max_length: int | None) -> None:
+        self._pieces, self._max_length = pieces, max_length
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Example]: ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Pieces(self._pieces[index], self._max_length)
+        piece = self._pieces[index]
+        kept = piece[: self._max_length]
+        return Example((START,), _ID_OBJECTS[kept].tolist(), cut=len(piece) - len(kept))
+
+
+def _files(path: Path, split: str | None) -> list[Path]:
+    if path.is_file() and path.suffix.lower() == ".csv":
+        return _indexed(path, split)
+    if split:
+        raise UserError("only MAESTRO's CSV index has splits. Remove it.", ".split")
+    if path.is_file():
+        return [path]
+    files = sorted(
+        file
+        for file in path.rglob("*")
+        # macOS leaves a ._name beside each file that it copies to another system.
+        if file.suffix.lower() in (".mid", ".midi") and not file.name.startswith("._")
+        if not file.is_dir()
+    )
+    if not files:
+        raise UserError(f"there is no .mid or .midi file under {path}.")
+    return files
+
+
+def _indexed(index: Path, split: str | None) -> list[Path]:
+    rows = list(read_rows(index))
+    if not rows or not {"split", "midi_filename"} <= rows[0].cells.keys():
+        raise UserError(f"{index} needs the columns split and midi_filename, as MAESTRO's has.")
+    if split not in (splits := {row.cells["split"] for row in rows}):
+        raise UserError(f"name a split of {index}. {suggest(split or '', splits)}", ".split")
+    files = []
+    for row in rows:
+        if row.cells["split"] == split:
+            files.append(index.parent / row.cells["midi_filename"])
+            if not files[-1].is_file():
+                raise UserError(f"{row.origin} names {files[-1]}, which is not there.")
+    return files
+
+
+def _encoded(file: Path, augment: bool, pedal: bool) -> list[np.ndarray]:
+    variants = [(s, t) for s in _STRETCHES for t in _TRANSPOSITIONS][: None if augment else 1]
+    try:
+        digest = hashlib.sha256(file.read_bytes())
+    except OSError as error:
+        raise BrokenMidi(f"cannot read {file}: {error.strerror}.") from error
+    digest.update(repr((_ENCODING_VERSION, variants, pedal)).encode())
+    cached = cache_folder() / "midi" / f"{digest.hexdigest()}.npz"
+    # Whatever is wrong with an entry, it can be made again.
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        with np.load(io.BytesIO(cached.read_bytes()), allow_pickle=False) as stored:
+            return np.split(stored["tokens"], stored["ends"][:-1])
+    notes = np.asarray(read_notes(file, pedal))
+    pieces = [encode(notes, *variant) for variant in variants]
+    _store(cached, pieces)
+    return pieces
+
+
+def _store(path: Path, pieces: Sequence[np.ndarray]) -> None:
+    aside = path.with_name(f".{os.getpid()}.{path.name}")  # several ranks may write at once
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(aside, tokens=np.concatenate(pieces), ends=np.cumsum(list(map(len, pieces))))
+        aside.replace(path)
+    except OSError as error:
+        _warn_once(f"Encoded pieces are not cached in {path.parent}: {error.strerror}.")
+
+
+_warn_once = functools.cache(log.warning)
