@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import fw
 from tests.helpers import ROOT
+from tools import gpu_check
 
 
 @pytest.mark.slow
@@ -19,9 +21,19 @@ def test_the_gpu_check_needs_no_download_and_no_wandb():
         "PYTHONPATH": path,
     }
     command = [sys.executable, "-m", "tools.gpu_check", "--device", "cpu", "--cases", "lora"]
+    command += ["--precisions", "bf16", "fp16"]
     process = subprocess.run(
         command, cwd=ROOT, env=os.environ | offline, capture_output=True, text=True
     )
     assert process.returncode == 0, process.stdout + process.stderr
+    assert "not run" not in process.stdout
     for expected in ("| finetune, fp16 | passed |", "| meta, bf16 | passed |", "mean loss"):
         assert expected in process.stdout
+
+
+def test_the_gpu_check_tells_a_missing_extra_from_a_failure(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pretty_midi", None)
+    with pytest.raises(fw.UserError) as caught:
+        gpu_check.train(gpu_check.SMOKE["gan"], Path("runs"), "run")
+    assert gpu_check.missing_package(caught.value) == "pretty_midi"
+    assert gpu_check.missing_package(fw.UserError("another mistake")) is None

@@ -10,8 +10,8 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,10 @@ from fw.train.plan import Plan
 from tools.bench.cases import CASES, compare, table
 from tools.bench.workload import Workload
 
-SMOKE = sorted((Path(__file__).parents[1] / "experiments").rglob("smoke.jsonnet"))
+SMOKE = {
+    file.parent.name: file
+    for file in sorted((Path(__file__).parents[1] / "experiments").rglob("smoke.jsonnet"))
+}
 # As a part of what the run learns, so that a run that learns nothing cannot pass.
 TOLERANCES = {"fp32": 0.002, "tf32": 0.02, "bf16": 0.1, "fp16": 0.1}
 LLAMA = {
@@ -59,6 +62,12 @@ def losses(run: fw.Run, stage: str) -> list[float]:
     return [r["train/loss"] for r in run.metrics if r["stage"] == stage and "train/loss" in r]
 
 
+@cache
+def reference_losses(file: Path, stage: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder, comparable():
+        return losses(train(file, Path(folder), "cpu", device="cpu", precision="fp32"), stage)
+
+
 def agrees_with_cpu(
     file: Path,
     folder: Path,
@@ -69,8 +78,8 @@ def agrees_with_cpu(
 ) -> str:
     overrides: dict[str, Any] = {"device": device, "precision": precision}
     stage, _ = first_trainer(file)
+    start, *_, expected = reference_losses(file, stage)
     with comparable():
-        reference = train(file, folder, "cpu", device="cpu", precision="fp32")
         if compiled:
             keys = ("compile", "activation_checkpointing")
             overrides |= {f"stages.{stage}.{key}": True for key in keys}
@@ -79,7 +88,7 @@ def agrees_with_cpu(
             run = train_on_two_ranks(experiment, folder)
         else:
             run = train(file, folder, "gpu", **overrides)
-    (start, *_, expected), loss = losses(reference, stage), losses(run, stage)[-1]
+    loss = losses(run, stage)[-1]
     detail = f"loss {loss:.5f}; {expected:.5f} on the CPU"
     assert abs(loss - expected) <= TOLERANCES[precision] * abs(start - expected), detail
     return detail
@@ -118,10 +127,12 @@ def variable_length_attention(device: str, _folder: Path) -> str:
     return f"gradient within {error:.1e} of padding's"
 
 
-def checks(device: str) -> Iterator[tuple[str, Check]]:
-    for file in SMOKE:
-        name = file.parent.name
-        for precision in TOLERANCES:
+def checks(
+    device: str, experiments: Sequence[str], precisions: Sequence[str]
+) -> Iterator[tuple[str, Check]]:
+    for name in experiments:
+        file = SMOKE[name]
+        for precision in precisions:
             yield (
                 f"{name}, {precision}",
                 partial(agrees_with_cpu, file, device=device, precision=precision),
@@ -142,21 +153,35 @@ def checks(device: str) -> Iterator[tuple[str, Check]]:
         yield "variable-length attention", partial(variable_length_attention, device)
 
 
+def missing_package(error: BaseException | None) -> str | None:
+    """Where an extra is lacking, fw's own error has the failed import among its causes."""
+    while isinstance(error, fw.UserError):
+        error = error.__cause__
+        if isinstance(error, ModuleNotFoundError):
+            return error.name
+    return None
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--cases", nargs="*", choices=list(CASES), help="the benchmarks to run")
+    parser.add_argument("--experiments", nargs="*", choices=list(SMOKE), default=list(SMOKE))
+    parser.add_argument("--precisions", nargs="*", choices=list(TOLERANCES), default=[*TOLERANCES])
     arguments = parser.parse_args()
     device, on_gpu = arguments.device, arguments.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU")
 
     rows, failed = [], False
-    for name, check in checks(device):
+    for name, check in checks(device, arguments.experiments, arguments.precisions):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 rows.append(f"| {name} | passed | {check(Path(folder))} |")
             except Exception as error:
+                if package := missing_package(error):
+                    rows.append(f"| {name} | not run | {package} is not installed |")
+                    continue
                 traceback.print_exc()
                 rows.append(f"| {name} | FAILED | {repr(error)[:150]} |")
                 failed = True

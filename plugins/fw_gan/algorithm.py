@@ -92,7 +92,8 @@ class Adversarial:
             raise UserError("it is only for the losses 'ppo' and 'ppo-gp'.", ".algorithm.ppo")
 
     def step(self, step: int, data: Mapping[str, Iterator[list[Batch]]]) -> Values:
-        training, values = self.training, {}
+        training = self.training
+        values: Values = {}
         beta = self.sampling.inverse_temperature.at(step, training.max_steps)
         if self.timing and self.timing.due(step):
             values |= training.accumulate(next(data["train"]))

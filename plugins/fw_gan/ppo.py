@@ -14,7 +14,7 @@ from fw_gan.losses import odds_of_fake
 
 @attrs.frozen(kw_only=True)
 class Ppo(UpdateRule):
-    """The classifier and its update rule. The discriminator weighs fakes within `group_size` rows."""
+    """The classifier and its update rule. Fakes are weighed within `group_size` rows."""
 
     classifier: Lazy[Discriminator] = Lazy("discriminator", {"name": "cnn", "slices": 1})
     optimizer: Lazy[torch.optim.Optimizer] = Lazy("optimizer", {"name": "adam", "lr": 6.25e-5})

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import fw
 from fw import cli
@@ -24,13 +25,14 @@ def _positive(kind: type) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
         if not 0 < (value := kind(text)) < math.inf:
             raise argparse.ArgumentTypeError(f"expected a number above 0; got {text}")
-        return value  # type: ignore[no-any-return]
+        return value
 
     return positive_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, seconds = ({"type": _positive(k), "metavar": m} for k, m in ((int, "N"), (float, "S")))
+    count: dict[str, Any] = {"type": _positive(int), "metavar": "N"}
+    seconds: dict[str, Any] = {"type": _positive(float), "metavar": "S"}
     cli.add_saved_run(parser)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FILE.mid", help="FILE.png is written beside it")

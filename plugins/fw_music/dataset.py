@@ -30,7 +30,7 @@ _ID_OBJECTS = np.array(range(VOCABULARY), dtype=object)
 
 @register("dataset", "midi")
 class Midi:
-    """One example for each piece: of a MIDI file, a folder of them, or a `split` of MAESTRO's index.
+    """An example for each piece: of a MIDI file, a folder, or a `split` of MAESTRO's index.
 
     `augment` gives 35 variants of each, by five tempos and seven keys. `limit` keeps the first
     files, and `max_length` the start of each piece.
@@ -138,8 +138,8 @@ def _encoded(file: Path, augment: bool, pedal: bool) -> list[np.ndarray]:
     cached = cache_folder() / "midi" / f"{digest.hexdigest()}.npz"
     # Whatever is wrong with an entry, it can be made again.
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        with np.load(io.BytesIO(cached.read_bytes()), allow_pickle=False) as stored:
-            return np.split(stored["tokens"], stored["ends"][:-1])
+        stored = np.load(io.BytesIO(cached.read_bytes()), allow_pickle=False)
+        return np.split(stored["tokens"], stored["ends"][:-1])
     notes = np.asarray(read_notes(file, pedal))
     pieces = [encode(notes, *variant) for variant in variants]
     _store(cached, pieces)

@@ -43,7 +43,7 @@ class Layer(nn.Module):
         keys, values = self.key_value(normed).chunk(2, -1)
         return self.by_head(keys), self.by_head(values)
 
-    def memory_parameters(self) -> list[nn.Parameter]:
+    def memory_parameters(self) -> list[torch.Tensor]:
         """Those that `remembered` uses."""
         return [self.key_value.weight, *(self.attention_norm.parameters() if self.pre_norm else ())]
 

@@ -36,7 +36,7 @@ class Steps:
         self._padding = self._read - Batch([], memory.device).tensor(lengths) if ragged else None
         self._codes: list[torch.Tensor] = []
 
-    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+    def __call__(self, tokens: torch.Tensor, /) -> torch.Tensor:
         """Takes ids, [rows], or one-hot rows, [rows, vocabulary]."""
         model, soft = self.model, tokens.dim() == 2
         if model.status:

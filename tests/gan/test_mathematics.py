@@ -208,7 +208,7 @@ def test_bleu_is_sacrebleus():
 def test_the_classifier_is_at_chance_for_one_distribution_and_its_classes_are_equal():
     real, fake = np.random.default_rng(0).normal(size=(2, 1000, 3))
     assert classifier_accuracy(real, fake) == pytest.approx(0.5, abs=0.07)
-    assert classifier_accuracy(real, fake + [2, 0, 0]) == pytest.approx(0.841, abs=0.05)
+    assert classifier_accuracy(real, fake + np.array([2, 0, 0])) == pytest.approx(0.841, abs=0.05)
     assert balanced(range(8), range(4)) == [[0, 2, 4, 6], [0, 1, 2, 3]]
 
 

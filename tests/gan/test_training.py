@@ -157,3 +157,9 @@ def test_the_ppo_variant_resumes_exactly_and_splits_over_ranks():
     fw.testing.check(
         smoke(loss="ppo-gp", method="cnn"), ["resume", "micro_batches", "ranks", "device"]
     )
+
+
+@pytest.mark.slow
+def test_the_text_example_learns():
+    results = fw.Experiment.load(ROOT / "experiments/gan/text.jsonnet").train("runs").results
+    assert results["after"]["val/loss"] < 1 and results["after"]["val/bleu_4"] > 50

@@ -119,7 +119,9 @@ def test_the_cache_follows_content_and_mends_itself(monkeypatch):
     file = write_midi("a.mid", TWO_NOTES)
     other = write_midi("b.mid", TWO_NOTES[:1]).read_bytes()
     monkeypatch.setattr(pretty_midi, "PrettyMIDI", lambda data: parsed.append(1) or parse(data))
-    assert tokens_of(file) == tokens_of(file := file.rename("moved.mid")) == [PLAIN]
+    assert tokens_of(file) == [PLAIN]
+    file = file.rename("moved.mid")
+    assert tokens_of(file) == [PLAIN]
     assert len(parsed) == 1
     [entry] = (dataset.cache_folder() / "midi").iterdir()
     entry.write_bytes(entry.read_bytes()[:40])

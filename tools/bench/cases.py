@@ -13,7 +13,7 @@ from pathlib import Path
 
 import attrs
 
-from tools.bench import continual, decoding, meta, training
+from tools.bench import continual, decoding, dinado, gan, meta, persona, training
 from tools.bench.workload import Workload, peak_gib
 
 Figures = dict[str, float]
@@ -71,6 +71,28 @@ CASES = {
     "continual": Case(
         Side(continual.with_fw), Side(continual.with_two_passes), "two padded passes", length=3
     ),
+    "dinado_sample": Case(
+        Side(dinado.sample_with_fw),
+        Side(dinado.sample_prompt_by_prompt),
+        "generate for each prompt",
+        "tokens a sample",
+    ),
+    "dinado": Case(
+        Side(dinado.step_with_fw), Side(dinado.step_with_full_logits), "padded full logits"
+    ),
+    "persona": Case(Side(persona.with_fw), Side(persona.turn_by_turn), "a padded row a turn"),
+    **{
+        name: Case(
+            Side(partial(run, cached=True)),
+            Side(partial(run, cached=False)),
+            "recomputing the memory",
+            result,
+        )
+        for name, run, result in [
+            ("gan_sample", gan.sample, "mean id"),
+            ("gan", gan.step, "mean loss"),
+        ]
+    },
     "ranks": Case(Side(_lora, 2), Side(_lora, 1), "one rank"),
     "fsdp": Case(
         Side(partial(training.with_fw, parallel="fsdp", count_save=False), 2),

@@ -1,13 +1,14 @@
 """A step of continual learning, on one task with Houlsby adapters: both losses, and an update."""
 
 import json
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tools.bench.training import RATE, WEIGHT_DECAY
+import fw
+from tools.bench import loops
 from tools.bench.workload import Workload
 
 GENERATOR_WEIGHT, ANSWER_WEIGHT = 0.25, 5.0
@@ -34,57 +35,28 @@ def _config(work: Workload, folder: Path, fast_path: bool) -> dict[str, Any]:
 
 
 def with_fw(work: Workload, folder: Path) -> dict[str, float]:
-    import fw
-
     config = _config(work, folder, fast_path=True)
-    config["stages"].append(
-        {
-            "name": "task_trainer",
-            "max_steps": work.steps,
-            "batch_size": BATCH_SIZE,
-            "data_scheduler": "sequential",
-            "optimizer": {"name": "adamw", "lr": RATE, "weight_decay": WEIGHT_DECAY},
-            "clip_grad": 1.0,
-            "report_every_n": 1,
-        }
-    )
-    records = fw.Experiment(config).train(folder).metrics
-    return {
-        "seconds": work.seconds_a_step([record["elapsed"] for record in records]),
-        "result": sum(record["train/loss"] for record in records) / len(records),
-    }
+    config["stages"].append(loops.trainer(work, name="task_trainer", batch_size=BATCH_SIZE))
+    return loops.figures(work, fw.Experiment(config).train(folder))
 
 
 def with_two_passes(work: Workload, folder: Path) -> dict[str, float]:
     """The same network and adapters, frozen alike, called as `transformers` has it."""
-    import fw
-
     model: Any = fw.Experiment(_config(work, folder, fast_path=False)).train(folder).load_model()
     model.to(work.device).train().requires_grad_(False).adapters.use("task_first")
     trained = [parameter.requires_grad_() for parameter in model.adapters.parameters()]
-    optimizer = torch.optim.AdamW(trained, RATE, weight_decay=WEIGHT_DECAY, fused=True)
     rows, first = _rows(work), model.generator_prompt("first")
     examples = model.text.encode([row["prompt"] for row in rows], [row["target"] for row in rows])
 
     def cross_entropy(pairs: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> torch.Tensor:
-        batch = fw.Batch([], torch.device(work.device))
-        ids, mask = batch.padded([(read + scored)[:-1] for read, scored in pairs])
-        labels, _ = batch.padded([(-100,) * (len(read) - 1) + scored for read, scored in pairs])
-        logits = model.network(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        inputs, labels = loops.padded(pairs, work.device)
+        logits = model.network(**inputs).logits
         weights = logits.new_ones(logits.shape[-1])
         weights[model.text.token("[ANS]")] = ANSWER_WEIGHT
-        targets = labels.masked_fill(mask == 0, -100).flatten()
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, weights)
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), weights)
 
-    losses, step_ends = [], []
-    for start in range(0, len(examples), BATCH_SIZE):
-        own = examples[start : start + BATCH_SIZE]
-        loss = cross_entropy([(each.prompt, each.target) for each in own])
-        loss = loss + GENERATOR_WEIGHT * cross_entropy([(first, e.prompt + e.target) for e in own])
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        step_ends.append(time.perf_counter())
-    return {"seconds": work.seconds_a_step(step_ends), "result": sum(losses) / len(losses)}
+    def loss(own: Sequence[fw.Example]) -> torch.Tensor:
+        answers = cross_entropy([(each.prompt, each.target) for each in own])
+        return answers + GENERATOR_WEIGHT * cross_entropy([(first, each.tokens) for each in own])
+
+    return loops.bare_loop(work, trained, loops.in_steps(examples, BATCH_SIZE), loss)

@@ -12,7 +12,11 @@ from fw.config.paths import PublicFile
 from fw.data.readers import read_rows
 from tools import make_starter_data
 
-LIBRARY = Path(__file__).parents[2] / "experiments" / "lib" / "e2e.libsonnet"
+LIBRARIES = Path(__file__).parents[2] / "experiments" / "lib"
+
+
+def public_file(library: str, key: str) -> Path:
+    return PublicFile(**evaluate_file(LIBRARIES / f"{library}.libsonnet")[key]).fetch()
 
 
 @attrs.frozen
@@ -47,7 +51,7 @@ class Workload:
             sentences = make_starter_data.rows()["train.csv"]
             chosen = random.Random(0).choices(sentences, k=max(self.steps * self.batch_size, 128))
             return [{"prompt": f"{record} =", "target": f" {text}"} for record, text in chosen]
-        rows = read_rows(PublicFile(**evaluate_file(LIBRARY)["train"]).fetch())
+        rows = read_rows(public_file("e2e", "train"))
         pairs = [{"prompt": f"{r.cells['mr']} =", "target": f" {r.cells['ref']}"} for r in rows]
         return random.Random(0).sample(pairs, self.steps * self.batch_size)
 

@@ -48,7 +48,7 @@ class SoftContinuation(Protocol):
     def vocabulary(self) -> int:
         """The width of the rows, and of the logits."""
 
-    def __call__(self, one_hots: torch.Tensor) -> torch.Tensor:
+    def __call__(self, one_hots: torch.Tensor, /) -> torch.Tensor:
         """Read one more token of each sequence, and give the next one's logits."""
 
     def detach(self) -> None:

@@ -21,7 +21,7 @@ class Feed:
     batch_size: int
     key: str = "train"
     """The name of the examples under `data`."""
-    read: Callable[[str], Sequence[Example]] = {}.__getitem__
+    read: Callable[[str], Sequence[Example]] = dict[str, Sequence[Example]]().__getitem__
     """Gives any other data set, by its key."""
     seed: int = 0
     micro_batch_size: int | None = None

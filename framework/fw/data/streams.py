@@ -28,7 +28,7 @@ class _Visit(NamedTuple):
 
 @register("data_scheduler", "streams")
 class Streams:
-    """Each row of the batch walks through one example, `length` targets a step, then takes the next.
+    """Each row of a batch walks through one example, `length` targets a step, then the next.
 
     A model with a memory keeps up to `memory` tokens of each row, until the row's example ends.
     The examples are shuffled anew when every row has run out. With `random_offset`, a row skips up
@@ -51,6 +51,7 @@ class Streams:
                 *(len(self._sizes), feed.batch_size),
             )
         self._carried: dict[int, Carried] = {}
+        self._tokens: dict[int, tuple[Example, Tokens]] = {}
         self._enter(0)
         self.steps_per_epoch = self._steps
         """Of the first epoch. Later ones differ a little, with the order."""
@@ -106,7 +107,6 @@ class Streams:
             self._visits.append(_Visit(row, example, offset, begin, end))
             heapq.heappush(free, (end, row))
         self._epoch, self._step, self._steps = epoch, 0, max(free)[0]
-        self._tokens: dict[int, tuple[Example, Tokens]] = {}
 
     def _tokens_of(self, index: int) -> tuple[Example, Tokens]:
         """Kept while a row is in it, since a data set may make its examples on demand."""

@@ -1,0 +1,29 @@
+// The published settings, for a GPU. NOT YET RUN, so no result is claimed for it.
+// The other discriminator, and the baseline: --config-args "{method: 'cnn'}", or 'likelihood'.
+// On MAESTRO, as published: --config-args "{maestro: 'maestro-v1.0.0/maestro-v1.0.0.csv'}".
+local piano = import '../lib/piano.libsonnet';
+local gan = import 'fw_gan/gan.libsonnet';
+
+local streams(length, memory) = { name: 'streams', length: length, memory: memory };
+
+function(args={})
+  local cnn = std.get(args, 'method') == 'cnn';
+  local midi(folder, split) =
+    { name: 'midi' } + if 'maestro' in args then { path: args.maestro, split: split } else { path: folder };
+  // The library's and the components' defaults are the published ones.
+  gan({
+    model: { name: 'transformer_xl' },
+    masked_lm: { vocabulary: 310 },
+    data: {
+      train: midi(piano.train, 'train') { augment: true },
+      val: midi(piano.valid, 'validation'),
+      test: midi(piano.test, 'test'),
+    },
+    likelihood: { batch_size: 512, micro_batch_size: 128, data_scheduler: streams(128, 1024) },
+    // Its length and batch are not published.
+    bert: { batch_size: 32 },
+    adversarial:
+      if cnn then { batch_size: 256, micro_batch_size: 64, data_scheduler: streams(512, 128) }
+      else { batch_size: 512, micro_batch_size: 32, data_scheduler: streams(128, 1024) },
+    algorithm: { sampling: { memory: if cnn then 64 else 128 } },
+  } + { [key]: args[key] for key in std.objectFields(args) if key != 'maestro' })
