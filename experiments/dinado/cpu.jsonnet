@@ -9,7 +9,7 @@ function(args={})
     oracle: 'concepts',
     data: {
       train: commongen.train,
-      prompts: commongen.train { limit: 800, shuffle_seed: 0 },
+      prompts: commongen.train { limit: 2400, shuffle_seed: 0 },
       val: commongen.val,
     },
     trainer: { batch_size: 32, micro_batch_size: null, evaluators: [], save_every_n: 50, keep_last: 1 },

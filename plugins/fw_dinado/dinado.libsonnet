@@ -8,7 +8,9 @@ local defaults = {
   oracle: error "dinado: give an oracle, such as { name: 'words', banned: ['very'] }.",
   data: error 'dinado: give data, with at least train and val.',
   adapter: null,
+  norm_input: null,
   use_references: true,
+  balanced: false,
   trainer: {},
   adapt: {},
   finetune: {},
@@ -59,7 +61,7 @@ function(given)
 
   {
     model: { name: 'causal_lm' } + options.model,
-    data: options.data,
+    data: options.data { labelled: { name: 'labelled', stage: 'label', balanced: options.balanced, accepted_only: method == 'positives' } },
     stages:
       when(has('adapt') && options.adapt != null, trainer('adapt', 'adapt', 5e-6, {}, options.adapt))
       + when(has('train') && options.finetune != null, trainer('finetune', 'train', 1e-6, { epochs: 5 }, options.finetune))
@@ -77,11 +79,11 @@ function(given)
       + (
         if method == 'positives' then
           when(options.adapter != null, { id: 'prepare', name: 'adapters', add: { steering: options.adapter } })
-          + [trainer('steer', 'accepted', 2e-6, steering, options.steer)]
+          + [trainer('steer', 'labelled', 2e-6, steering, options.steer)]
         else [
-          { id: 'prepare', name: 'steer', variant: method, [if options.adapter != null then 'adapter']: options.adapter },
-          trainer('steer', 'label', 2e-6, steering { objective: { name: 'dinado' } }, options.steer),
+          { id: 'prepare', name: 'steer', variant: method, norm_input: options.norm_input, [if options.adapter != null then 'adapter']: options.adapter },
+          trainer('steer', 'labelled', 2e-6, steering { objective: { name: 'dinado' } }, options.steer),
         ]
       )
       + [evaluate('after')],
-  } + if method == 'positives' then { data+: { accepted: { name: 'labelled', stage: 'label', accepted_only: true } } } else {}
+  }

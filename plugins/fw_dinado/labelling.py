@@ -103,17 +103,31 @@ def _labelled(
 class Labelled(Generated):
     """The output of a `label` stage, of this run or another.
 
-    `accepted_only` repeats the accepted rows to the size of the whole, so an epoch is as long.
+    `balanced` repeats the rows of the rarer label, until both are as many. `accepted_only` then
+    repeats the accepted rows to the size of the whole, so that an epoch is as long.
     """
 
-    def __init__(self, stage: str, run: RunFolder = THIS_RUN, accepted_only: bool = False) -> None:
+    def __init__(
+        self,
+        stage: str,
+        run: RunFolder = THIS_RUN,
+        balanced: bool = False,
+        accepted_only: bool = False,
+    ) -> None:
         super().__init__(stage, run)
         if "label" not in self.rows[0]:
             raise UserError(f'the outputs of "{stage}" have no labels. Name a label stage.')
-        self.accepted_only = accepted_only
+        self.balanced, self.accepted_only = balanced, accepted_only
 
     def examples(self, model: Model) -> list[Example]:
         examples = super().examples(model)
-        if not self.accepted_only:
-            return examples
-        return list(islice(cycle(each for each in examples if each.extra["label"]), len(examples)))
+        accepted = [each for each in examples if each.extra["label"]]
+        if self.balanced:
+            rejected = [each for each in examples if not each.extra["label"]]
+            size = max(len(accepted), len(rejected))
+            examples = _repeated(accepted, size) + _repeated(rejected, size)
+        return _repeated(accepted, len(examples)) if self.accepted_only else examples
+
+
+def _repeated(examples: Sequence[Example], size: int) -> list[Example]:
+    return list(islice(cycle(examples), size))

@@ -15,6 +15,7 @@ from fw.models import CausalLM, Seq2SeqLM
 from fw_dinado.success import MergePiece, SoftPiece, in_pieces, soft_direction
 
 Variant = Literal["merge", "soft"]
+NormInput = Literal["base", "steering"]
 Tokens = tuple[int, ...]
 
 ADAPTER = "steering"
@@ -27,13 +28,14 @@ class Steer(Stage):
 
     variant: Variant = "merge"
     adapter: Lazy[Adapter] | None = None
+    norm_input: NormInput | None = None
 
     def rehearse(self, context: StageContext) -> bool:
         self.run(context)
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        config = {"name": "dinado", "variant": self.variant}
+        config = {"name": "dinado", "variant": self.variant, "norm_input": self.norm_input}
         adapter = {"adapter": self.adapter.config} if self.adapter else {}
         model = context.model = wrap_model(context.model, config | adapter)
         return {
@@ -46,15 +48,22 @@ class Steered(Model):
     """`base`, steered by a trainable copy of it, or by an `adapter` on `base` itself.
 
     In the variant `merge` that network is q. In `soft`, a head on it gives logits to add to p's.
+    `norm_input` says whose states give beta: by default the base's in `merge`, and that network's
+    in `soft`.
     """
 
     def __init__(
-        self, base: Model, variant: Variant = "merge", adapter: Lazy[Adapter] | None = None
+        self,
+        base: Model,
+        variant: Variant = "merge",
+        adapter: Lazy[Adapter] | None = None,
+        norm_input: NormInput | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(base, CausalLM | Seq2SeqLM):
             raise UserError(f"it steers a causal_lm or seq2seq_lm, not a {type(base).__name__}.")
         self.base, self.variant = base.eval(), variant
+        self.norm_input = norm_input or ("base" if variant == "merge" else "steering")
         self.text = base.text
         self.copy = None if adapter else copy.deepcopy(base)
         if adapter:
@@ -131,7 +140,8 @@ class Steered(Model):
             batch.targets,
             self.vocabulary,
         )
-        norm = self._in_full_precision(self.norm, states if self.head else base_states)
+        read = base_states if self.norm_input == "base" else states
+        norm = self._in_full_precision(self.norm, read)
         return relative + torch.nn.functional.logsigmoid(norm)
 
     def _in_full_precision(self, head: Any, states: torch.Tensor) -> torch.Tensor:

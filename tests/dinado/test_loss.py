@@ -231,3 +231,17 @@ def test_the_logits_that_are_kept_do_not_grow_with_the_batch(variant, monkeypatc
         return sum(sizes)
 
     assert 0 < kept(labelled(model)) == kept(labelled(model) * 5)
+
+
+@pytest.mark.parametrize(
+    ("variant", "given", "reads_base"),
+    [("merge", None, True), ("merge", "steering", False), ("soft", None, False)],
+)
+def test_the_norm_reads_the_chosen_networks_states(variant, given, reads_base):
+    config = {"name": "dinado", "variant": variant, "norm_input": given}
+    model, seen = wrap_model(tiny_model(), config), []
+    torch.nn.init.normal_(model.copy.network.transformer.ln_f.bias)
+    model.norm.register_forward_pre_hook(lambda _, arguments: seen.extend(arguments))
+    model(batch := fw.Batch(labelled(model)), success=True)
+    torch.testing.assert_close(seen, [(model.base if reads_base else model.copy).states(batch)])
+    assert seen[0].requires_grad != reads_base

@@ -154,3 +154,14 @@ def test_sharding_and_recomputing_blocks_change_nothing(method, adapter):
         ),
         only=["ranks"],
     )
+
+
+def test_balancing_repeats_the_rarer_label_and_drops_no_row():
+    run = smoke(use_references=False).train("runs")
+    config, model = {"name": "labelled", "run": run.path, "stage": "label"}, run.load_model()
+    plain, balanced, control = (
+        [(e.tokens, e.extra["label"]) for e in fw.build("dataset", config | more).examples(model)]
+        for more in ({}, {"balanced": True}, {"balanced": True, "accepted_only": True})
+    )
+    assert len(plain) < len(balanced) == len(control) == 2 * sum(label for _, label in balanced)
+    assert set(balanced) == set(plain)
