@@ -10,7 +10,7 @@ function(args={})
   local method = std.get(args, 'method', 'bert');
   gan({
     model: { name: 'transformer_xl', layers: 3, width: 128, heads: 4, inner: 256, dropout: 0, window: 96, note_status: true, init_std: 0.03 },
-    masked_lm: { vocabulary: 310, layers: 2, width: 96, heads: 4, inner: 192, positions: 64, dropout: 0 },
+    masked_lm: { vocabulary: 310, layers: 2, width: 96, heads: 4, inner: 192, positions: 32, dropout: 0, init_std: 0.04, sinusoidal_init: true },
     data: {
       train: { name: 'midi', path: piano.train, augment: true },
       val: { name: 'midi', path: piano.valid },
@@ -24,13 +24,13 @@ function(args={})
       optimizer: { lr: 3e-3 },
       lr_scheduler: { name: 'cosine', warmup_steps: 100, min_lr: 2e-4 },
     },
-    bert: { max_steps: 2000, eval_every_n: null, optimizer: { lr: 2e-3 }, lr_scheduler: { warmup_steps: 100 } },
+    bert: { max_steps: 3000, batch_size: 64, eval_every_n: null, optimizer: { lr: 2e-3 }, lr_scheduler: { warmup_steps: 50, min_lr: 1e-3 } },
     adversarial: { max_steps: 200, eval_every_n: 100, data_scheduler: streams, optimizer: { lr: 2e-4 }, lr_scheduler: { name: 'linear', warmup_steps: 10 } },
     algorithm: {
       batch_size: 16,
-      sampling: { length: 64, spans: 1, memory: 64 },
+      sampling: { length: 64, spans: 2, memory: 64 },
       discriminator_updates: adam(if method == 'bert' then 1e-3 else 3e-4) { after: 0, every_n: 2 },
       generator_updates: adam(3e-5) { after: 40, every_n: 4 },
     } + if method == 'cnn' then { discriminator: { slices: 16, filters: 64 } } else {},
-    evaluator: { length: 512, samples: 64, other_samples: 128, classifier_samples: 192, block_length: 64, likelihood_samples: 18, batch_size: 192 },
+    evaluator: { length: 512, samples: 64, other_samples: 128, classifier_samples: 192, block_length: 32, likelihood_samples: 18, batch_size: 192 },
   } + args)

@@ -12,7 +12,7 @@ function(args={})
     { name: 'midi' } + if 'maestro' in args then { path: args.maestro, split: split } else { path: folder };
   // The library's and the components' defaults are the published ones.
   gan({
-    model: { name: 'transformer_xl' },
+    model: { name: 'transformer_xl' },  // the paper evaluates its CNN run with window: 128
     masked_lm: { vocabulary: 310 },
     data: {
       train: midi(piano.train, 'train') { augment: true },

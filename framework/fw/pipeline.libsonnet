@@ -6,6 +6,12 @@ function(library) {
     else error '%s: unknown %s "%s". Choose from: %s.' % [library, what, value, std.join(', ', choices)],
   // True, or an error for the first key of `object` that is not among `keys`.
   only(what, object, keys):: std.all([helpers.one_of(what, key, keys) == key for key in std.objectFields(object)]),
+  // `defaults` with the user's options. `types` has the JSON types that each option may have.
+  options(given, defaults, types)::
+    assert helpers.only('option', given, std.objectFields(defaults));
+    local wrong = [key for key in std.objectFields(given) if !std.member(std.split(types[key], '|'), std.type(given[key]))];
+    assert wrong == [] : '%s: the option %s must be of the type %s, not %s.' % [library, wrong[0], std.strReplace(types[wrong[0]], '|', ' or '), std.type(given[wrong[0]])];
+    defaults + given,
   named(component):: if std.isString(component) then { name: component } else component,
   // Objects merge key by key, but a component of another name replaces the old one.
   merge(old, new)::

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class CommonGen:
         sentences: Path | None = None,
         references: Path | None = None,
         table: Path | None = None,
+        format: Literal["csv", "tsv", "json", "jsonl", "parquet"] | None = None,
+        quotes: bool = True,
         hub: HubName | None = None,
         split: str | None = None,
         conditional: bool = True,
@@ -47,7 +50,8 @@ class CommonGen:
         if concepts:
             pairs = _from_lines(concepts, sentences, references)
         else:
-            pairs = _from_rows(read_rows(table) if table else read_hub(hub or "", split))
+            rows = read_rows(table, format, quotes=quotes) if table else read_hub(hub or "", split)
+            pairs = _from_rows(rows)
         self.pairs = _choose_sets(list(pairs), limit, shuffle_seed)
         self.conditional, self.max_length = conditional, max_length
         if not conditional and not all(sentence for _, sentence in self.pairs):

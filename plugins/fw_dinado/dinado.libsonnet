@@ -18,13 +18,25 @@ local defaults = {
   sampler: {},
   evaluator: {},
 };
+local types = {
+  [key]: 'object'
+  for key in std.objectFields(defaults)
+} + {
+  method: 'string',
+  oracle: 'object|string',
+  adapter: 'object|string|null',
+  norm_input: 'string|null',
+  use_references: 'boolean',
+  balanced: 'boolean',
+  adapt: 'object|null',
+  finetune: 'object|null',
+};
+local counts_concepts(oracle) =
+  named(oracle).name == 'concepts' || named(oracle).name == 'all_of' && std.any(std.map(counts_concepts, std.get(named(oracle), 'oracles', [])));
 
 function(given)
-  assert helpers.only('option', given, std.objectFields(defaults));
-  local options = defaults + given;
+  local options = helpers.options(given, defaults, types);
   local method = helpers.one_of('method', options.method, ['merge', 'soft', 'positives']);
-  assert std.isObject(options.model) : "dinado: write the model as { pretrained: '...' }.";
-  assert std.isObject(options.data) : 'dinado: data is an object, with at least train and val.';
   assert helpers.only('data set', options.data, ['adapt', 'train', 'prompts', 'val', 'test']);
   local has(key) = std.get(options.data, key) != null;
   assert has('val') && (has('train') || has('prompts')) : 'dinado: data needs val, and train or prompts.';
@@ -46,17 +58,19 @@ function(given)
   }, settings, options.trainer, own]);
   local steering = { epochs: 80, optimizer: { weight_decay: 0 }, evaluators: [] };
 
-  local evaluator = merge({
+  local evaluator(oracle) = merge({
     name: 'oracle',
-    oracle: options.oracle,
-    coverage: named(options.oracle) == { name: 'concepts' },
+    oracle: oracle,
+    coverage: 'name' in named(oracle) && counts_concepts(oracle),
     decoder: { name: 'beam', num_beams: 32, max_new_tokens: 256 },
     metrics: [{ name: 'bleu', lowercase: true }, 'cider'],
   }, options.evaluator);
-  local evaluate(id) = {
+  // From the label stage itself, so that --set stages.label.oracle reaches the scores too.
+  local evaluate(id, experiment) = {
+    local own = evaluator([stage.oracle for stage in experiment.stages if stage.id == 'label'][0]),
     id: id,
     name: 'evaluate',
-    evaluators: [evaluator { data: 'val' }] + when(has('test'), evaluator { data: 'test', metrics: [] }),
+    evaluators: [own { data: 'val' }] + when(has('test'), own { data: 'test', metrics: [] }),
   };
 
   {
@@ -74,16 +88,16 @@ function(given)
         },
         { id: 'label', name: 'label', data: 'sample', oracle: options.oracle, [if options.use_references then 'references']: prompts },
         // After the labels, so that --redo label can take another oracle.
-        evaluate('before'),
+        evaluate('before', self),
       ]
       + (
         if method == 'positives' then
-          when(options.adapter != null, { id: 'prepare', name: 'adapters', add: { steering: options.adapter } })
-          + [trainer('steer', 'labelled', 2e-6, steering, options.steer)]
+          when(options.adapter != null, { id: 'prepare', name: 'adapters', add: { steering: options.adapter }, keep_in_use: true })
+          + [trainer('steer', 'labelled', 2e-6, steering { trainable: [if options.adapter == null then '*' else 'adapters.steering'] }, options.steer)]
         else [
           { id: 'prepare', name: 'steer', variant: method, norm_input: options.norm_input, [if options.adapter != null then 'adapter']: options.adapter },
           trainer('steer', 'labelled', 2e-6, steering { objective: { name: 'dinado' } }, options.steer),
         ]
       )
-      + [evaluate('after')],
+      + [evaluate('after', self)],
   }

@@ -1,5 +1,6 @@
 """One step of Transformer-GAN: likelihood, then the discriminator, then the generator."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ from fw.optim import Updater
 from fw_gan.losses import LOSSES, LossName, cross_entropy, gradient_penalty, scores_of
 from fw_gan.ppo import Ppo, Ratios
 from fw_gan.sampling import Crops, Sampling, Span
+
+log = logging.getLogger("fw.gan")
 
 Values = dict[str, torch.Tensor | float]
 SpanLoss = Callable[[Span, range, Sequence[int]], Mapping[str, torch.Tensor]]
@@ -69,6 +72,7 @@ class Adversarial:
         self.loss, self.relative = LOSSES[loss.removesuffix("-gp")], loss.startswith("rsgan")
         self.penalty_weight = penalty_weight if loss.endswith("-gp") else 0
         self.updates = {"discriminator": discriminator_updates, "generator": generator_updates}
+        self._require_all_due({"likelihood": likelihood_updates, **self.updates})
         with located(".sampling"):
             self.crops = Crops(training.context.examples(data), sampling.length)
             span = self._trial()
@@ -112,6 +116,18 @@ class Adversarial:
                 if self.ppo:
                     self.ratios.finish()
         return values | {"inverse_temperature": beta}
+
+    def _require_all_due(self, timings: Mapping[str, Timing | Updates | None]) -> None:
+        steps = self.training.max_steps
+        for name, own in timings.items():
+            if own and not any(map(Timing(after=own.after, every_n=own.every_n).due, range(steps))):
+                raise UserError(
+                    f"with after: {own.after} and every_n: {own.every_n}, none is due in {steps} "
+                    "steps. Lower them, or train for longer.",
+                    f".{name}_updates",
+                )
+        if not (timings["likelihood"] or timings["generator"]):
+            log.warning("Without likelihood and generator updates, the model will not change.")
 
     def _judging(self, span: Span, rows: range, seeds: Sequence[int]) -> dict[str, torch.Tensor]:
         with self.runtime.autocast():
@@ -158,11 +174,13 @@ class Adversarial:
             crops = list(map(self.crops.draw, crop_seeds))
             share = ranks.size * len(rows) / (self.batch_size * self.sampling.spans)
             learning = name == "generator"
-            for span in self.sampling(training.model, crops, seeds, beta, self.runtime, learning):
-                values = loss(span, rows, seeds)
-                updater.backward(values["loss"] * (weight * share))
-                for part, value in values.items():
-                    totals[part] += value.detach() * share
+            spans = self.sampling(training.model, crops, seeds, beta, self.runtime, learning)
+            with training.plain_blocks():
+                for span in spans:
+                    values = loss(span, rows, seeds)
+                    updater.backward(values["loss"] * (weight * share))
+                    for part, value in values.items():
+                        totals[part] += value.detach() * share
         updater.step()
         return {f"{name}_{part}": total for part, total in totals.items()}
 

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 import torch
 
-from fw import Batch, Example, Lazy, Model, register
+from fw import Batch, Example, Lazy, Model, UserError, register
 from fw.config import Count, DataKey, import_extra
 from fw.core import Context, Decoder
 from fw.evaluation import Generation, Prompt
@@ -38,6 +38,13 @@ class Samples:
     block_length: Count = 128
     likelihood_samples: Count = 200
 
+    def __attrs_post_init__(self) -> None:
+        if self.judge and self.block_length > self.length:
+            raise UserError(f"a sample has only {self.length} tokens. Lower it.", ".block_length")
+        for key, own in (("max_new_tokens", "length"), ("num_samples", "samples")):
+            if key in self.decoder.config:
+                raise UserError(f"give the evaluator's {own} instead.", f".decoder.{key}")
+
     @property
     def scores(self) -> list[str]:
         names = [f"bleu_{n}" for n in _BLEU] + [f"self_bleu_{n}" for n in _SELF_BLEU]
@@ -48,6 +55,7 @@ class Samples:
         self._generation(context, 1).rehearse()
         if self.judge:
             import_extra("sklearn.svm", "gan")
+            self._judge(context, self.judge)
 
     def __call__(self, context: Context) -> dict[str, float]:
         judged = (self.classifier_samples, self.likelihood_samples) if self.judge else ()
@@ -79,7 +87,10 @@ class Samples:
     def _judge(self, context: Context, lazy: Lazy[Model]) -> MaskedLM:
         vocabulary = context.model.begin([(context.model.text.start,)]).logits.shape[-1]
         with torch.device("cpu"):
-            judge = masked_lm(lazy.build(), vocabulary, ".judge")
+            judge = masked_lm(lazy.build(), vocabulary, lazy.place)
+        if judge.positions < self.block_length:
+            problem = f"it takes {judge.positions} tokens. Lower the evaluator's block_length."
+            raise UserError(problem, lazy.place)
         return judge.to(context.runtime.device).eval()
 
     def _accuracy(

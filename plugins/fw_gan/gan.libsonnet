@@ -14,6 +14,10 @@ local defaults = {
   algorithm: {},
   evaluator: {},
 };
+local types = {
+  [key]: 'object'
+  for key in std.objectFields(defaults)
+} + { method: 'string', model: 'object|string', masked_lm: 'object|null', evaluator: 'object|null' };
 local decaying(lr, warmup, floor, optimizer='adam') = {
   optimizer: { name: optimizer, lr: lr },
   lr_scheduler: { name: 'inverse_sqrt', warmup_steps: warmup, min_lr: floor },
@@ -39,10 +43,9 @@ local algorithms = {
 };
 
 function(given)
-  assert helpers.only('option', given, std.objectFields(defaults));
-  local options = defaults + given;
+  local options = helpers.options(given, defaults, types);
   local method = helpers.one_of('method', options.method, ['bert', 'cnn', 'likelihood']);
-  assert std.isObject(options.data) && helpers.only('data set', options.data, ['train', 'val', 'test']);
+  assert helpers.only('data set', options.data, ['train', 'val', 'test']);
   local has(key) = std.get(options.data, key) != null;
   assert has('train') && has('val') : 'gan: data needs train and val.';
   local judged = options.masked_lm != null;

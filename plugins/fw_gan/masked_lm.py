@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fw import Batch, Example, Model, UserError, register
-from fw.config import Count, Fraction, HubName
+from fw.config import Count, Fraction, HubName, Positive
 from fw.models import text_format
 
 _STRIDE = 7
@@ -28,7 +28,8 @@ class MaskedLM(Model):
     """Its tokens are those of `tokenizer`, or else just the ids below `vocabulary`.
 
     It trains on the data scheduler `masked_blocks`. In any other example, each target is scored
-    once, with every seventh token masked.
+    once, with every seventh token masked. With `sinusoidal_init`, the position embeddings start
+    as waves, so that a small model learns far sooner to attend to its neighbours.
     """
 
     trained: torch.Tensor
@@ -43,6 +44,8 @@ class MaskedLM(Model):
         inner: Count = 3072,
         positions: Count = 512,
         dropout: Fraction = 0.1,
+        init_std: Positive = 0.02,
+        sinusoidal_init: bool = False,
     ) -> None:
         super().__init__()
         if tokenizer:
@@ -60,10 +63,14 @@ class MaskedLM(Model):
             max_position_embeddings=positions,
             hidden_dropout_prob=float(dropout),
             attention_probs_dropout_prob=float(dropout),
+            initializer_range=float(init_std),
             pad_token_id=None,
             attn_implementation="eager",  # a gradient penalty needs second derivatives
         )
         self.network: Any = transformers.BertForMaskedLM(config)
+        if sinusoidal_init:
+            table = self.network.bert.embeddings.position_embeddings.weight
+            table.data = _sinusoids(positions, width) * init_std * 2**0.5
         self.register_buffer("trained", torch.tensor(False))
 
     def blocks(self) -> list[torch.nn.Module]:
@@ -131,6 +138,11 @@ class MaskedLM(Model):
         flat = [row * width + position for row, own in enumerate(chosen) for position in own]
         logits: torch.Tensor = self.network.cls(states.flatten(0, 1)[batch.tensor(flat)])
         return logits
+
+
+def _sinusoids(count: int, width: int) -> torch.Tensor:
+    angles = torch.arange(count)[:, None] * 2 * 100 ** -(torch.arange(0, width, 2) / width)
+    return torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
 
 
 def masked_lm(model: Model, vocabulary: int, place: str) -> MaskedLM:

@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from fw import Lazy, UpdateRule
-from fw.config import Count, NonNegative
+from fw.config import Count, NonNegative, Positive
 from fw.core import Discriminator, Runtime
 from fw_gan.losses import odds_of_fake
 
@@ -18,6 +18,7 @@ class Ppo(UpdateRule):
 
     classifier: Lazy[Discriminator] = Lazy("discriminator", {"name": "cnn", "slices": 1})
     optimizer: Lazy[torch.optim.Optimizer] = Lazy("optimizer", {"name": "adam", "lr": 6.25e-5})
+    clip_grad: Positive | None = 1.0
     clip_ratio: NonNegative = 0.4
     refresh_every_n: Count = 20
     group_size: Count | None = None

@@ -57,8 +57,7 @@ def balanced(real: Sequence[Tokens], fake: Sequence[Tokens]) -> list[list[Tokens
     if size < 2:
         raise UserError(
             f"the classifier has {len(real)} real and {len(fake)} generated blocks, and needs at "
-            "least 2 of each. Lower it, or draw more samples.",
-            ".block_length",
+            "least 2 of each. Lower the evaluator's block_length, or draw more samples."
         )
     return [[each[number * len(each) // size] for number in range(size)] for each in (real, fake)]
 

@@ -58,8 +58,9 @@ class Actions:
         format: Literal["csv", "tsv", "json", "jsonl", "parquet"] | None = None,
         limit: Count | None = None,
         max_length: Count | None = None,
+        quotes: bool = True,
     ) -> None:
-        self.acts = list(map(_from_row, islice(read_rows(path, format), limit)))
+        self.acts = list(map(_from_row, islice(read_rows(path, format, quotes=quotes), limit)))
         self.max_length = max_length
 
     def examples(self, model: Model) -> list[Example]:
@@ -86,7 +87,6 @@ def _from_row(row: Row) -> _Act:
 
 def _turns_in_cell(text: str, origin: str) -> Any:
     """A list in a CSV cell is JSON, or as Python prints it."""
-
     if not re.fullmatch(r"""\[\s*(['"].*)?\]""", text.strip(), re.DOTALL):
         return facts_in(text)
     for parse in (json.loads, ast.literal_eval):
@@ -156,6 +156,8 @@ class ListActions(Stage):
     def run(self, context: StageContext) -> dict[str, Any]:
         examples = context.examples(self.data)
         actions = sorted(set(actions_in(examples)))
+        if not any(each.target_text for each in examples):
+            raise UserError("requests have no responses to train on. Remove that key.", ".data")
         listed = {"actions": actions, "stand_in": any(e.extra.get("stand_in") for e in examples)}
         context.runtime.ranks.on_main(lambda: write_json(context.folder / ACTIONS_FILE, listed))
         return {"stand_in_actions" if listed["stand_in"] else "actions": len(actions)}

@@ -53,6 +53,12 @@ def run(arguments: argparse.Namespace) -> None:
     facts = facts_in(arguments.persona) + _lines(arguments.persona_file, "--persona-file")
     if not facts:
         raise fw.UserError("the bot needs a persona. Give --persona FACT, or --persona-file FILE.")
+    try:
+        "".join(facts).encode()
+    except UnicodeError as error:
+        raise fw.UserError(
+            "it is not valid text in this terminal's encoding.", "--persona"
+        ) from error
     own_actions, decoder = _lines(arguments.actions, "--actions"), cli.chosen_decoder(arguments)
     cli.load_plugins(arguments)
     runtime = Runtime.start(arguments.device)

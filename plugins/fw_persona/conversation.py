@@ -8,11 +8,10 @@ from fw import Lazy, Model, UserError
 from fw.config import located
 from fw.core import Decoder, Runtime, derive_seed
 from fw.models import StreamingDecoder
-from fw_persona.formatter import CONTROL_TOKENS, Formatter, Tokens
+from fw_persona.formatter import CONTROL_TOKENS, REPLY_TOKENS, Formatter, Tokens
+from fw_persona.readers import SILENCE
 
 Show = Callable[[str], None]
-
-_REPLY_TOKENS = 48
 
 
 class Conversation:
@@ -33,7 +32,7 @@ class Conversation:
         self.dropped = 0
         """How many of the oldest turns the bot's last reply did not see."""
         self._written = 0
-        reserved = min(_REPLY_TOKENS, (self.formatter.limit or 4 * _REPLY_TOKENS) // 4)
+        reserved = min(REPLY_TOKENS, (self.formatter.limit or 4 * REPLY_TOKENS) // 4)
         defaults = {"max_new_tokens": reserved, "min_new_tokens": 1}
         lazy = Lazy[Decoder]("decoder", {**defaults, **decoder}, "--decoder").check()
         banned = [*CONTROL_TOKENS, *lazy.config.get("banned_tokens", ())]
@@ -56,6 +55,8 @@ class Conversation:
 
     def check(self, text: str) -> None:
         """Refuses a turn that the bot could not read."""
+        if text == SILENCE:  # a saved conversation would not read back
+            raise UserError("that word marks a missing turn in dialogue files. Say something.")
         if self.prompt([text])[1]:
             raise UserError("that is too long for the model to read. Say it in fewer words.")
 

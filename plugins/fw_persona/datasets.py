@@ -47,12 +47,14 @@ class Dialogues:
                 f'no speaker in {path} has a persona. Give it as lines of "your persona:", '
                 'a list named "persona", or a system message.'
             )
-        self.path, self.max_turns, self.max_length, self.joined = (
-            path,
-            max_turns,
-            max_length,
-            joined,
-        )
+        if not any(each.personas[1] for each in self.dialogues):
+            log.warning(
+                "%s: only first speakers have a persona, and the bot of fw chat speaks second. "
+                "To train one on this file, set also_second: true.",
+                path.name,
+            )
+        self.path, self.joined = path, joined
+        self.max_turns, self.max_length = max_turns, max_length
 
     def examples(self, model: Model) -> list[Example]:
         formatter, examples, used = Formatter(model, self.max_length), [], 0

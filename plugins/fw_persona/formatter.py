@@ -1,5 +1,6 @@
 """The one rule that turns a conversation into token ids, for training and for chat alike."""
 
+import sys
 from collections.abc import Sequence
 from itertools import chain, pairwise
 
@@ -10,6 +11,8 @@ Tokens = tuple[int, ...]
 SEPARATOR, START, ACTION = "<|sep|>", "<|start|>", "<|act|>"
 SPEAKERS = ("<|p1|>", "<|p2|>")
 CONTROL_TOKENS = (SEPARATOR, START, *SPEAKERS, ACTION)
+REPLY_TOKENS = 48
+"""The room that is left for a turn that the model writes."""
 
 
 class Formatter:
@@ -47,33 +50,35 @@ class Formatter:
         """How many of the oldest turns must go, to leave room for the prefix and the reply."""
         if self.limit is None:
             return 0
-        room = self.limit - len(prefix) - reply_length
-        if room < 0:
+        if (room := self.limit - len(prefix) - reply_length) < 0:
             raise UserError(
                 f"the persona or action ({len(prefix)} tokens) and the reply ({reply_length}) are "
                 f"over the limit of {self.limit}. Shorten them, or raise the limit."
             )
-        first = len(history)
-        while first and len(history[first - 1]) <= room:
-            first -= 1
-            room -= len(history[first])
-        return first
+        return _oldest_within(history, room)
 
     def examples(
         self, prefix: Tokens, turns: Sequence[Tokens], scored: Sequence[int], joined: bool = False
     ) -> list[Example]:
         """One for each of the `scored` turns. If `joined`, one for all whose contexts nest."""
-        groups: list[tuple[int, list[int]]] = []
+        groups: list[tuple[int, int, list[int]]] = []
         for turn in scored:
             first = self.oldest_kept(prefix, turns[:turn], len(turns[turn]))
-            if joined and groups and groups[-1][0] == first:
-                groups[-1][1].append(turn)
+            to_write = self._oldest_to_write(prefix, turns[:turn])
+            if joined and groups and groups[-1][:2] == (first, first) and to_write == first:
+                groups[-1][2].append(turn)
             else:
-                groups.append((first, [turn]))
-        return [self._example(prefix, turns, first, own) for first, own in groups]
+                groups.append((first, to_write, [turn]))
+        return [self._example(prefix, turns, *group) for group in groups]
+
+    def _oldest_to_write(self, prefix: Tokens, history: Sequence[Tokens]) -> int:
+        """For generation, whose context must not depend on the length of the real reply."""
+        positions = self.text.max_length or sys.maxsize
+        room = positions - len(prefix) - min(REPLY_TOKENS, positions // 4)
+        return max(self.oldest_kept(prefix, history, 1), _oldest_within(history, room))
 
     def _example(
-        self, prefix: Tokens, turns: Sequence[Tokens], first: int, scored: Sequence[int]
+        self, prefix: Tokens, turns: Sequence[Tokens], first: int, to_write: int, scored: list[int]
     ) -> Example:
         prompt, target, between = (*prefix, *chain(*turns[first : scored[0]])), turns[scored[0]], []
         for before, turn in pairwise(scored):
@@ -81,4 +86,13 @@ class Formatter:
             target += turns[turn]
         texts = self.text.decode(prompt), self.text.decode(turns[scored[0]][:-1])
         cut = sum(map(len, turns[:first]))
-        return Example(prompt, target, *texts, cut=cut, between=tuple(between))
+        uncut = None if to_write == first else (*prefix, *chain(*turns[to_write : scored[0]]))
+        return Example(prompt, target, *texts, cut, uncut, between=tuple(between))
+
+
+def _oldest_within(history: Sequence[Tokens], room: int) -> int:
+    first = len(history)
+    while first and len(history[first - 1]) <= room:
+        first -= 1
+        room -= len(history[first])
+    return first

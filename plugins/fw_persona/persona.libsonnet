@@ -14,19 +14,21 @@ local defaults = {
   action: {},
   decoder: {},
 };
+local types = {
+  [key]: 'object'
+  for key in std.objectFields(defaults)
+} + { rehearsal: 'number', action_batch_size: 'number', rules: 'array|null', action: 'object|null', decoder: 'object|string' };
 local rates = { control: 5e-4, tokens: 1e-8, positions: 1e-6 };
 local separator = ['<|sep|>'], control = ['<|start|>', '<|p1|>', '<|p2|>', '<|act|>'];
 
 function(given)
-  assert helpers.only('option', given, std.objectFields(defaults));
-  local options = defaults + given;
-  assert std.isObject(options.model) : "persona: write the model as { pretrained: '...' }.";
-  assert std.isObject(options.data) : 'persona: data is an object, with at least train.';
+  local options = helpers.options(given, defaults, types);
   assert helpers.only('data set', options.data, ['train', 'val', 'shuffled', 'replies', 'actions', 'requests']);
   assert helpers.only('rate', options.rates, std.objectFields(rates));
-  assert std.isNumber(options.rehearsal) : 'persona: rehearsal is a weight, such as 1, or 0 for none.';
   local has(key) = std.get(options.data, key) != null;
   assert has('train') : 'persona: data needs train.';
+  local for_actions = [key for key in ['action', 'rehearsal', 'action_batch_size', 'rates'] if std.get(given, key) != null];
+  assert has('actions') || for_actions == [] : 'persona: the option %s needs data.actions.' % for_actions[0];
   local acts = has('actions') && options.action != null;
   local is_stand_in(data) = std.isObject(data) && std.get(data, 'name') == 'stand_in_actions';
   // The key names the loss in every log, so a stand-in says that it is one.
@@ -69,7 +71,7 @@ function(given)
   {
     model: { name: 'causal_lm' } + options.model,
     data: {
-      [if key == 'actions' then actions else key]: options.data[key] + if is_stand_in(options.data[key]) then with_rules else {}
+      [if key == 'actions' then actions else key]: helpers.named(options.data[key]) + if is_stand_in(options.data[key]) then with_rules else {}
       for key in std.objectFields(options.data)
       if has(key)
     },

@@ -85,17 +85,22 @@ def _parlai_dialogue(lines: Sequence[tuple[str, str]]) -> Dialogue:
     turns: list[tuple[str, str]] = []
     for text, origin in lines:
         fields = text.rstrip().split("\t")
-        if len(fields) > 1:  # any later fields are a reward and the candidates
+        mark = next((mark for mark in _PERSONA_MARKS if text.startswith(mark)), None)
+        if mark is None and len(fields) > 1:
+            if len(fields) > 4 or not re.fullmatch(r"[-+.\d\s]*", "".join(fields[2:3])):
+                raise UserError(
+                    f"{origin} has too many tabs. After a turn and its reply, only a reward and "
+                    "the candidates may follow. Give further turns lines of their own."
+                )
             turns += [(fields[0], origin), (fields[1], origin)]
             continue
-        mark = next((mark for mark in _PERSONA_MARKS if text.startswith(mark)), None)
         if mark is None:
             raise UserError(
                 f"{origin} is neither a persona line nor a turn, a tab and its reply. "
                 'A persona line starts with "your persona:" or "partner\'s persona:".'
             )
-        if turns or not (fact := text.removeprefix(mark).strip()):
-            raise UserError(f"{origin}: a persona line needs a fact, and comes before the turns.")
+        if turns or not (fact := text.removeprefix(mark).strip()) or "\t" in fact:
+            raise UserError(f"{origin}: a persona line has one fact, and comes before the turns.")
         personas[mark].append(fact)
     partner, own = personas.values()
     return _dialogue(partner, own, turns, lines[0][1])

@@ -52,7 +52,7 @@ class Terminal:
     def offer_actions(self) -> None:
         if not self.actions:
             raise UserError(
-                "this model lists no actions. Train it on some, or give --actions FILE."
+                "no actions are listed. Give --actions FILE, or a run that trained on some."
             )
         self.acting = True
         print("Actions, learned from a keyword stand-in:" if self.stand_in else "Actions:")
@@ -94,7 +94,8 @@ class Terminal:
         if bool(argument) != (name == "/save"):
             raise UserError(f"{name} takes {'nothing after it' if argument else 'a file name'}.")
         if name == "/save":
-            self._save(Path(argument).expanduser())
+            path = Path(argument.strip("\"'"))
+            self._save(path.expanduser() if path.parts[:1] == ("~",) else path)
         elif name == "/reset":
             self.conversation.reset()
             self._saved.clear()
@@ -110,6 +111,8 @@ class Terminal:
         conversation = self.conversation
         if not conversation.history:
             raise UserError("there is nothing to save yet.")
+        if path.suffix.lower() != ".jsonl":
+            raise UserError("it is written as JSON Lines, so end the name with .jsonl.")
         try:
             if path.exists() and path.resolve() not in self._saved:
                 raise UserError(f"the file {path} exists. Name a new one.")

@@ -52,13 +52,10 @@ def toy_losses(*arguments):
 TARGET = sentence_probabilities(P) * LABELS / 0.525
 
 
-def test_enumeration_gives_the_known_success_rates():
-    rates = [true_success(u) for u in [(), (A,), (A, A), (A, A, A)]]
-    assert rates == pytest.approx([0.525, 0.45, 0.3, 0])
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_true_success_rates_have_no_loss_and_give_the_conditional(variant):
+    known = [true_success(u) for u in [(), (A,), (A, A), (A, A, A)]]
+    assert known == pytest.approx([0.525, 0.45, 0.3, 0])
     rates = [
         [true_success((*u, v)) if P[n, v] else 0 for v in range(3)] for n, u in enumerate(PREFIXES)
     ]

@@ -1,6 +1,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import fmean, pstdev
 
 import pytest
 import torch
@@ -165,3 +166,34 @@ def test_balancing_repeats_the_rarer_label_and_drops_no_row():
     )
     assert len(plain) < len(balanced) == len(control) == 2 * sum(label for _, label in balanced)
     assert set(balanced) == set(plain)
+
+
+def test_the_control_starts_from_p_even_if_p_has_an_adapter():
+    model = {"config": smoke().config["model"]["config"], "adapter": "lora"}
+    everything = {"stages.adapt.trainable": ["*"], "stages.finetune.trainable": ["*"]}
+    run = smoke(everything, model=model, adapter="lora", method="positives").train("runs")
+    p, start, end = (run.load_model(stage) for stage in ("finetune", "prepare", "steer"))
+    batch = fw.Batch(labelled(p))
+    assert torch.equal(start(batch), p(batch))
+    changed = [n for n, each in weights(end).items() if not torch.equal(each, weights(start)[n])]
+    assert changed and all(".steering." in name for name in changed)
+
+
+def test_the_scores_follow_the_label_stages_oracle_and_have_their_standard_error():
+    ox, impossible = {"name": "words", "required": ["ox"]}, {"name": "length", "min": 99}
+    run = smoke({"stages.label.oracle": ox}, oracle=impossible).train("runs")
+    outputs = rows(run.path / "stages/before/predictions/val-step-00000000.jsonl")
+    passed = [row["finished"] and "ox" in row["output"].split() for row in outputs]
+    assert 0 < run.results["before"]["val/success"] == pytest.approx(100 * fmean(passed))
+    error = 100 * pstdev(passed) / len(passed) ** 0.5
+    assert 0 < run.results["before"]["val/success_error"] == pytest.approx(error)
+
+
+def test_prompts_alone_are_neither_trained_on_nor_compared_with_nothing():
+    Path("keys.txt").write_text("ox\n")
+    keys = {"name": "commongen", "concepts": "keys.txt"}
+    for key, message in [("train", "data.train: all its targets"), ("val", "has no targets")]:
+        with pytest.raises(fw.UserError, match=message):
+            smoke({f"data.{key}": keys}).check()
+    with pytest.raises(fw.UserError, match="sampler must be of the type object, not null"):
+        smoke(sampler=None)

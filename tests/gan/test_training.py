@@ -1,4 +1,5 @@
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,6 +146,7 @@ def test_the_test_split_is_scored_on_the_best_checkpoint():
         ({"discriminator": CNN | {"kernels": [4]}}, "shorter than a kernel"),
         ({"ppo": {}}, "only for the losses"),
         ({"loss": "mmd"}, "wgan"),
+        ({"generator_updates": {"after": 1, "every_n": 3}}, "generator_updates: .*none is due"),
     ],
 )
 def test_mistakes_are_explained(options, message):
@@ -163,3 +165,25 @@ def test_the_ppo_variant_resumes_exactly_and_splits_over_ranks():
 def test_the_text_example_learns():
     results = fw.Experiment.load(ROOT / "experiments/gan/text.jsonnet").train("runs").results
     assert results["after"]["val/loss"] < 1 and results["after"]["val/bleu_4"] > 50
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"stages.adversarial.algorithm.sampling.length": 40}, "the longest example"),
+        ({"stages.bert.model.vocabulary": 311}, r"evaluators\.2\.judge: it has 311 tokens"),
+        ({"stages.bert.model.positions": 4, "stages.bert.data_scheduler.length": 4}, "it takes 4"),
+    ],
+)
+def test_a_mistake_in_a_stage_with_saved_models_shows_before_any_training(overrides, message):
+    with pytest.raises(fw.UserError, match=message):
+        smoke(overrides).check()
+    with pytest.raises(fw.UserError, match=message):
+        smoke(overrides).train("runs")
+    assert not list(Path("runs").rglob("*.safetensors"))
+
+
+def test_activation_checkpointing_changes_nothing():
+    config = on_text()
+    run = train(config | {"train": config["train"] | {"activation_checkpointing": True}})
+    assert_same_run(run, train(config, "plain"))

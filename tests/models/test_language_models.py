@@ -125,3 +125,13 @@ def test_published_models_give_the_loss_of_plain_transformers(name, pretrained):
         torch.testing.assert_close(
             batch.token_losses(model(batch)).mean(), expected, rtol=1e-4, atol=0
         )
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"model_type": "gemma2", "final_logit_softcapping": 0.1, "head_dim": 8}]
+)
+@torch.no_grad()
+def test_logits_from_states_are_those_of_the_forward_pass_even_if_capped(settings):
+    model = tiny_model("llama", config=FAMILIES["llama"] | settings).eval()
+    batch = batch_for(model)
+    torch.testing.assert_close(model.predict(model.states(batch)[2:]), model(batch)[2:])

@@ -53,7 +53,7 @@ def test_it_continues_a_file_for_the_time_asked(run):
     ],
 )
 def test_mistakes_are_explained(run, capsys, flags, message):
-    assert main(["compose", run, *flags]) != 0
+    assert main(["compose", run, *flags]) == 2
     assert message in capsys.readouterr().err
 
 

@@ -115,7 +115,9 @@ def test_action_mode_asks_again_and_shares_the_history(chat):
 
 
 def test_a_full_context_drops_old_turns_and_an_overlong_turn_is_refused(chat):
-    said = chat("x" * 200, *["hello there"] * 8, "/sav", "/save no/such/file", "/save c.jsonl")
+    said = chat(
+        "x" * 200, *["hello there"] * 8, "/sav", "/save no/such/file.jsonl", "/save c.jsonl"
+    )
     assert "too long for the model" in said
     assert said.count("The context is full") == 1
     assert 'Did you mean "/save"' in said
@@ -131,7 +133,7 @@ def test_a_full_context_drops_old_turns_and_an_overlong_turn_is_refused(chat):
         (["--persona", "x" * 90], "over the limit"),
         (["--persona", "a", "--decoder", "beam"], "no beams"),
         (["--persona", "a", "--decoder", "{top_kk: 1}"], 'Did you mean "top_k"'),
-        (["--persona", "a", "--mode", "action", "--stage", "persona"], "lists no actions"),
+        (["--persona", "a", "--mode", "action", "--stage", "persona"], "no actions are listed"),
     ],
 )
 def test_a_mistake_in_the_command_is_told_before_the_chat(chat, flags, message):
@@ -171,3 +173,9 @@ def test_through_a_real_terminal(run, key, status):
         os.close(ours)
         os.close(theirs)
     assert json.loads(Path("c.jsonl").read_text())["messages"][1]["content"] == "héllo <|act|>"
+
+
+def test_odd_file_names_lose_no_conversation(chat):
+    said = chat("hi", "/save c.txt", "/save ~chat.jsonl", '/save "my chat.jsonl"')
+    assert "end the name with .jsonl" in said
+    assert Path("~chat.jsonl").read_text() == Path("my chat.jsonl").read_text() != ""

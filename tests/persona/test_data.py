@@ -80,6 +80,8 @@ def test_a_shuffled_persona_is_someone_elses():
         ("1 a\tb\n2 your persona: a", "d.txt", "d.txt:2: a persona line"),
         ("1 a\tb\n2 __SILENCE__\tc", "d.txt", "d.txt:2 has __SILENCE__"),
         ("1 a\tb\n1 your persona: a", "d.txt", "d.txt:2 begins a dialogue that has no turns"),
+        ("1 a\tb\n2 your persona:\ta", "d.txt", "d.txt:2: a persona line"),
+        ("1 your persona: a\n2 a\tb\tc\td", "d.txt", "d.txt:2 has too many tabs"),
         ("1 a\tb", "d.txt", "no speaker in .* has a persona"),
         ('[{"dialogue": [["a", "b"], ["c"]]}]', "d.json", "d.json, row 1, pair 2 must be two"),
         ("\n" + messages(("user", "a"), ("user", "b")), "d.jsonl", "d.jsonl:2, message 2 has the"),
@@ -177,3 +179,13 @@ def test_joined_examples_stand_for_the_same_turns_at_any_limit():
         assert all(len(each) <= limit for each in joined)
 
     holds()
+
+
+def test_the_context_for_generating_does_not_depend_on_the_real_reply():
+    model, prompts = persona_model(max_position_embeddings=64), set()
+    for reply in ("a", "a reply that is much longer than that"):
+        text = f"1 your persona: i\n2 one two three\tfour five six\n3 seven eight nine\t{reply}"
+        last = read(text, model=model)[-1]
+        prompts.add(last.uncut_prompt or model.text.turns(last)[-1].prompt)
+    [prompt] = prompts
+    assert 32 < len(prompt) <= 48

@@ -198,3 +198,12 @@ def test_a_stage_is_validated_without_loading_the_model(changes, message):
     absent = {"model": {"name": "causal_lm", "pretrained": "./absent"}}
     with pytest.raises(fw.UserError, match=message):
         fw.Experiment(experiment(top=absent, **changes))
+
+
+def test_each_epoch_can_report_the_loss_of_a_whole_sequence():
+    evaluators = [{"name": "loss", "per_sequence": True}]
+    run = train(experiment(eval_every_n="epoch", max_steps=9, evaluators=evaluators))
+    assert [record["step"] for record in run.metrics if "val/loss" in record] == [4, 8, 9]
+    tokens = sum(4 * (1 + number % 4) + 1 for number in range(100, 107))
+    scores = run.results["train"]
+    assert scores["val/sequence_loss"] == pytest.approx(scores["val/loss"] * tokens / 7)

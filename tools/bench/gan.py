@@ -85,7 +85,7 @@ def sample(work: Workload, folder: Path, cached: bool) -> dict[str, float]:
 
 
 def step(work: Workload, folder: Path, cached: bool) -> dict[str, float]:
-    """The published BERT recipe, at a step where all three updates are due."""
+    """The published networks and sampling, in a step with all three updates."""
     work, options = _shortened(work)
     fw.register("model", "recomputing_xl")(_Recomputing)
 

@@ -30,15 +30,20 @@ class _Visit(NamedTuple):
 class Streams:
     """Each row of a batch walks through one example, `length` targets a step, then the next.
 
-    A model with a memory keeps up to `memory` tokens of each row, until the row's example ends.
+    A model with a memory keeps `memory` (default: `length`) tokens of a row's present example.
     The examples are shuffled anew when every row has run out. With `random_offset`, a row skips up
     to `length` - 1 tokens of each, so that the segments differ between epochs.
     """
 
     def __init__(
-        self, feed: Feed, length: Count = 128, memory: Natural = 0, random_offset: bool = False
+        self,
+        feed: Feed,
+        length: Count = 128,
+        memory: Natural | None = None,
+        random_offset: bool = False,
     ) -> None:
-        self.feed, self.length, self.memory = feed, length, memory
+        self.feed, self.length = feed, length
+        self.memory = length if memory is None else memory
         self.random_offset = random_offset
         self._sizes = []
         for example in feed.examples:

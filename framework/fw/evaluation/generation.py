@@ -85,8 +85,12 @@ class GenerationEvaluator(DecodingEvaluator):
 
     def rehearse(self, context: Context) -> None:
         super().rehearse(context)
+        ends = (context.model.text.end,)
+        unreferenced = all(example.target == ends for example in context.examples(self.data))
         for metric in self._named_metrics().values():
-            metric.build()
+            if getattr(metric.build(), "needs_references", True) and unreferenced:
+                problem = f"data.{self.data} has no targets to compare with. Remove this metric."
+                raise UserError(problem, metric.place)
 
     def __call__(self, context: Context) -> dict[str, float]:
         return self.score(context, self.outputs(context))

@@ -120,6 +120,8 @@ class LanguageModel(Model):
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         {"transformers": exporting.write_merged, "peft": exporting.write_peft}[format](self, folder)
+        if prefix := self.text.prompt_prefix:
+            log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
 
     def states(self, batch: Batch) -> torch.Tensor:
         """What the output layer reads to predict `batch.targets`: [scored, width]."""

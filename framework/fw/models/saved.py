@@ -1,12 +1,20 @@
 """Starting from a model that a run saved."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from fw.config import THIS_RUN, RunFolder, UserError, register
 from fw.core import Model, Run
 from fw.core.checkpoints import Choice
-from fw.core.model import read_model
+from fw.core.model import read_model, structural_copy
+
+StandIns = Mapping[tuple[Path, str | None], Model]
+"""By run and stage."""
+
+_stand_ins: ContextVar[StandIns] = ContextVar("stand_ins")
 
 
 def load_model(
@@ -25,4 +33,16 @@ def saved(
     run: RunFolder = THIS_RUN, stage: str | None = None, checkpoint: Choice = "last"
 ) -> Model:
     """The model of an earlier `stage` of this run, of another `run`, or of an fw export."""
+    if (stand_in := _stand_ins.get({}).get((run, stage))) is not None:
+        return structural_copy(stand_in)
     return load_model(run, stage, checkpoint)
+
+
+@contextmanager
+def standing_in(models: StandIns) -> Iterator[None]:
+    """In a rehearsal nothing is saved, so `saved` gives these untrained ones."""
+    token = _stand_ins.set(models)
+    try:
+        yield
+    finally:
+        _stand_ins.reset(token)

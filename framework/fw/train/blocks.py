@@ -27,6 +27,17 @@ def wrapped_blocks(model: Model, recompute: bool, compile: bool) -> Iterator[Non
             del block.forward
 
 
+@contextmanager
+def plain_blocks(model: Model) -> Iterator[None]:
+    wrapped = {block: vars(block).pop("forward", None) for block in model.blocks()}
+    try:
+        yield
+    finally:
+        for block, forward in wrapped.items():
+            if forward is not None:
+                block.forward = forward
+
+
 def _choose(model: Model, training: Any, plain: Any, /, *arguments: Any, **keywords: Any) -> Any:
     forward = training if model.training and torch.is_grad_enabled() else plain
     return forward(*arguments, **keywords)

@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fw.config.construct import readers_of_this_run
+from fw.config.construct import Call, readers_of_this_run
 from fw.config.errors import located
 from fw.core import EarlierStage, Example, Model, Runtime, StageContext
 from fw.core.checkpoints import Checkpoint
 from fw.core.metrics import MetricsFile
-from fw.core.model import build_model
+from fw.core.model import build_model, structural_copy
 from fw.core.randomness import private_random
 from fw.core.runtime import choose_device
+from fw.models.saved import saved, standing_in
 from fw.train.datasets import Datasets
 from fw.train.plan import Plan, StagePlan
 
@@ -27,15 +28,28 @@ def rehearse(
 ) -> Model | None:
     """On the CPU, from `start` if given. Returns the last model that it built."""
     runtime = Runtime(parallel=plan.parallel)
-    with tempfile.TemporaryDirectory() as scratch, private_random(runtime.device, plan.seeds.init):
+    stand_ins: dict[tuple[Path, str | None], Model] = {}
+    wanted = {
+        _saved_stage(reader)
+        for reader in readers_of_this_run([[each.model, each.config] for each in stages])
+        if reader.factory is saved
+    }
+
+    def waits(parts: object) -> bool:
+        readers = (each for each in readers_of_this_run(parts) if each.factory is not EarlierStage)
+        return any(r.factory is not saved or _saved_stage(r) not in stand_ins for r in readers)
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        private_random(runtime.device, plan.seeds.init),
+        standing_in(stand_ins),
+    ):
         model, shape_known = (start.load_model(), True) if start else (None, False)
         for planned in stages:
             if planned.model and not (start and planned is stages[0]):
-                shape_known = not readers_of_this_run(planned.model)
+                shape_known = not waits(planned.model)
                 model = build_model(planned.model) if shape_known else model
-            readers = readers_of_this_run([planned.config, plan.data_of(planned)])
-            waits = any(reader.factory is not EarlierStage for reader in readers)
-            if model is None or waits or not shape_known:
+            if model is None or waits([planned.config, plan.data_of(planned)]) or not shape_known:
                 shape_known &= planned.stage.keeps_shape
                 log.info("%s: its config is valid. The rest depends on earlier work.", planned.id)
                 continue
@@ -54,7 +68,13 @@ def rehearse(
                     context.examples(key)
                 shape_known = planned.stage.rehearse(context)
             model = context.model
+            if shape_known:
+                stand_ins |= {key: structural_copy(model) for key in wanted if key[1] == planned.id}
     return model
+
+
+def _saved_stage(reader: Call) -> tuple[Path, str]:
+    return reader.arguments["run"].resolve(), reader.arguments["stage"]
 
 
 def check(plan: Plan, shown: int) -> str:

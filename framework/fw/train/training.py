@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import attrs
@@ -11,6 +12,7 @@ from fw.config import Lazy, UserError
 from fw.core import Batch, DataScheduler, Objective, StageContext, Stateful, derive_seed
 from fw.data import Feed
 from fw.optim import Updater, UpdateRule
+from fw.train.blocks import plain_blocks
 from fw.train.engines import Engine
 
 Kept = TypeVar("Kept", bound=Stateful)
@@ -65,6 +67,10 @@ class Training:
                     totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
         return totals
 
+    def plain_blocks(self) -> AbstractContextManager[None]:
+        """Neither recomputes nor compiles them: for passes with a cache, which cannot run twice."""
+        return plain_blocks(self.model)
+
     def add_updater(
         self, name: str, parameters: Iterable[tuple[str, torch.nn.Parameter]], rule: UpdateRule
     ) -> Updater:
@@ -92,6 +98,11 @@ class Training:
             batch_size=batch_size or self._template.batch_size,
             seed=derive_seed(self.context.seeds.data, name),
         )
+        ends = [(self.model.text.end,)] if hasattr(self.model, "text") else []
+        if all(example.target in ends for example in feed.examples):
+            raise UserError(
+                "all its targets are empty, so it has nothing to train on.", f"data.{key}"
+            )
         self._feeds.append(feed)
         self.data[name] = self.keep(f"data/{name}", scheduler.build(feed))
 

@@ -40,6 +40,8 @@ class SelfBleu(Bleu):
     A match count of zero is replaced by 0.1. References are not used.
     """
 
+    needs_references = False
+
     def __call__(self, predictions: Sequence[str], references: References = ()) -> float:
         if isinstance(predictions, str) or len(predictions) < 2:
             raise UserError("self_bleu needs a list of at least two predictions.")

@@ -78,15 +78,19 @@ class SavedAdapter:
 class ChangeAdapters(_Quick):
     """Removes adapters, adds fresh ones, loads saved ones, and chooses which to `use`.
 
-    `use` is a name, an object of weights, or a list of those by layer. It defaults to the new ones.
+    `use` is a name, an object of weights, or a list of those by layer. It defaults to the new ones,
+    and with `keep_in_use` also to those that are in use already.
     """
 
     remove: Sequence[str] = ()
     add: Mapping[str, Lazy[Adapter]] | None = None
     load: Mapping[str, SavedAdapter] | None = None
     use: _Choice | Sequence[_Choice | None] | None = None
+    keep_in_use: bool = False
 
     def validate(self, data_keys: Collection[str]) -> None:
+        if self.keep_in_use and self.use is not None:
+            raise UserError("use names all that are in use. Remove one of the two.", ".keep_in_use")
         if not (self.remove or self.add or self.load) and self.use is None:
             raise UserError("give at least one of remove, add, load and use.")
 
@@ -105,7 +109,10 @@ class ChangeAdapters(_Quick):
                 source = _language_model(load_model(saved.run, saved.stage, saved.checkpoint))
                 adapters.copy(name, source.adapters, saved.adapter)
                 _warn_of_another_base(name, source, model)
+        before = adapters.route
         if self.use is not None or add or load:
             with located(".use"):
                 adapters.use(dict.fromkeys([*add, *load], 1.0) if self.use is None else self.use)
+        if self.keep_in_use:
+            adapters.use([{**old, **new} for old, new in zip(before, adapters.route, strict=True)])
         return {"adapter_parameters": sum(each.numel() for each in adapters.parameters())}
