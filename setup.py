@@ -48,6 +48,7 @@ setup(
             "pretty_midi>=0.2.11",
             "pyarrow>=17",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "scikit-learn>=1.5",
             "tensorboard>=2.17",

@@ -180,10 +180,13 @@ def test_the_control_starts_from_p_even_if_p_has_an_adapter():
 
 
 def test_the_scores_follow_the_label_stages_oracle_and_have_their_standard_error():
-    ox, impossible = {"name": "words", "required": ["ox"]}, {"name": "length", "min": 99}
-    run = smoke({"stages.label.oracle": ox}, oracle=impossible).train("runs")
+    @fw.register("oracle", "toy_by_prompt")
+    def by_prompt():
+        return lambda prompt, text: prompt != "go ="
+
+    run = smoke({"stages.label.oracle": "toy_by_prompt"}).train("runs")
     outputs = rows(run.path / "stages/before/predictions/val-step-00000000.jsonl")
-    passed = [row["finished"] and "ox" in row["output"].split() for row in outputs]
+    passed = [row["finished"] and row["prompt"] != "go =" for row in outputs]
     assert 0 < run.results["before"]["val/success"] == pytest.approx(100 * fmean(passed))
     error = 100 * pstdev(passed) / len(passed) ** 0.5
     assert 0 < run.results["before"]["val/success_error"] == pytest.approx(error)

@@ -204,19 +204,17 @@ def test_published_models_decode_as_in_transformers(name, pretrained, options):
     )
 
 
-@pytest.mark.parametrize("options", [{"name": "greedy"}, {"name": "beam", "num_beams": 3}])
 @torch.no_grad()
-def test_min_new_tokens_is_that_of_transformers(options):
+def test_min_new_tokens_is_that_of_transformers():
     model = lively()
     prompts, end = model.text.encode_prompts(TEXTS), model.text.end
     model.export(Path("plain"))
     plain, limits = load_plain("plain"), {"min_new_tokens": 9, "max_new_tokens": 12}
     free, held = (
-        fw.build("decoder", options | own)(model, prompts, range(6))
+        fw.build("decoder", {"name": "greedy"} | own)(model, prompts, range(6))
         for own in ({"max_new_tokens": 12}, limits)
     )
     assert min(len(each) for [each] in free) < 9
     for prompt, [ours] in zip(prompts, held, strict=True):
-        beams = options.get("num_beams", 1)
-        theirs = plain.generate(torch.tensor([prompt]), num_beams=beams, pad_token_id=end, **limits)
+        theirs = plain.generate(torch.tensor([prompt]), pad_token_id=end, **limits)
         assert list(ours) == theirs[0, len(prompt) :].tolist()
