@@ -9,10 +9,10 @@ function(args={})
     // The oracle `concepts` would need lemminflect.
     oracle: { name: 'words', required: ['ox'] },
     data: { adapt: rows { conditional: false }, train: rows, val: rows },
-    trainer: { batch_size: 8, micro_batch_size: null, report_every_n: 1, eval_every_n: null },
+    trainer: { batch_size: 8, micro_batch_size: null, clip_grad: 1, report_every_n: 1, eval_every_n: null },
     adapt: { max_steps: 3, optimizer: { lr: 0.02 } },
     finetune: { max_steps: 14, optimizer: { lr: 0.02 } },
     sampler: { num_samples: 8, top_k: 3, max_new_tokens: 12 },
-    steer: { max_steps: 4, optimizer: { lr: 0.003 } },
+    steer: { max_steps: 4, optimizer: { lr: 5e-4 } },
     evaluator: { decoder: { num_beams: 2, max_new_tokens: 12 }, metrics: ['token_f1'] },
   } + args)

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -97,10 +98,16 @@ class _Trials:
 
         used = [key for stage in self.plan.stages for key in stage.data_keys]
         key = next(key for key in [*used, *self.plan.data] if key in self.plan.given_data)
+        early = [each.id for each in takewhile(lambda s: key not in s.data_keys, self.plan.stages)]
 
         def compare(call: Callable[[], None], _runner: Runner, context: StageContext) -> None:
             call()
-            batch = Batch(context.examples(key)[:4])
+            try:
+                batch = Batch(context.examples(key)[:4])
+            except UserError:
+                if context.id in early:  # the data may need tokens that a later stage adds
+                    return
+                raise
             outputs = []
             for model in (context.checkpoints.choose("last").load_model(), context.model):
                 with torch.no_grad(), private_random(batch.device, 0):
