@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from fw.config import UserError
+from fw.core import kernels
 
 Tokens = tuple[int, ...]
 
@@ -124,7 +125,7 @@ class Batch:
     def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return torch.nn.functional.cross_entropy(logits, self.targets, reduction="none")
+        return kernels.token_losses(logits, self.targets)
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ import transformers
 from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Continuation, Example, Model, SoftContinuation, TextFormat
 from fw.core.examples import Tokens
-from fw.models import continuations, exporting, loading, packing
+from fw.models import continuations, exporting, layers, loading, packing
 from fw.models.adapters import sites
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
@@ -157,7 +157,10 @@ class LanguageModel(Model):
             dropped = True
             return arguments[0].flatten(0, -2).index_select(0, scored)[None]
 
-        with self._head().register_forward_pre_hook(drop_unscored):
+        with (
+            self._head().register_forward_pre_hook(drop_unscored),
+            layers.ending_in_head(self.network),
+        ):
             logits: torch.Tensor = self.network(**inputs, use_cache=False).logits.flatten(0, -2)
         return logits if dropped else logits.index_select(0, scored)
 
@@ -198,7 +201,7 @@ class LanguageModel(Model):
         return auto
 
     def _speed_up(self) -> bool:
-        loading.fuse_gelu(self.network)
+        layers.speed_up(self.network)
         obstacle = (
             "it has an encoder" if self.encoder_decoder else packing.enable_packing(self.network)
         )

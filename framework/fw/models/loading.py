@@ -10,7 +10,6 @@ import safetensors
 import tokenizers
 import torch
 import transformers
-from transformers.activations import NewGELUActivation
 from transformers.utils import cached_file
 
 from fw.config import UserError
@@ -185,11 +184,3 @@ def load_network(
             min(missing),
         )
     return network, missing
-
-
-def fuse_gelu(network: torch.nn.Module) -> None:
-    """GPT-2 spells out the tanh form of GELU in eight operations; torch has it in one."""
-    for parent in network.modules():
-        for name, child in parent.named_children():
-            if isinstance(child, NewGELUActivation):
-                setattr(parent, name, torch.nn.GELU(approximate="tanh"))

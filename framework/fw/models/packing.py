@@ -15,12 +15,14 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from fw.core import Batch
+from fw.core import Batch, kernels
 from fw.models import varlen
 
 log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "fw_packed"
+_LONG = 48
+"""From this length on, a CPU attends to each example alone, which is cheaper than padding."""
 
 
 @attrs.define(slots=False)
@@ -29,7 +31,7 @@ class Packing:
     """Where each token of the joined row lies in the padded grid, flattened: [tokens]."""
     bounds: torch.Tensor
     """Where each example starts in the joined row, and where the last ends: [rows + 1]."""
-    rows: int
+    lengths: Sequence[int]
     width: int
     variable_length: bool
     """Whether to try the kernel that needs no padding."""
@@ -39,19 +41,38 @@ class Packing:
     ) -> torch.Tensor:
         if self.variable_length and varlen.applies(states, options):
             return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
+        if states[0].is_cpu and self.width >= _LONG:
+            examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
+            return torch.cat([_causal(module, *each, options) for each in examples], 1)
         # The padding is on the right, where causal attention never looks, so no mask is needed.
-        padded, _ = sdpa_attention_forward(module, *map(self.pad, states), None, **options)
-        return self.unpad(padded)
+        query, key, value = map(self.pad, states)
+        return self.unpad(_causal(module, query, key, value, options))
 
     def pad(self, states: torch.Tensor) -> torch.Tensor:
         """[1, heads, tokens, size] to [rows, heads, width, size]."""
         tokens = states[0].transpose(0, 1)
-        grid = tokens.new_zeros(self.rows * self.width, *tokens.shape[1:])
-        return grid.index_copy_(0, self.slots, tokens).unflatten(0, (self.rows, -1)).transpose(1, 2)
+        grid = tokens.new_zeros(len(self.lengths) * self.width, *tokens.shape[1:])
+        return (
+            grid.index_copy_(0, self.slots, tokens).unflatten(0, (-1, self.width)).transpose(1, 2)
+        )
 
     def unpad(self, grid: torch.Tensor) -> torch.Tensor:
         """[rows, width, heads, size] to [1, tokens, heads, size]."""
         return grid.flatten(0, 1).index_select(0, self.slots)[None]
+
+
+def _causal(module: Any, query: Any, key: Any, value: Any, options: Any) -> torch.Tensor:
+    """Each [rows, heads, length, size], to [rows, length, heads, size]."""
+    plain = options.get("position_bias") is None and query.shape == key.shape
+    if not (options.get("dropout") and query.is_cpu and plain):
+        result: torch.Tensor = sdpa_attention_forward(module, query, key, value, None, **options)[0]
+        return result
+    # torch's fused kernel for a CPU has no dropout, and its stand-in draws masks slowly.
+    length, scale = query.shape[2], options.get("scaling") or query.shape[-1] ** -0.5
+    future = query.new_full((length, length), -torch.inf).triu_(1)
+    scores = torch.baddbmm(future, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=scale)
+    weights = kernels.dropout(scores.softmax(-1), options["dropout"])
+    return weights.bmm(value.flatten(0, 1)).unflatten(0, query.shape[:2]).transpose(1, 2)
 
 
 def _attention(
@@ -76,7 +97,8 @@ def packed_inputs(batch: Batch, rows: Sequence[Sequence[int]]) -> dict[str, Any]
     width = max(map(len, rows))
     slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
     bounds = batch.tensor([0, *accumulate(map(len, rows))], torch.int32)
-    packing = Packing(batch.tensor(slots), bounds, len(rows), width, varlen.available(batch.device))
+    lengths = list(map(len, rows))
+    packing = Packing(batch.tensor(slots), bounds, lengths, width, varlen.available(batch.device))
     return {
         "input_ids": batch.tensor([list(chain.from_iterable(rows))]),
         "position_ids": (packing.slots % width)[None],

@@ -31,7 +31,8 @@ def check_graph(loss: torch.Tensor, trusted: Sequence[str]) -> None:
     seen = {None, loss.grad_fn}
     while waiting and (node := waiting.pop()):
         if isinstance(node, BackwardCFunction):
-            _check_function(type(node).__name__.removesuffix("Backward"), trusted)
+            if not hasattr(node._forward_cls, "twice_differentiable"):  # type: ignore[attr-defined]
+                _check_function(type(node).__name__.removesuffix("Backward"), trusted)
         elif _is_recomputed(node):
             raise UserError(
                 "the model recomputes a part of itself in the backward pass, which would make the "
