@@ -27,7 +27,8 @@ from fw.testing.rank import train_on_two_ranks
 from fw.train import MetaTrainer, Trainer
 from fw.train.loop import Loop
 from fw.train.plan import Plan
-from tools.bench.cases import CASES, compare, table
+from tools.bench.cases import CASES
+from tools.bench.comparing import compare, table
 from tools.bench.workload import Workload
 
 SMOKE = {

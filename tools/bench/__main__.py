@@ -1,4 +1,4 @@
-"""Runs fw and a peer in turn on the same work, each in its own process, and prints a table.
+"""Runs fw and its peers in turn on the same work, each in its own process, and prints a table.
 
     FW_DATA=... python -m tools.bench [CASE ...]
 
@@ -8,23 +8,30 @@ Run it on an idle machine.
 import argparse
 import sys
 
-from tools.bench.cases import CASES, compare, do_job, table
+from tools.bench.cases import CASES
+from tools.bench.comparing import compare, do_job, table
+from tools.bench.overheads import MEASURES, measure
 from tools.bench.workload import Workload
 
 
 def main() -> int:
+    known = [*CASES, *MEASURES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(known)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
         do_job(arguments.job)
         return 0
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"unknown case {min(unknown)}; choose from {', '.join(CASES)}")
-    rows = [compare(name, Workload(), arguments.repeats) for name in arguments.cases or CASES]
-    print(table(rows))
+    if unknown := set(arguments.cases) - set(known):
+        parser.error(f"unknown case {min(unknown)}; choose from {', '.join(known)}")
+    names, work = arguments.cases or known, Workload()
+    rows = [compare(name, work, arguments.repeats) for name in names if name in CASES]
+    if rows:
+        print(table(rows), flush=True)
+    for name in filter(MEASURES.__contains__, names):
+        print(f"\n{measure(name, work, arguments.repeats)}", flush=True)
     return int(any("FAILED" in row for row in rows))
 
 

@@ -1,26 +1,26 @@
-"""Decoding contenders: the same prompts, two batches of the same size, after one to warm up."""
+"""Decoding contenders: the same prompts, in batches of the same size, after a warm-up."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tools.bench.limit import Flops
 from tools.bench.workload import Workload
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "greedy": {},
     "sample": {"top_p": 0.9},
-    "beam": {"num_beams": 4},
+    "beam": {"num_beams": 32},
 }
-
-
-def _prompts_a_batch(decoder: str, work: Workload) -> int:
-    return int(work.sequences // OPTIONS[decoder].get("num_beams", 1))
+BEAM_PROMPTS = 4
 
 
 def _timed(decoder: str, work: Workload, decode: Callable[[list[str]], int]) -> dict[str, float]:
-    prompts = [row["prompt"] for row in work.rows()][: 2 * _prompts_a_batch(decoder, work)]
-    decode(prompts[:2])
+    prompts = [row["prompt"] for row in work.rows()][
+        : BEAM_PROMPTS if decoder == "beam" else 2 * work.sequences
+    ]
+    decode(prompts[:1])
     began = time.perf_counter()
     tokens = decode(prompts)
     return {"seconds": time.perf_counter() - began, "result": tokens / len(prompts)}
@@ -33,15 +33,22 @@ def with_fw(decoder: str, work: Workload, folder: Path) -> dict[str, float]:
 
     model = fw.build("model", {"name": "causal_lm", "pretrained": work.model}).to(work.device)
     config = {"name": decoder, "max_new_tokens": work.new_tokens, **OPTIONS[decoder]}
-    lazy, runtime = fw.Lazy[Any]("decoder", config), Runtime.start(work.device)
+    lazy, runtime = fw.Lazy[Any]("decoder", config), Runtime.start(work.device, "fp32")
+    outputs: list[Any] = []
 
     def decode(texts: list[str]) -> int:
         encoded = zip(texts, model.text.encode_prompts(texts), strict=True)
         prompts = [Prompt(text, ids, "") for text, ids in encoded]
         groups = Generation(model, lazy, prompts, runtime, batch_size=work.sequences).run(decoder)
-        return sum(len(output.tokens) for [output] in groups)
+        outputs[:] = [output for [output] in groups]
+        return sum(len(output.tokens) for output in outputs)
 
-    return _timed(decoder, work, decode)
+    figures, flops, total = _timed(decoder, work, decode), Flops.of(model), 0.0
+    for output in outputs:
+        read, made = len(output.prompt.tokens), len(output.tokens) - 1
+        beams = OPTIONS[decoder].get("num_beams", 1)
+        total += flops.forward(read, 1) + beams * flops.forward(made, made, cached=read)
+    return figures | {"flops": total}
 
 
 def with_transformers(decoder: str, work: Workload, folder: Path) -> dict[str, float]:
@@ -56,7 +63,7 @@ def with_transformers(decoder: str, work: Workload, folder: Path) -> dict[str, f
     options = OPTIONS[decoder] | ({"do_sample": True, "top_k": 0} if decoder == "sample" else {})
 
     def decode(texts: list[str]) -> int:
-        size, tokens = _prompts_a_batch(decoder, work), 0
+        size, tokens = 1 if decoder == "beam" else work.sequences, 0
         for start in range(0, len(texts), size):
             batch = tokenizer(texts[start : start + size], padding=True, return_tensors="pt")
             rows = model.generate(

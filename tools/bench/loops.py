@@ -25,7 +25,7 @@ def trainer(work: Workload, **settings: Any) -> dict[str, Any]:
 
 
 def figures(work: Workload, run: fw.Run, loss: str = "train/loss") -> dict[str, float]:
-    records = run.metrics
+    records = [record for record in run.metrics if loss in record]
     return {
         "seconds": work.seconds_a_step([record["elapsed"] for record in records]),
         "result": sum(record[loss] for record in records) / len(records),

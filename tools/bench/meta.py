@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from tools.bench import loops
+from tools.bench.limit import forward_flops
 from tools.bench.training import RATE, WEIGHT_DECAY
-from tools.bench.workload import Workload
+from tools.bench.workload import Workload, peak_gib
 
 INNER_RATE = 1e-3
 
@@ -54,11 +56,13 @@ def with_fw(work: Workload, folder: Path, parser: bool = False) -> dict[str, flo
             "report_every_n": 1,
         }
     )
-    records = [r for r in fw.Experiment(config).train(folder).metrics if "train/loss" in r]
-    return {
-        "seconds": work.seconds_a_step([record["elapsed"] for record in records]),
-        "result": sum(record["train/loss"] for record in records) / len(records),
-    }
+    run = fw.Experiment(config).train(folder)
+    figures = loops.figures(work, run) | {"gib": peak_gib(work.device)}
+    if not parser:
+        inner, outer = (forward_flops(work, run, p) for p in (slice(half), slice(half, None)))
+        # The inner pass and its gradient are three products, and each is differentiated by two.
+        figures["flops"] = 9 * inner + 3 * outer
+    return figures
 
 
 def parser_with_higher(work: Workload, folder: Path) -> dict[str, float]:

@@ -24,12 +24,14 @@ class Workload:
     model: str = "distilbert/distilgpt2"
     device: str = "cpu"
     batch_size: int = 16
-    untimed_steps: int = 2
-    timed_steps: int = 6
+    untimed_steps: int = 1
+    timed_steps: int = 4
     sequences: int = 64
     """Decoded at once. Each beam counts as one."""
     new_tokens: int = 32
     real_data: bool = True
+    long_rows: bool = False
+    """Rows are joined into examples of 32 to 512 tokens."""
 
     @classmethod
     def generated(cls, folder: Path, device: str) -> "Workload":
@@ -53,7 +55,28 @@ class Workload:
             return [{"prompt": f"{record} =", "target": f" {text}"} for record, text in chosen]
         rows = read_rows(public_file("e2e", "train"))
         pairs = [{"prompt": f"{r.cells['mr']} =", "target": f" {r.cells['ref']}"} for r in rows]
-        return random.Random(0).sample(pairs, self.steps * self.batch_size)
+        count = self.steps * self.batch_size
+        if self.long_rows:
+            return self._joined(pairs, count)
+        return random.Random(0).sample(pairs, max(count, 2 * self.sequences))
+
+    def _joined(self, pairs: list[dict[str, str]], count: int) -> list[dict[str, str]]:
+        import transformers
+
+        tokenizer, generator = (
+            transformers.AutoTokenizer.from_pretrained(self.model),
+            random.Random(0),
+        )
+        lengths = [round(32 + 480 * number / (count - 1)) for number in range(count)]
+        rows = []
+        for length in generator.sample(lengths, count):
+            chosen = generator.sample(pairs, 60)
+            texts = [chosen[0]["prompt"], "".join(each["target"] for each in chosen)]
+            prompt, target = tokenizer(texts)["input_ids"]
+            prompt = prompt[-(length // 2) :]
+            decoded = map(tokenizer.decode, (prompt, target[: length - len(prompt) - 1]))
+            rows.append(dict(zip(("prompt", "target"), decoded, strict=True)))
+        return rows
 
     def seconds_a_step(self, step_ends: list[float]) -> float:
         assert len(step_ends) == self.steps
