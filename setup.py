@@ -17,6 +17,7 @@ setup(
         "filelock>=3.13",
         "jsonnet>=0.22",
         "numpy>=1.26",
+        "openpyxl>=3.1",
         "pooch>=1.8",
         "rich>=13.7",
         "rouge-score>=0.1.2",
@@ -35,7 +36,7 @@ setup(
         "parquet": ["pyarrow>=17"],
         "parsing": PARSING,
         "tensorboard": ["tensorboard>=2.17"],
-        "bench": ["accelerate", "higher", "peft"],
+        "bench": ["accelerate", "higher", "peft", "trl"],
         "dev": [
             *PARSING,
             "datasets>=4",

@@ -11,6 +11,7 @@ import torch
 from fw import Example, Model, UserError, register
 from fw.config import Count, located
 from fw.core import Dataset, derive_seed
+from fw.data import read_lines
 from fw_continual.model import continual
 
 
@@ -78,9 +79,9 @@ def _is_text(value: object) -> bool:
 
 def _rows(path: Path) -> list[object]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = read_lines(path)
         rows = json.loads("\n".join("" if line.startswith("#") else line for line in lines))
-    except (OSError, ValueError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is not an RNNLG file, a JSON list after comments: {error}"
         ) from error

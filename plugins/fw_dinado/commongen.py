@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from fw import Example, Model, UserError, register
-from fw.config import Count, HubName, Natural, suggest
-from fw.data import Row, read_hub, read_lines, read_rows
+from fw.config import Count, HubName, Natural
+from fw.data import Format, Row, read_hub, read_lines, read_rows
 
 Pair = tuple[str, str]
 """A set's concepts, joined by spaces, and one of its sentences or nothing."""
@@ -32,8 +31,8 @@ class CommonGen:
         sentences: Path | None = None,
         references: Path | None = None,
         table: Path | None = None,
-        format: Literal["csv", "tsv", "json", "jsonl", "parquet"] | None = None,
-        quotes: bool = True,
+        format: Format | None = None,
+        quotes: bool | None = None,
         hub: HubName | None = None,
         split: str | None = None,
         conditional: bool = True,
@@ -49,9 +48,12 @@ class CommonGen:
             raise UserError("only the hub has splits. Remove it.", ".split")
         if concepts:
             pairs = _from_lines(concepts, sentences, references)
+        elif table:
+            pairs = _from_rows(
+                read_rows(table, format, None, quotes, wanted=["concepts", "target"])
+            )
         else:
-            rows = read_rows(table, format, quotes=quotes) if table else read_hub(hub or "", split)
-            pairs = _from_rows(rows)
+            pairs = _from_rows(read_hub(hub or "", split))
         self.pairs = _choose_sets(list(pairs), limit, shuffle_seed)
         self.conditional, self.max_length = conditional, max_length
         if not conditional and not all(sentence for _, sentence in self.pairs):
@@ -103,11 +105,7 @@ def _from_lines(concepts: Path, sentences: Path | None, references: Path | None)
 
 def _from_rows(rows: Iterable[Row]) -> Iterator[Pair]:
     for row in rows:
-        for column in ("concepts", "target"):
-            if column not in row.cells:
-                hint = suggest(column, row.cells)
-                raise UserError(f'{row.origin} has no column "{column}". {hint}')
-        concepts, target = row.cells["concepts"], row.cells["target"] or ""
+        concepts, target = row["concepts"], row["target"] or ""
         if isinstance(concepts, str):  # a CSV file holds the list as it prints
             listed = concepts.strip().startswith("[")
             quoted = [text for _, text in re.findall(r"""(['"])(.*?)\1""", concepts)]

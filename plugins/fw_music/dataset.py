@@ -95,7 +95,7 @@ class _Pieces(Sequence[Example]):
 
 
 def _files(path: Path, split: str | None) -> list[Path]:
-    if path.is_file() and path.suffix.lower() == ".csv":
+    if path.is_file() and path.name.lower().endswith((".csv", ".csv.gz", ".tsv", ".xlsx")):
         return _indexed(path, split)
     if split:
         raise UserError("only MAESTRO's CSV index has splits. Remove it.", ".split")
@@ -114,8 +114,8 @@ def _files(path: Path, split: str | None) -> list[Path]:
 
 
 def _indexed(index: Path, split: str | None) -> list[Path]:
-    rows = list(read_rows(index))
-    if not rows or not {"split", "midi_filename"} <= rows[0].cells.keys():
+    rows = list(read_rows(index, wanted=["split", "midi_filename"]))
+    if not rows or not all(name in rows[0].cells for name in ("split", "midi_filename")):
         raise UserError(f"{index} needs the columns split and midi_filename, as MAESTRO's has.")
     if split not in (splits := {row.cells["split"] for row in rows}):
         raise UserError(f"name a split of {index}. {suggest(split or '', splits)}", ".split")

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
 from fw import Example, Model, Stage, StageContext, UserError, register
-from fw.config import Count, DataKey, located, suggest
+from fw.config import Count, DataKey, located
 from fw.core import write_json
-from fw.data import Row, read_rows
+from fw.data import Format, Row, read_rows
 from fw_persona.formatter import Formatter
-from fw_persona.readers import SILENCE, Format, facts_in, read_dialogues
+from fw_persona.readers import SILENCE, DialogueFormat, facts_in, read_dialogues
 from fw_persona.rules import Rule, action_of, chosen_rules
 
 log = logging.getLogger("fw.persona")
@@ -55,12 +55,13 @@ class Actions:
     def __init__(
         self,
         path: Path,
-        format: Literal["csv", "tsv", "json", "jsonl", "parquet"] | None = None,
+        format: Format | None = None,
         limit: Count | None = None,
         max_length: Count | None = None,
-        quotes: bool = True,
+        quotes: bool | None = None,
     ) -> None:
-        self.acts = list(map(_from_row, islice(read_rows(path, format, quotes=quotes), limit)))
+        rows = read_rows(path, format, quotes=quotes, wanted=["action", "history", "response"])
+        self.acts = list(map(_from_row, islice(rows, limit)))
         self.max_length = max_length
 
     def examples(self, model: Model) -> list[Example]:
@@ -68,14 +69,10 @@ class Actions:
 
 
 def _from_row(row: Row) -> _Act:
-    for column in ("action", "history", "response"):
-        if column not in row.cells:
-            raise UserError(f'{row.origin} has no column "{column}". {suggest(column, row.cells)}')
-        if column != "history" and not (
-            isinstance(text := row.cells[column], str) and text.strip()
-        ):
+    for column in ("action", "response"):
+        if not (isinstance(text := row[column], str) and text.strip()):
             raise UserError(f"{row.origin} needs a text as its {column}. Fill it in.")
-    history = row.cells["history"] or []
+    history = row["history"] or []
     if isinstance(history, str):
         history = _turns_in_cell(history, row.origin)
     if not isinstance(history, list) or not all(isinstance(t, str) and t.strip() for t in history):
@@ -106,7 +103,7 @@ class StandInActions:
     def __init__(
         self,
         path: Path,
-        format: Format | None = None,
+        format: DialogueFormat | None = None,
         limit: Count | None = None,
         max_turns: Count | None = 20,
         max_length: Count | None = None,

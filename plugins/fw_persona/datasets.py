@@ -10,7 +10,7 @@ import attrs
 from fw import Example, Model, UserError, register
 from fw.config import Count, located
 from fw_persona.formatter import Formatter
-from fw_persona.readers import Dialogue, Format, read_dialogues
+from fw_persona.readers import Dialogue, DialogueFormat, read_dialogues
 
 log = logging.getLogger("fw.persona")
 
@@ -27,7 +27,7 @@ class Dialogues:
     def __init__(
         self,
         path: Path,
-        format: Format | None = None,
+        format: DialogueFormat | None = None,
         limit: Count | None = None,
         max_turns: Count | None = 20,
         max_length: Count | None = None,

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import attrs
 
 from fw import UserError
-from fw.data import Row, read_lines, read_rows
+from fw.data import Row, detect_format, read_lines, read_rows
 
-Format = Literal["parlai", "json", "jsonl"]
+DialogueFormat = Literal["parlai", "json", "jsonl"]
 
 SILENCE = "__SILENCE__"
 _PERSONA_MARKS = ("partner's persona:", "your persona:")
@@ -27,9 +27,8 @@ class Dialogue:
         return Dialogue((self.personas[1], self.personas[0]), self.turns[1:], self.origin)
 
 
-def read_dialogues(path: Path, format: Format | None = None) -> list[Dialogue]:
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if format == "parlai" or not (format or is_json):
+def read_dialogues(path: Path, format: DialogueFormat | None = None) -> list[Dialogue]:
+    if format == "parlai" or not (format or detect_format(path) in ("json", "parquet")):
         dialogues = list(_parlai(path))
     else:
         dialogues = list(map(_from_row, read_rows(path, format)))
@@ -65,8 +64,7 @@ def _parlai(path: Path) -> Iterator[Dialogue]:
             continue
         if not (numbered := re.fullmatch(r"([0-9]{1,9}) (.*)", line)):
             raise UserError(
-                f"{origin} does not start with a number and a space, as ParlAI text does. "
-                "If the file is JSON, set format to json or jsonl."
+                f"{origin} does not start with a number and a space, as ParlAI text does."
             )
         number, expected = int(numbered[1]), len(blocks[-1]) + 1 if blocks else 1
         if number not in (1, expected):

@@ -39,7 +39,11 @@ def test_a_public_file_is_downloaded_once(server):
     path = {"url": f"{url}/val.csv", "sha256": file_sha256(Path("val.csv")), "file": "toy/val.csv"}
     for _ in range(2):
         assert (
-            len(fw.build("dataset", {"name": "table", "path": path, "target": "{answer}"}).targets)
+            len(
+                fw.build(
+                    "dataset", {"name": "table", "path": path, "target": "{answer}"}
+                ).source.first
+            )
             == 7
         )
     assert requests == ["/val.csv"]

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 from pathlib import Path
 
@@ -14,6 +15,10 @@ def table(path, **more):
     return fw.build(
         "dataset", {"name": "table", "path": path, "prompt": "{q}", "target": "{a b}", **more}
     )
+
+
+def texts(dataset):
+    return [list(each) for each in zip(*dataset.source.first, strict=True)][:2]
 
 
 def write(name):
@@ -34,25 +39,24 @@ def write(name):
 @pytest.mark.parametrize("name", ["x.csv", "x.tsv", "x.json", "x.jsonl", "x.parquet"])
 def test_every_format_gives_the_same_rows(name):
     write(name)
-    read = table(name)
-    assert (read.prompts, read.targets) == (['a, "b"\nc', "{q}"], ["é £", "007"])
-    assert table(name, limit=1).targets == ["é £"]
+    assert texts(table(name)) == [['a, "b"\nc', "{q}"], ["é £", "007"]]
+    assert texts(table(name, limit=1))[1] == ["é £"]
 
 
 def test_a_template_substitutes_columns_and_nothing_more():
-    Path("x.jsonl").write_text('{"q": 1.50, "a b": [1, true]}')
+    Path("x.jsonl").write_text('{"q": 1.50, "a b": [1.50, true]}')
     read = table("x.jsonl", prompt='{"v": {q}} {} {q!r} %s')
-    assert (read.prompts, read.targets) == (['{"v": 1.50} {} {q!r} %s'], ["[1, true]"])
+    assert texts(read) == [['{"v": 1.50} {} {q!r} %s'], ["[1.50, true]"]]
 
 
 def test_quotes_can_be_ordinary_text():
     Path("x.tsv").write_text('q\ta b\n"Yes"\t"Hi" she said\n')
-    assert table("x.tsv", quotes=False).targets == ['"Hi" she said']
+    assert texts(table("x.tsv", quotes=False))[1] == ['"Hi" she said']
 
 
 def test_a_file_without_a_header():
     Path("x.txt").write_text("1\t2\n")
-    assert table("x.txt", format="tsv", columns=["q", "a b"]).targets == ["2"]
+    assert texts(table("x.txt", columns=["q", "a b"]))[1] == ["2"]
 
 
 @pytest.mark.parametrize(
@@ -66,15 +70,26 @@ def test_a_file_without_a_header():
         ("x.csv", b'q,a b\n"1\n1",2\n3\n', "x.csv:4 has 1 cells, but there are 2 columns"),
         ("x.csv", b"q,a b\n1, \n", "x.csv:2 has an empty target"),
         ("x.csv", b'q,a b\n1,"2\n3,4\n', "x.csv:2 has unbalanced quotes"),
-        ("x.csv", b"q,a b\n1,\xe9\n", "x.csv:2 is not UTF-8"),
+        ("x.csv", b"q,a b\n1,\xe9\n2,\xc3\xa9\n", "x.csv:2 is not UTF-8, though line 3 is"),
+        ("x.csv", "q,a b\n1,Привет\n".encode("cp1251"), "x.csv:2 is not UTF-8, nor"),
+        ("x.csv", "q,a b\n1,café\n".encode("mac_roman"), "x.csv:2 is not UTF-8, nor"),
+        ("x.csv", b"q,a b\n1,2,3\n", "x.csv:2 has 3 cells.* commas in double quotes"),
+        ("x.csv", b"\x89PNG\r\n\x1a\n\0\0\0\r", "not a text file"),
+        ("x.csv.gz", gzip.compress(b"q,a b\n1,2\n", mtime=0)[:-9], "damaged gzip"),
+        ("x.xls", b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
+        ("x.xlsx", b"PK\x03\x04", "as an Excel workbook"),
+        ("x.json", b'[{"q": 1, "a b": 2},\n{"q": 1, "a b": ""}]', "x.json:2, row 2 has an empty"),
+        ("x.json", b'[{"q": 1, "a b": 2},', "Is it cut off"),
+        ("x.jsonl", b'{"q": 1, "q": 2}', 'x.jsonl:1 .* "q" twice'),
+        ("x.jsonl", b'{"q": "\\ud83d", "a b": 2}', "x.jsonl:1 has half of"),
         ("x.csv", b"q,q\n1,2\n", 'two columns named "q"'),
         ("x.csv", b"q,a b\n", "no rows"),
         ("x.jsonl", b'{"q": 1, "a b": 2}\n{"q"\n', "x.jsonl:2 is not valid JSON"),
         ("x.jsonl", b'{"q": null, "a b": 2}', 'x.jsonl:1 has no value for "q"'),
         ("x.json", b"[[1]]", "row 1 is not an object"),
         ("x.parquet", b"nonsense", "as Parquet"),
-        ("x.tsv", b'q\ta b\n1\t"Hi\n2\tsize 5"\n', "x.tsv:2 .* set quotes: false"),
-        ("x.dat", b"", "cannot tell the format"),
+        ("x.tsv", b'q\ta b\n1\t"Hi, you"\n', "x.tsv:2 .* Set quotes: false"),
+        ("x.dat", b"", "no rows"),
     ],
 )
 def test_a_fault_is_reported_with_its_line(name, content, message):
@@ -132,7 +147,7 @@ def test_hub_reads_local_folders(monkeypatch):
     datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
     for folder in ("files", "saved"):
         config = {"name": "hub", "path": folder, "prompt": "{q}", "target": "{a b}"}
-        assert fw.build("dataset", config | {"split": "test"}).targets == ["é £", "007"]
+        assert texts(fw.build("dataset", config | {"split": "test"}))[1] == ["é £", "007"]
         with pytest.raises(fw.UserError, match='cannot load the split "train"'):
             fw.build("dataset", config)
     with pytest.raises(fw.UserError, match="holds a single split"):

@@ -1,6 +1,5 @@
 """Evaluating an experiment file, with its arguments and overrides applied inside Jsonnet."""
 
-import codecs
 import importlib.util
 import json
 import re
@@ -12,6 +11,7 @@ from typing import Any
 import _jsonnet
 
 from fw.config.errors import UserError, suggest
+from fw.config.textfiles import MOST_NESTING, TextFile, too_deep
 
 _OVERRIDES = Path(__file__).with_name("overrides.libsonnet")
 _WRAPPER = "<fw>"
@@ -47,7 +47,13 @@ def evaluate_file(path: Path, args: str | None = None, overrides: Sequence[str] 
                 hint = suggest(key, words)
                 hint = hint if hint.endswith("?") and key not in words else "Remove or correct it."
                 raise UserError(f'"{key}" has no effect on {path}. {hint}', "--config-args")
-    return json.loads(output)
+    try:
+        config = json.loads(output)
+    except RecursionError:
+        config = None
+    if config is None or too_deep(config):
+        raise UserError(f"it is nested over {MOST_NESTING} levels deep. Flatten it.", str(path))
+    return config
 
 
 class _Program:
@@ -55,7 +61,7 @@ class _Program:
 
     def __init__(self, path: Path, overrides: Sequence[str]) -> None:
         self.read: set[str] = set()
-        self.sources = ""
+        self._texts = {path.resolve(): TextFile(path).read()}
         self._path = path
         self._steps = (
             "".join(
@@ -64,6 +70,10 @@ class _Program:
             )
             + f"step{len(overrides)}"
         )
+
+    @property
+    def sources(self) -> str:
+        return "".join(text for path, text in self._texts.items() if path != _OVERRIDES)
 
     def evaluate(self, args: str | None) -> str:
         if args is None:
@@ -76,8 +86,8 @@ class _Program:
 
     def _run(self, call: str, args: str) -> str:
         code = (
-            f"local file = import {json.dumps(str(self._path.resolve()))};\n"
-            f"local set = import {json.dumps(str(_OVERRIDES))};\n"
+            f"local file = import {_literal(str(self._path.resolve()))};\n"
+            f"local set = import {_literal(str(_OVERRIDES))};\n"
             f"local step0 = ({call});\n"
             "assert std.isObject(step0) : 'an experiment is an object, not ' + std.type(step0);\n"
         )
@@ -100,10 +110,12 @@ class _Program:
             if not (shipped := _in_package(name)):
                 raise RuntimeError(f"there is no file {path}")
             path = shipped
-        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        if path != _OVERRIDES:
-            self.sources += content.decode(errors="replace")
-        return str(path), content
+        if path not in self._texts:
+            try:
+                self._texts[path] = TextFile(path).read()
+            except UserError as error:
+                raise RuntimeError(str(error)) from error
+        return str(path), self._texts[path].encode()
 
 
 def _in_package(name: str) -> Path | None:
@@ -148,7 +160,11 @@ def _override(text: str) -> str:
     keys = re.sub(r"\[(\d+)\]", r".\1", path.strip()).split(".")
     if not equals or not all(keys):
         raise UserError("expected PATH=VALUE, such as train.optimizer.lr=1e-4.", f"--set {text}")
-    return f"{json.dumps(keys)}, {json.dumps(evaluate_value(value, f'--set {path}'))}"
+    return f"{_literal(keys)}, {_literal(evaluate_value(value, f'--set {path}'))}"
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _check_readable(path: Path) -> None:
@@ -158,16 +174,14 @@ def _check_readable(path: Path) -> None:
         raise UserError(f"there is no experiment file {path}. {hint}")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a .jsonnet file.")
-    try:
-        path.read_text(encoding="utf-8")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def _tidy(error: RuntimeError) -> str:
     """Jsonnet's message with the user's own frames, and the line that it points at."""
     first, *frames = str(error).strip().splitlines()
     message = re.sub(r"^(STATIC|RUNTIME) ERROR: ", "", first)
+    if message.startswith("max stack frames"):
+        message = f"calls are nested over {_MAX_STACK:,} deep. Look for an endless recursion."
     ours = (_WRAPPER, str(_OVERRIDES), "std.jsonnet")
     theirs = [
         frame.strip().split("\t")[0]
@@ -177,6 +191,6 @@ def _tidy(error: RuntimeError) -> str:
     lines = [message, *(f"  at {frame}" for frame in list(dict.fromkeys(theirs))[:_MOST_FRAMES])]
     spot = re.search(r"^(?:  at )?(.+?):\(?(\d+):\d+", "\n".join(lines), re.MULTILINE)
     if spot and Path(spot[1]).is_file():
-        source = Path(spot[1]).read_text(encoding="utf-8", errors="replace").splitlines()
-        lines += [f"  {spot[2]} | {line.strip()}" for line in source[int(spot[2]) - 1 :][:1]]
+        source = TextFile(Path(spot[1])).read().split("\n")
+        lines += [f"  {spot[2]} | {line.strip()[:200]}" for line in source[int(spot[2]) - 1 :][:1]]
     return "\n".join(lines)

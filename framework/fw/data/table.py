@@ -1,25 +1,34 @@
 """Data sets whose rows become a prompt and a target through templates."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import attrs
 
 from fw.config import Count, HubName, Range, UserError, register
-from fw.config.errors import located
+from fw.config.paths import file_sha256
 from fw.core import Example, Model
-from fw.data.readers import Format, Row, read_hub, read_rows
-from fw.data.template import columns_in, fill
+from fw.data.readers import Format, read_hub, read_rows
+from fw.data.rows import Row
+from fw.data.template import cell_text, columns_in, fill
+from fw.data.token_cache import Source
 
 MaxLength = Annotated[int, Range(4)]
 
 
 def _filled(template: str, row: Row, what: str) -> str:
-    if not any(fill(f"{{{name}}}", row).strip() for name in columns_in(template)):
+    if not any(cell_text(row, name).strip() for name in columns_in(template)):
         raise UserError(f"{row.origin} has an empty {what}. Fill it in or remove the row.")
     return fill(template, row)
+
+
+class _Texts(NamedTuple):
+    prompt: str
+    target: str
+    domain: str | None
 
 
 class _Rows:
@@ -31,7 +40,9 @@ class _Rows:
         max_length: int | None,
         limit: int | None,
         domain: str | None,
+        origin: Callable[[], Any] | None = None,
     ) -> None:
+        """`origin` tells one set of rows from another, without going through them."""
         if domain is not None and not columns_in(domain):
             raise UserError(
                 f"{domain!r} names no column, so there would be one domain. "
@@ -50,28 +61,48 @@ class _Rows:
                 "Write a column as {name}.",
                 ".prompt",
             )
-        self.max_length = max_length
-        self.prompts: list[str] = []
-        self.targets: list[str] = []
-        self.domains: list[str | None] = []
-        for row in islice(rows, limit):
-            with located(".domain"):
-                self.domains.append(domain and _filled(domain, row, "domain").strip())
-            with located(".prompt"):
-                self.prompts.append(fill(prompt, row))
-            with located(".target"):
-                self.targets.append(target and _filled(target, row, "target"))
-        if not self.targets:
+
+        def texts() -> Iterator[_Texts]:
+            for row in islice(rows, limit):
+                try:  # `located` would cost a second for each million cells
+                    place = ".domain"
+                    topic = domain and _filled(domain, row, "domain").strip()
+                    place = ".prompt"
+                    asked = fill(prompt, row)
+                    place = ".target"
+                    answer = target and _filled(target, row, "target")
+                except UserError as error:
+                    raise UserError(error.message, place) from None
+                yield _Texts(asked, answer, topic)
+
+        def content() -> list[Any]:
+            source = origin() if origin else _digest(texts())
+            return [source, prompt, target, domain, limit, max_length]
+
+        self.max_length, self.source = max_length, Source(texts, content)
+        if not self.source.first:
             raise UserError("there are no rows to read.")
 
-    def examples(self, model: Model) -> list[Example]:
-        encoded = model.text.encode(self.prompts, self.targets, self.max_length)
-        return [attrs.evolve(e, domain=d) for e, d in zip(encoded, self.domains, strict=True)]
+    def examples(self, model: Model) -> Sequence[Example]:
+        def encode(rows: list[_Texts]) -> Iterator[Example]:
+            prompts, targets, domains = zip(*rows, strict=True)
+            encoded = model.text.encode(prompts, targets, self.max_length)
+            for example, domain in zip(encoded, domains, strict=True):
+                yield attrs.evolve(example, domain=domain) if domain else example
+
+        return self.source.examples(model, encode)
+
+
+def _digest(rows: Iterable[_Texts]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(repr(row).encode())
+    return digest.hexdigest()
 
 
 @register("dataset", "table")
 class Table(_Rows):
-    """Rows of a CSV, TSV, JSON, JSON Lines or Parquet file, put through templates."""
+    """Rows of a CSV, TSV, JSON, JSON Lines, Parquet or Excel file, put through templates."""
 
     def __init__(
         self,
@@ -82,11 +113,18 @@ class Table(_Rows):
         limit: Count | None = None,
         format: Format | None = None,
         columns: list[str] | None = None,
-        quotes: bool = True,
+        quotes: bool | None = None,
+        sheet: str | None = None,
         domain: str | None = None,
     ) -> None:
-        rows = read_rows(path, format, columns, quotes)
-        super().__init__(rows, prompt, target, max_length, limit, domain)
+        wanted = [name for each in (prompt, target, domain or "") for name in columns_in(each)]
+        rows = read_rows(path, format, columns, quotes, wanted=wanted, sheet=sheet)
+
+        def origin() -> list[Any]:
+            return [file_sha256(path), path.suffixes, format, columns, quotes, sheet]
+
+        known = origin if path.is_file() else None  # and not a pipe
+        super().__init__(rows, prompt, target, max_length, limit, domain, known)
 
 
 @register("dataset", "hub")

@@ -2,10 +2,11 @@
 
 import json
 import re
+from typing import Any
 
 from fw.config import UserError
-from fw.config.errors import suggest
-from fw.data.readers import Row
+from fw.data.json_rows import Verbatim
+from fw.data.rows import Row
 
 # Any other brace is text, so a template can hold JSON or code without escapes.
 _COLUMN = re.compile(r"\{(\w(?:[\w .\-/]*\w)?)\}")
@@ -16,15 +17,22 @@ def columns_in(template: str) -> list[str]:
 
 
 def fill(template: str, row: Row) -> str:
-    return _COLUMN.sub(lambda match: _cell(row, match[1]), template)
+    return _COLUMN.sub(lambda match: cell_text(row, match[1]), template)
 
 
-def _cell(row: Row, column: str) -> str:
-    if column not in row.cells:
-        raise UserError(f'{row.origin} has no column "{column}". {suggest(column, row.cells)}')
-    value = row.cells[column]
+def cell_text(row: Row, column: str) -> str:
+    value = row[column]
     if value is None:
         raise UserError(f'{row.origin} has no value for "{column}". Fill it in or remove the row.')
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+    return _json(value) if isinstance(value, bool | list | dict) else str(value)
+
+
+def _json(value: Any) -> str:
+    """As `json.dumps`, which would write 1.50 as 1.5."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_json, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_json(key)}: {_json(each)}' for key, each in value.items())}}}"
+    if isinstance(value, Verbatim):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False, default=str)

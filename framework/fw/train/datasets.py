@@ -1,9 +1,6 @@
 """An experiment's data sets: each read once, encoded for a model, counted and fingerprinted."""
 
-import hashlib
 import logging
-from array import array
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +13,7 @@ from fw.config.errors import located, suggest
 from fw.config.paths import file_sha256
 from fw.core import Dataset, Example, Model
 from fw.core.randomness import private_random
+from fw.data.summary import Summary, summarize
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +22,7 @@ class Datasets:
     def __init__(self, configs: Mapping[str, Lazy[Dataset]], seed: int) -> None:
         self.configs, self._seed = configs, seed
         self._read: dict[str, Dataset] = {}
+        self._summaries: dict[str, Summary] = {}
 
     def read(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -38,21 +37,19 @@ class Datasets:
             examples = self._read[key].examples(model)
             if not examples:
                 raise UserError("it has no examples.")
-        scored = sum(len(example.target) for example in examples)
+        summary = self._summaries[key] = summarize(examples, model)
         log.info(
             "data.%s: %s examples, %s tokens (%s scored), the longest %d.",
-            *(key, f"{len(examples):,}", f"{sum(map(len, examples)):,}", f"{scored:,}"),
-            max(map(len, examples)),
+            *(key, f"{summary.examples:,}", f"{summary.tokens:,}", f"{summary.scored:,}"),
+            summary.longest,
         )
-        if cuts := [example.cut for example in examples if example.cut]:
+        if summary.cut_examples:
             log.warning(
                 "data.%s: %d of %d examples were over the length limit, and lost %d tokens in all. "
                 "Raise max_length to keep them whole.",
-                *(key, len(cuts), len(examples), sum(cuts)),
+                *(key, summary.cut_examples, summary.examples, summary.cut_tokens),
             )
-        if hasattr(model, "text") and (
-            lost := Counter(word for each in examples for word in model.text.unwritable(each))
-        ):
+        if lost := summary.unwritable:
             log.warning(
                 "data.%s: the model cannot write %d words of the targets, such as %s. %s",
                 *(key, lost.total(), ", ".join(repr(word) for word, _ in lost.most_common(3))),
@@ -60,19 +57,15 @@ class Datasets:
             )
         return examples
 
-    def describe(self, key: str, examples: Sequence[Example]) -> dict[str, Any]:
-        tokens = hashlib.sha256()
-        for each in examples:
-            tokens.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
-            for start, read in each.between:
-                tokens.update(array("q", (start, *read, -2)))
-            tokens.update((each.domain or "").encode())
+    def describe(self, key: str) -> dict[str, Any]:
+        """As it was last encoded."""
+        summary = self._summaries[key]
         return {
             "config": canonical(self.configs[key]),
             "files": [_describe_file(path) for path in self.files(key)],
-            "examples": len(examples),
-            "cut": sum(example.cut > 0 for example in examples),
-            "tokens_sha256": tokens.hexdigest(),
+            "examples": summary.examples,
+            "cut": summary.cut_examples,
+            "tokens_sha256": summary.sha256,
         }
 
     def files_changed(self, key: str, described: Mapping[str, Any]) -> bool:

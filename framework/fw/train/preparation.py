@@ -84,7 +84,7 @@ class Preparation:
         def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
             encoded = self.datasets.encode(key, model)
             if planned.id in folders:
-                changes.check_data(folders[planned.id], key, self.datasets.describe(key, encoded))
+                changes.check_data(folders[planned.id], key, self.datasets.describe(key))
             return encoded
 
         with hushed():

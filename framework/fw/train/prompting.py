@@ -9,7 +9,7 @@ from fw.config import Lazy, UserError
 from fw.config.paths import SearchPath
 from fw.core import Decoder, Runtime
 from fw.core.checkpoints import Choice
-from fw.data.readers import Row, read_rows
+from fw.data import Row, read_rows
 from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs, Prompt
 from fw.models import load_model
 from fw.tracking.console import show_messages
@@ -30,8 +30,8 @@ def generate(
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
-    `prompts` may be the `Path` of a JSON Lines file, whose other columns are kept. Given an
-    `output` file, the rows are written there too, and an interrupted call goes on where it stopped.
+    `prompts` may be the `Path` of a table, such as JSON Lines, whose other columns are kept.
+    Given an `output` file, the rows are written there too, and an interrupted call resumes.
     """
     show_messages()
     path = Path(run)
@@ -60,7 +60,7 @@ def generate(
 
 def _read_prompts(prompts: Sequence[str] | Path) -> list[Row]:
     if isinstance(prompts, Path):
-        rows = list(read_rows(SearchPath().find(str(prompts)), "jsonl"))
+        rows = list(read_rows(SearchPath().find(str(prompts)), wanted=["prompt"]))
     else:
         texts = [prompts] if isinstance(prompts, str) else prompts
         rows = [Row({"prompt": text}, f"prompt {number}") for number, text in enumerate(texts, 1)]

@@ -3,10 +3,11 @@
 import functools
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from fw.config.construct import Call, readers_of_this_run
+from fw.config import Lazy, textfiles
+from fw.config.construct import Call, readers_of_this_run, walk
 from fw.config.errors import located
 from fw.core import EarlierStage, Example, Model, Runtime, StageContext
 from fw.core.checkpoints import Checkpoint
@@ -16,7 +17,8 @@ from fw.core.randomness import private_random
 from fw.core.runtime import choose_device
 from fw.models.saved import saved, standing_in
 from fw.train.datasets import Datasets
-from fw.train.plan import Plan, StagePlan
+from fw.train.plan import Plan, StagePlan, data_references
+from fw.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +83,16 @@ def check(plan: Plan, shown: int) -> str:
     """For `fw check`: rehearses every stage, and returns a report on the data sets."""
     choose_device(plan.device)
     datasets = Datasets(plan.data, plan.seeds.data)
-    datasets.read(plan.given_data)
+    textfiles.log.setLevel(logging.DEBUG)
+    try:
+        datasets.read(plan.given_data)
+    finally:
+        textfiles.log.setLevel(logging.NOTSET)
     reports: dict[str, str] = {}
+    sets: dict[str, Sequence[Example]] = {}
 
     def examples(_stage: StagePlan, model: Model, key: str) -> Sequence[Example]:
-        encoded = datasets.encode(key, model)
+        encoded = sets[key] = datasets.encode(key, model)
         reports[key] = _report(key, encoded, model, shown)  # early stages may add tokens
         return encoded
 
@@ -93,7 +100,29 @@ def check(plan: Plan, shown: int) -> str:
     for key in plan.given_data:
         if model and key not in reports:
             examples(plan.stages[-1], model, key)
+    _warn_of_overlap(plan, sets)
     return "\n".join(reports[key] for key in sorted(reports))
+
+
+def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
+    """Between what evaluators read and what stages train on."""
+    judged, trained = {"val", "test"} & sets.keys(), set()
+    for planned in plan.stages:
+        parts = (p for p in walk(planned.config) if isinstance(p, Lazy) and p.kind == "evaluator")
+        own = {each.value for each in data_references(list(parts))}
+        judged |= own & sets.keys()
+        if isinstance(planned.stage, Trainer):
+            trained |= (set(planned.data_keys) - own | {planned.stage.data}) & sets.keys()
+    for training in sorted(trained):
+        seen = {hash((each.prompt, each.target)) for each in sets[training]}
+        for key in sorted(judged - trained):
+            both = [n for n, e in enumerate(sets[key], 1) if hash((e.prompt, e.target)) in seen]
+            if both:
+                log.warning(
+                    "data.%s: %d of %d examples are also in data.%s, first example %d. "
+                    "Its scores will look better than they are.",
+                    *(key, len(both), len(sets[key]), training, both[0]),
+                )
 
 
 def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> str:

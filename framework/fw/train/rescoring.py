@@ -59,7 +59,7 @@ def evaluate(
     def examples(key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
         then = folder.record["data"].get(key)
-        if then and then["tokens_sha256"] != datasets.describe(key, encoded)["tokens_sha256"]:
+        if then and then["tokens_sha256"] != datasets.describe(key)["tokens_sha256"]:
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 

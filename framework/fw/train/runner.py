@@ -135,7 +135,7 @@ class Runner:
         def examples(key: str) -> Sequence[Example]:
             encoded = self.datasets.encode(key, model)
             if self.ranks.is_main:
-                described = self.datasets.describe(key, encoded)
+                described = self.datasets.describe(key)
                 changes.check_data(folder, key, described)
                 folder.update(data=folder.record["data"] | {key: described})
             return encoded

@@ -1,0 +1,131 @@
+"""CSV and its kin: which delimiter a file has, and whether its quotes are text."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import attrs
+
+from fw.config import UserError
+from fw.config.textfiles import MOST_CHARACTERS, TextFile, too_long
+from fw.data.rows import LOOKED_AT, Grid, Record, Row, filled, find_header, matches
+
+_DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_CONVINCING = 3
+
+
+@attrs.frozen
+class _Dialect:
+    file: TextFile
+    delimiter: str
+    quotes: bool
+    spaced: bool = False
+
+    def records(self, strict: bool = True) -> Iterator[Record]:
+        csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+        reader = csv.reader(
+            self.file.lines(),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+        line = 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            origin = f"{self.file.path}:{line}"
+            if "limit" in str(error):
+                raise too_long(origin, "Look for a quote that is never closed.") from error
+            raise UserError(
+                f"{origin} has unbalanced quotes ({error}). A cell that starts with a double "
+                'quote must end with one, and a quote inside it is written "". '
+                "If quotes are ordinary text in this file, set quotes: false."
+            ) from error
+
+    def head(self) -> list[Record]:
+        records: list[Record] = []
+        with suppress(UserError):  # it is told when the rows are read
+            records.extend(islice(filled(self.records(strict=False)), LOOKED_AT))
+        return records
+
+
+class Delimited:
+    def __init__(
+        self,
+        file: TextFile,
+        usual: str,
+        columns: Sequence[str] | None,
+        wanted: Collection[str],
+        quotes: bool | None,
+    ) -> None:
+        """The `usual` delimiter wins unless another fits better."""
+        next(file.lines(), None)
+
+        def header_in(head: Sequence[Record]) -> Record:
+            return (0, list(columns)) if columns else find_header(head, wanted)
+
+        def fit(dialect: _Dialect) -> tuple[int, float]:
+            line, names = header_in(head := dialect.head())
+            alike = [len(cells) == len(names) for at, cells in head if at >= line]
+            return matches(names, wanted), (len(names) > 1) * sum(alike) / max(len(alike), 1)
+
+        candidates = dict.fromkeys([usual, *_DELIMITERS])
+        dialect = max((_Dialect(file, each, quotes is not False) for each in candidates), key=fit)
+        head = dialect.head()
+        header = header_in(head)
+        later = [c for at, cells in head if at >= header[0] for c in cells[1:2] if c]
+        if header[0] and later and all(cell.startswith(" ") for cell in later):
+            dialect = attrs.evolve(dialect, spaced=True)
+            header = header_in(dialect.head())
+        if quotes is None and dialect.delimiter == "\t":
+            dialect = attrs.evolve(dialect, quotes=_uses_quotes(file, header))
+            header = header_in(dialect.head())
+        self._dialect, name = dialect, _DELIMITERS[dialect.delimiter]
+        advice = f"Put cells that contain {name} in double quotes."
+        self._grid = Grid.under(header, head, str(file.path), advice)
+        file.announce(
+            f"a table with {name}{' and spaces' * dialect.spaced} between cells",
+            f"the columns {' | '.join(self._grid.names)}",
+            *["quotes as text"] * (not dialect.quotes),
+        )
+
+    def __iter__(self) -> Iterator[Row]:
+        return self._grid.rows(self._dialect.records())
+
+
+def _uses_quotes(file: TextFile, header: Record) -> bool:
+    """Spreadsheets quote the cells of a TSV file, and scripts mostly do not."""
+    start, width = header[0], len(header[1])
+    stray = certain = bare_comma = False
+    quoted: list[tuple[int, str]] = []
+    for number, line in enumerate(file.lines(), 1):
+        if number < start or not line.strip():
+            continue
+        cells = line.rstrip("\n").split("\t")
+        marked = [cell for cell in cells if '"' in cell] if '"' in line else []
+        ragged = len(cells) < width or any(cells[width:]) or (width == 1 and line.count('"') % 2)
+        if ragged and any(cell.startswith('"') for cell in marked):
+            return True  # only quotes can hold this row together
+        stray = stray or not all(map(_QUOTED.fullmatch, marked))
+        certain = certain or any('""' in cell for cell in marked)
+        certain = certain or (number == (start or 1) and len(marked) == len(cells))
+        bare_comma = bare_comma or any("," in cell and '"' not in cell for cell in cells)
+        if len(quoted) < LOOKED_AT:
+            quoted += [(number, cell) for cell in marked]
+    if stray or certain:
+        return not stray
+    # Excel also quotes each cell that has a comma, and no other.
+    if not quoted or bare_comma or not all("," in cell for _, cell in quoted):
+        return False
+    if len(quoted) < _CONVINCING:
+        raise UserError(
+            f"{file.path}:{quoted[0][0]} has {quoted[0][1][:60]}, and its quotes may or may not "
+            "belong to the text. Set quotes: false to keep them, or true to take them off."
+        )
+    return True
