@@ -37,3 +37,10 @@ def test_the_gpu_check_tells_a_missing_extra_from_a_failure(monkeypatch):
         gpu_check.train(gpu_check.SMOKE["gan"], Path("runs"), "run")
     assert gpu_check.missing_package(caught.value) == "pretty_midi"
     assert gpu_check.missing_package(fw.UserError("another mistake")) is None
+
+
+@pytest.mark.slow
+def test_kills_change_nothing_in_a_smoke_experiment():
+    command = [sys.executable, "-m", "tools.kills", "--kills", "6", gpu_check.SMOKE["finetune"]]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "6 kills, no difference" in process.stdout, process.stdout + process.stderr

@@ -15,6 +15,7 @@ from types import ModuleType
 from fw.config import UserError
 from fw.config.errors import suggest, summarize
 from fw.config.process import end_with_launcher, launched_ranks, own_rank
+from fw.config.secrets import scrub
 
 _BUILT_IN = ("train", "check", "eval", "generate", "export", "list", "init")
 
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _fail(message: str, status: int, show_traceback: bool) -> int:
     rank = f"rank {own_rank()}: " if launched_ranks() > 1 else ""
-    print(f"{traceback.format_exc() * show_traceback}{rank}{message}", file=sys.stderr)
+    print(scrub(f"{traceback.format_exc() * show_traceback}{rank}{message}"), file=sys.stderr)
     return status
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fw
 from fw.config.jsonnet import evaluate_file, evaluate_value
+from fw.config.process import TRUST
 
 if TYPE_CHECKING:
     from fw.train import Experiment
@@ -23,7 +25,17 @@ def add_plugins(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-model",
+        action="store_true",
+        help="let a pretrained model run code of its own, and load its pickled weights",
+    )
+
+
 def load_plugins(arguments: argparse.Namespace) -> None:
+    if getattr(arguments, "trust_model", False):
+        os.environ[TRUST] = "1"
     for plugin in arguments.plugin:
         fw.load_plugin(plugin)
 
@@ -47,6 +59,7 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     add_plugins(parser)
+    _add_trust(parser)
 
 
 def load_experiment(arguments: argparse.Namespace, name: str | None = None) -> "Experiment":
@@ -69,6 +82,7 @@ def add_saved_run(parser: argparse.ArgumentParser) -> None:
         help="default: last",
     )
     add_plugins(parser)
+    _add_trust(parser)
 
 
 def add_task(parser: argparse.ArgumentParser) -> None:

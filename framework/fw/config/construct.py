@@ -13,6 +13,7 @@ from fw.config.annotations import THIS_RUN, DataKey, HubName, Range, RunFolder
 from fw.config.errors import UserError, located, suggest
 from fw.config.paths import PublicFile, SearchPath
 from fw.config.registry import Component, registry
+from fw.config.secrets import redact
 from fw.config.signature import (
     LISTS,
     MAPS,
@@ -331,7 +332,8 @@ def canonical(checked: Any) -> Any:
             return canonical(checked.lazy)
         case Call():
             defaults = canonical(checked.defaults)
-            return {k: v for k, v in canonical(checked.arguments).items() if v != defaults[k]}
+            given = canonical(checked.arguments).items()
+            return redact({key: value for key, value in given if value != defaults[key]})
         case dict():
             return {key: canonical(value) for key, value in checked.items()}
         case list() | tuple():

@@ -1,4 +1,4 @@
-"""What torchrun tells a process about itself, read without importing torch."""
+"""What the environment tells a process about itself, read without importing torch."""
 
 import ctypes
 import os
@@ -6,6 +6,12 @@ import signal
 import sys
 
 LAUNCHED = "FW_LAUNCHED"
+TRUST = "FW_TRUST_MODEL"
+
+
+def trusts_model() -> bool:
+    """Never a key of the config, which may be someone else's."""
+    return os.environ.get(TRUST) == "1"
 
 
 def launched_ranks() -> int:

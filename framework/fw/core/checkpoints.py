@@ -32,7 +32,7 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        return dict(storage.read_json(self.path / _MANIFEST))
+        return storage.read_json(self.path / _MANIFEST, ["step", "files"])
 
     @property
     def resumable(self) -> bool:
@@ -50,6 +50,20 @@ class Checkpoint:
         except (UserError, KeyError, TypeError):
             return f"{_MANIFEST} is missing or unreadable"
         return None
+
+    def spare_foreign_files(self) -> None:
+        """Before it is removed: what someone else put into it moves to a folder beside it."""
+        ours = {_MANIFEST, *MODEL_FILES, "state.json", "state.safetensors"}
+        if foreign := [file for file in self.path.glob("*") if file.name not in ours]:
+            kept = storage.unused_path(self.path.with_name(f"kept-{self.path.name}"))
+            kept.mkdir()
+            for file in foreign:
+                file.rename(kept / file.name)
+            log.info("Moved the files in %s that fw did not write to %s.", self.path.name, kept)
+
+    def remove(self) -> None:
+        self.spare_foreign_files()
+        storage.remove_folder(self.path)
 
     def holds(self, model: Model) -> bool:
         present = json.loads(storage.to_json(describe_model(model)))
@@ -81,6 +95,7 @@ class Checkpoints:
         """Given a checkpoint as the model, shares its files instead of writing them again."""
         path = self.folder / f"step-{step:08d}"
         try:
+            Checkpoint(path).spare_foreign_files()
             with storage.folder_written_aside(path) as aside:
                 if isinstance(model, Checkpoint):
                     for name in MODEL_FILES:
@@ -156,7 +171,7 @@ class Checkpoints:
         for checkpoint in checkpoints[:-keep_last]:
             milestone = keep_every_n and checkpoint.step % keep_every_n == 0
             if checkpoint.step not in best and not milestone:
-                storage.remove_folder(checkpoint.path)
+                checkpoint.remove()
 
 
 def _link(source: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """Metric records: averaging them between reports, and the file that holds them."""
 
+import logging
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -12,6 +13,8 @@ import torch
 from fw.config import UserError
 from fw.core import storage
 from fw.core.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 
 def finite_mean(values: Sequence[float]) -> float:
@@ -59,20 +62,30 @@ class MetricsFile:
         self.path = path
 
     def read(self) -> list[dict[str, Any]]:
-        return [record for _, record in storage.read_journal(self.path)]
+        return [record for _, record in self._entries()]
 
     def append(self, record: Mapping[str, Any]) -> None:
         storage.append_to_journal(self.path, record)
 
-    def keep(self, counts: Mapping[str, int]) -> None:
-        """Keep, untouched, just the first `counts[stage]` records of each stage."""
+    def keep(self, ends: Mapping[str, tuple[int, int]]) -> None:
+        """Keep, untouched, each stage's records up to its step and its number of records."""
         seen: Counter[str] = Counter()
         kept = []
-        for line, record in storage.read_journal(self.path):
-            seen[record["stage"]] += 1
-            if seen[record["stage"]] <= counts.get(record["stage"], 0):
+        for line, record in self._entries():
+            step, count = ends.get(record["stage"], (0, 0))
+            if record["step"] <= step and seen[record["stage"]] < count:
+                seen[record["stage"]] += 1
                 kept.append(line)
+        if lost := sum(count for _, count in ends.values()) - len(kept):
+            log.warning("%s has lost %d of its records. The weights are whole.", self.path, lost)
         storage.write_text(self.path, "".join(kept))
+
+    def _entries(self) -> list[tuple[str, dict[str, Any]]]:
+        entries = storage.read_journal(self.path)
+        for number, (_, record) in enumerate(entries, 1):
+            if not isinstance(record, dict) or not record.keys() >= {"stage", "step"}:
+                raise UserError(f"{self.path}:{number} is no record of fw's. Remove that line.")
+        return entries
 
 
 Mode = Literal["min", "max"]

@@ -14,8 +14,9 @@ import torch
 from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
 from fw.config.paths import SearchPath
+from fw.config.secrets import redact
 from fw.core.examples import Batch, Tokens
-from fw.core.storage import read_json, write_json, write_tensors
+from fw.core.storage import damaged, read_json, write_json, write_tensors
 from fw.core.text import TextFormat
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
@@ -216,7 +217,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     pretrained = {n: print_ for n, print_ in prints.items() if loaded.get(n) == print_}
     return {
         "format_version": FORMAT_VERSION,
-        "source": model._source,
+        "source": redact(model._source),
         "shape": model.shape(),
         "stored": {name: print_ for name, print_ in prints.items() if name not in pretrained},
         "pretrained": pretrained,
@@ -230,19 +231,32 @@ def write_model(folder: Path, model: Model) -> None:
 
 
 def check_format(folder: Path, description: dict[str, Any]) -> None:
-    if (version := description.get("format_version")) != FORMAT_VERSION:
+    if not isinstance(version := description.get("format_version"), int):
+        raise UserError(f"{folder} has no format version: fw did not write it, or it is damaged.")
+    if version != FORMAT_VERSION:
         raise UserError(
             f"{folder} has format version {version}, and this fw reads version {FORMAT_VERSION}. "
             "Upgrade fw."
         )
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise damaged(path, error) from error
+
+
 def read_model(folder: Path) -> Model:
     description = read_json(folder / "model.json")
-    source, place = description["source"], f"{folder / 'model.json'}: model"
     check_format(folder, description)
+    source, place = description["source"], f"{folder / 'model.json'}: model"
     run = next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
-    search = SearchPath.recorded(source["search"], run)
+    # The run's own list grows when it is resumed from elsewhere.
+    later = read_json(run / "run.json").get("search", []) if run else []
+    search = SearchPath.recorded([*source["search"], *later], run)
     model = build_model(Lazy("model", source["config"], place, search))
     model._source = source
     model.reshape(description["shape"])
@@ -262,7 +276,7 @@ def read_model(folder: Path) -> Model:
                 f"checkpoint holds only what changed. Restore the original of {source['config']}.",
                 place,
             )
-    with safetensors.safe_open(folder / "model.safetensors", "pt") as file, torch.no_grad():
+    with _opened(folder / "model.safetensors") as file, torch.no_grad():
         for name in description["stored"]:
             saved = file.get_tensor(name)
             if saved.shape != tensors[name].shape:

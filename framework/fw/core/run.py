@@ -9,6 +9,7 @@ import attrs
 
 from fw.config import THIS_RUN, RunFolder, UserError
 from fw.config.errors import suggest
+from fw.config.paths import file_sha256
 from fw.core import storage
 from fw.core.checkpoints import Checkpoint, Checkpoints, Choice
 from fw.core.metrics import MetricsFile
@@ -17,6 +18,7 @@ from fw.core.model import Model, check_format
 log = logging.getLogger(__name__)
 
 _EXPORT_FILES = ("model.safetensors", "adapter_config.json")
+_REMAKE = "The run's own fw train command makes it again."
 
 
 class StageFolder:
@@ -27,7 +29,10 @@ class StageFolder:
         self.id = path.name
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._file = path / "stage.json"
-        self.record: dict[str, Any] = storage.read_json(self._file) if self._file.exists() else {}
+        self.record: dict[str, Any] = {}
+        if self._file.exists() or self.checkpoints.all():
+            advice = f"Restore it, or move {path} out of the run to do that stage again."
+            self.record = storage.read_json(self._file, ["position", "settings", "data"], advice)
 
     @property
     def finished(self) -> bool:
@@ -39,6 +44,23 @@ class StageFolder:
         return any(
             path.is_file() and "stage.json" not in path.name for path in self.path.rglob("*")
         )
+
+    def outputs(self) -> dict[str, str]:
+        """The checksums of the files that it has left for later stages."""
+        files = (file for file in self.path.iterdir() if file.is_file() and file != self._file)
+        return {file.name: file_sha256(file) for file in sorted(files) if file.name[0] != "."}
+
+    def output(self, name: str) -> Path:
+        file, then = self.path / name, self.record.get("outputs", {}).get(name)
+        if not file.is_file():
+            advice = "Restore it" if then else "Name one that writes it"
+            raise UserError(f'stage "{self.id}" has no {name}. {advice}, or redo that stage.')
+        if then and then != file_sha256(file):
+            raise UserError(
+                f'{file} has changed since stage "{self.id}" wrote it. Restore it, or pass --redo '
+                f"{self.id}. To train on an edited copy, read that as a table."
+            )
+        return file
 
     def update(self, **changes: Any) -> None:
         self.record |= changes
@@ -52,6 +74,8 @@ class Run:
         if not (self.path / "run.json").is_file():
             inside = sorted(file.parent for file in self.path.glob("*/run.json"))
             hint = f"Did you mean {inside[0]}?" if inside else "Name a folder that fw train made."
+            if any(self.path.glob("stages/*/stage.json")):
+                hint = _REMAKE
             if any((self.path / name).exists() for name in _EXPORT_FILES):
                 hint = "It is an export. Name the run that it came from."
             raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
@@ -65,11 +89,13 @@ class Run:
 
     @property
     def info(self) -> dict[str, Any]:
-        return dict(storage.read_json(self.path / "run.json"))
+        return storage.read_json(self.path / "run.json", advice=_REMAKE)
 
     @property
     def config(self) -> dict[str, Any]:
-        return dict(storage.read_json(self.path / "config.json"))
+        if not (config := storage.read_json(self.path / "config.json", advice=_REMAKE)):
+            raise storage.damaged(self.path / "config.json", "it is empty", _REMAKE)
+        return config
 
     @property
     def results(self) -> dict[str, dict[str, Any]]:
@@ -82,8 +108,8 @@ class Run:
 
     def stages(self) -> list[StageFolder]:
         """Those that have begun, in order."""
-        folders = [StageFolder(file.parent) for file in self.path.glob("stages/*/stage.json")]
-        return sorted(folders, key=lambda folder: folder.record["position"])
+        folders = (StageFolder(path) for path in self.path.glob("stages/[!.]*"))
+        return sorted((f for f in folders if f.record), key=lambda f: f.record["position"])
 
     def stage(self, stage_id: str | None = None, checkpoint: Choice = "last") -> StageFolder:
         """By default the last one that has saved; for "best" or a step, the last that trained."""
@@ -101,7 +127,7 @@ class Run:
         folder = self.stage(stage, checkpoint)
         chosen = folder.checkpoints.choose(checkpoint)
         log.info("Using step %d of stage %s in %s.", chosen.step, folder.id, self.path)
-        if stage is None and (status := self.info["status"]) != "finished":
+        if stage is None and (status := self.info.get("status")) != "finished":
             log.warning('That run has not finished: its status is "%s".', status)
         return chosen
 
@@ -118,8 +144,9 @@ class EarlierStage:
     run: RunFolder = THIS_RUN
 
     def file(self, name: str) -> Path:
-        if not (file := Run(self.run).stage(self.stage).path / name).is_file():
+        stages = {stage.id: stage for stage in Run(self.run).stages()}
+        if self.stage not in stages:
             raise UserError(
-                f'stage "{self.stage}" has no {name}. Name one that writes it, or redo that stage.'
+                f'{self.run} has no stage "{self.stage}". {suggest(self.stage, stages)}'
             )
-        return file
+        return stages[self.stage].output(name)

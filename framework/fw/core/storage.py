@@ -4,8 +4,8 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,15 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     aside = path.with_name(f".{path.name}{PARTIAL}")
-    aside.write_bytes(content)
-    sync(aside)
-    aside.replace(path)
+    try:
+        aside.write_bytes(content)
+        sync(aside)
+        aside.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            aside.unlink()
+        error.filename = str(path)
+        raise
     sync(path.parent)
 
 
@@ -64,13 +70,23 @@ def write_lines(path: Path, rows: Iterable[Any]) -> None:
     write_text(path, "".join(to_json(row) + "\n" for row in rows))
 
 
-def read_json(path: Path) -> Any:
+def damaged(path: Path, cause: object, advice: str = "Restore it from a copy.") -> UserError:
+    return UserError(f"{path} is missing or damaged ({cause}). {advice}")
+
+
+def read_json(
+    path: Path, needs: Collection[str] = (), advice: str = "Restore it from a copy."
+) -> dict[str, Any]:
+    """An object that fw wrote, which has at least the keys that it `needs`."""
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError) as error:
-        raise UserError(
-            f"{path} is missing or damaged ({error}). Restore it from a copy."
-        ) from error
+        value = json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError as error:
+        raise damaged(path, error.strerror, advice) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error, advice) from error
+    if not isinstance(value, dict) or not value.keys() >= set(needs):
+        raise damaged(path, "it is not what fw writes there", advice)
+    return value
 
 
 def read_journal(path: Path) -> list[tuple[str, Any]]:
@@ -97,7 +113,7 @@ def append_to_journal(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def folder_written_aside(path: Path) -> Iterator[Path]:
+def folder_written_aside(path: Path, replace: bool = True) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path` in one rename."""
     aside = path.with_name(f".{path.name}{PARTIAL}")
     shutil.rmtree(aside, ignore_errors=True)
@@ -110,7 +126,7 @@ def folder_written_aside(path: Path) -> Iterator[Path]:
                 written.chmod(aside.stat().st_mode & 0o666)
             sync(written)
         if path.exists():
-            remove_folder(path)
+            (remove_folder if replace else Path.rmdir)(path)
         aside.rename(path)
         sync(path.parent)
     finally:

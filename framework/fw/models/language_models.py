@@ -194,7 +194,8 @@ class LanguageModel(Model):
         reads_ahead = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
             self.encoder_decoder or getattr(settings, "is_decoder", False)
         )
-        if type(settings) not in supported or reads_ahead:
+        has_own_code = auto.__name__ in (getattr(settings, "auto_map", None) or {})
+        if (type(settings) not in supported and not has_own_code) or reads_ahead:
             raise UserError(
                 f"{settings.model_type} does not predict the next token. Use another model."
             )

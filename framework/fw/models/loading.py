@@ -1,11 +1,15 @@
 """Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
 
+import functools
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
+import huggingface_hub as hub
 import safetensors
 import tokenizers
 import torch
@@ -14,6 +18,7 @@ from transformers.utils import cached_file
 
 from fw.config import UserError
 from fw.config.errors import suggest, summarize
+from fw.config.process import TRUST, trusts_model
 from fw.core import TextFormat
 
 log = logging.getLogger(__name__)
@@ -33,18 +38,52 @@ def quietly() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
+def _untrusted(name: str, what: str, place: str) -> UserError:
+    advice = f"If you trust its authors, pass --trust-model, or set {TRUST}=1."
+    return UserError(f'"{name}" has {what}, which fw loads only on request. {advice}', place)
+
+
+@functools.cache
+def _only_cached(name: str) -> bool:
+    """Asks the hub once. Without it, `transformers` retries each file, and fails on some errors."""
+    cached = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    if Path(name).is_dir() or not cached.is_dir():
+        return False
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
+    except Exception as error:  # of whichever HTTP library the hub's client uses
+        if getattr(getattr(error, "response", None), "status_code", 500) >= 500:
+            log.info('The hub cannot be reached, so "%s" comes from its cache.', name)
+            return True
+    return False
+
+
+def _source(name: str, revision: str | None) -> dict[str, Any]:
+    return {"revision": revision, "local_files_only": _only_cached(name)}
+
+
+def _has_file(name: str, revision: str | None, *files: str) -> bool:
+    for file in files:
+        with suppress(OSError):
+            if cached_file(name, file, **_source(name, revision)):
+                return True
+    return False
+
+
 @contextmanager
 def _fetching(what: str, name: str, place: str) -> Iterator[None]:
     try:
         with quietly():
             yield
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, UnpicklingError, safetensors.SafetensorError) as error:
         advice = (
             "The folder must hold a whole model, as from save_pretrained or a plain fw export."
             if Path(name).is_dir()
             else 'Check the spelling (hub names look like "distilbert/distilgpt2"), the network, '
             "and for a gated model your HF_TOKEN. Or give a local folder."
         )
+        if not trusts_model() and re.search("trust_remote_code|custom code", str(error)):
+            raise _untrusted(name, "code of its own", place) from error
         problem = f'cannot load the {what} "{name}". {advice}\n{summarize(error)}'
         raise UserError(problem, place) from error
 
@@ -64,7 +103,7 @@ def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool 
         return byte_tokenizer()
     with _fetching("tokenizer", name, place):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False
+            name, **_source(name, revision), trust_remote_code=trusts_model()
         )
     # Given a folder without tokenizer files, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -86,8 +125,10 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
         raise UserError(problem, ".pretrained")
     with _fetching("model", name, ".pretrained"):
         config = transformers.AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=False
+            name, **_source(name, revision), trust_remote_code=trusts_model()
         )
+        if "/" in str(config._attn_implementation) and not trusts_model():
+            raise _untrusted(name, "an attention kernel from a hub", ".pretrained")
         if Path(name).is_dir():
             return config, None
         file = cached_file(name, "config.json", revision=revision, local_files_only=True)
@@ -160,14 +201,20 @@ def load_network(
 
     The optional parts named in `unused` are taken out.
     """
+    safe = ("model.safetensors", "model.safetensors.index.json")
+    pickled = ("pytorch_model.bin", "pytorch_model.bin.index.json")
     with _fetching("model", name, ".pretrained"):
+        is_pickle = not _has_file(name, revision, *safe) and _has_file(name, revision, *pickled)
+        if is_pickle and not trusts_model():
+            raise _untrusted(name, "only pickled weights", ".pretrained")
         try:
             network, report = auto_class.from_pretrained(
                 name,
-                revision=revision,
+                **_source(name, revision),
                 config=config,
                 dtype=torch.float32,
-                trust_remote_code=False,
+                trust_remote_code=trusts_model(),
+                use_safetensors=not is_pickle,
                 output_loading_info=True,
             )
         except (RuntimeError, KeyError, ZeroDivisionError) as error:

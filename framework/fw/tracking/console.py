@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -13,6 +13,7 @@ import rich.console
 import rich.progress
 
 from fw.config.process import own_rank
+from fw.config.secrets import scrub
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,26 @@ class _ConsoleHandler(logging.Handler):
         # Look sys.stderr up each time: a live progress bar stands in for it.
         if not getattr(record, "file_only", False):
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            with suppress(OSError):  # a run outlives its terminal, and a full disk behind it
+                print(prefix + scrub(record.getMessage()), file=sys.stderr, flush=True)
+
+
+class _FileHandler(logging.Handler):
+    """Opens the file for each message, so that it goes on by itself once there is room again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._path, self._warned = path, False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            with self._path.open("a", encoding="utf-8", errors="replace") as file:
+                print(scrub(self.format(record)), file=file)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                log.warning("Cannot write %s (%s). The run goes on.", self._path, error.strerror)
 
 
 def show_messages() -> None:
@@ -37,8 +57,7 @@ def show_messages() -> None:
 
 @contextmanager
 def copy_messages(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler = _FileHandler(path)
     logging.getLogger("fw").addHandler(handler)
     try:
         yield

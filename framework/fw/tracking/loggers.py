@@ -59,7 +59,8 @@ class Wandb:
             tags=list(tags) or None,
             mode=chosen,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
+            # Its notes on the process hold the command line, where --set may have given a key.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
 
     def log(self, record: Mapping[str, Any]) -> None:

@@ -56,6 +56,11 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
     refused: dict[str, int] = {}  # each difference, with the position of the stage to redo
     for position, folder in enumerate(begun):
         planned = plan.stages[position] if position < len(plan.stages) else None
+        if folder.record["position"] != position:
+            raise UserError(
+                f'a stage before "{folder.id}" is gone from {folder.path.parent}. Restore its '
+                f"folder, or pass --redo {planned.id if planned else folder.id}."
+            )
         if planned is None or planned.id != folder.id:
             now = f'is "{planned.id}"' if planned else "is gone"
             refused.setdefault(f'stage {position + 1} was "{folder.id}", and now {now}', position)

@@ -38,7 +38,7 @@ def export(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
     model = load_model(run, stage, checkpoint)
-    with storage.folder_written_aside(target) as aside:
+    with storage.folder_written_aside(target, replace=False) as aside:
         try:
             if format == "fw":
                 write_model(aside, model)

@@ -10,6 +10,7 @@ from fw.config import DataKey, Lazy, Natural, UserError
 from fw.config.construct import Reference, canonical, check_call, readers_of_this_run, walk
 from fw.config.errors import located, suggest
 from fw.config.paths import SearchPath
+from fw.config.secrets import redact
 from fw.core import Dataset, Logger, Model, Stage
 from fw.core.randomness import Seeds
 from fw.core.runtime import Parallel, Precision
@@ -77,7 +78,9 @@ def stage_configs(config: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]
 
 class Plan:
     def __init__(self, config: Mapping[str, Any], search: SearchPath) -> None:
-        self.config, self.search = dict(config), search
+        self.search = search
+        self.config: dict[str, Any] = redact(dict(config))
+        """As the run stores it."""
         top = check_call(_TopLevel, config, "", search, owner="an experiment").build()
         self.device: str = top.device
         self.precision: Precision = top.precision
@@ -89,7 +92,7 @@ class Plan:
         streams = (top.init_seed, top.data_seed, top.model_seed)
         self.seeds = Seeds(*(top.seed if seed is None else seed for seed in streams))
         for key in self.data:
-            _check_name(key, "data")
+            check_name(key, "data")
 
         checked = [self._check_stage(place, stage) for place, stage in stage_configs(config)]
         if top.model is None and checked[0][0].model is None:
@@ -128,7 +131,7 @@ class Plan:
     def _check_stage(self, place: str, config: dict[str, Any]) -> tuple[_RunnerKeys, Lazy[Stage]]:
         ours: dict[str, Any] = {key: config.pop(key) for key in ("id", "model") if key in config}
         keys = check_call(_RunnerKeys, ours, place, self.search).build()
-        _check_name(keys.id, f"{place}.id")
+        check_name(keys.id, f"{place}.id")
         return keys, Lazy[Stage]("stage", config, place, self.search).check()
 
     def _check_references(self, planned: StagePlan) -> None:
@@ -174,7 +177,7 @@ class Plan:
         self.data[planned.id] = Lazy("dataset", config, f"data.{planned.id}", self.search)
 
 
-def _check_name(name: str, place: str) -> None:
+def check_name(name: str, place: str) -> None:
     if not _SAFE_NAME.fullmatch(name):
         raise UserError(
             f'"{name}" becomes part of a file name. Use letters, digits, _ and -.', place

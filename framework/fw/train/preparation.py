@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -31,6 +32,7 @@ class Preparation:
 
         Nothing on disk changes until every check has passed.
         """
+        run_folder.mend(self.path)
         stages = Run(self.path).stages() if (self.path / "run.json").exists() else []
         begun = [stage for stage in stages if stage.finished or stage.has_work]
         kept = begun[: self._redo_position(redo, stages)]
@@ -46,7 +48,9 @@ class Preparation:
             self.datasets.read(key for key in self.plan.given_data if key not in spent)
             for key in sorted(needed):
                 self.datasets.files(key)  # of those, too, that wait for an earlier stage
-        is_new = not stages or Run(self.path).config != self.plan.config
+        is_new = True
+        with suppress(UserError):  # config.json is written anew below
+            is_new = not stages or Run(self.path).config != self.plan.config
         if remaining and (replaced or reopen or verdict.extended or (is_new and remaining[1:])):
             self._rehearse(kept, done)
 

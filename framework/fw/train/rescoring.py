@@ -2,19 +2,21 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fw.config import Lazy, UserError
 from fw.config.errors import suggest
 from fw.config.paths import SearchPath
-from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime
+from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime, storage
 from fw.core.checkpoints import Choice
 from fw.core.randomness import Seeds
 from fw.evaluation import score
 from fw.tracking.console import show_messages
 from fw.train.datasets import Datasets
-from fw.train.plan import data_references, stage_configs
+from fw.train.plan import check_name, data_references, stage_configs
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +37,11 @@ def evaluate(
     run = Run(run)
     folder, config = run.stage(stage, checkpoint), run.config
     chosen = run.checkpoint(stage, checkpoint)
-    search = SearchPath.recorded(run.info["search"], run.path)
+    search = SearchPath.recorded(run.info.get("search", []), run.path)
     settings = {each["id"]: (place, each) for place, each in stage_configs(config)}
     ids = [folder.id] if stage else _stages_of_last_model(run)
+    if unknown := [id_ for id_ in ids if id_ not in settings]:
+        raise storage.damaged(run.path / "config.json", f'it has no stage "{unknown[0]}"')
     has_val = bool((config.get("data") or {}).get("val"))
     evaluators = _choose_evaluators([settings[id_] for id_ in ids], data, has_val, search)
     # Stages record the data that they read, which includes the outputs of earlier stages.
@@ -54,6 +58,7 @@ def evaluate(
             raise UserError(
                 f'the run has no data set "{key}"; --data names one. {suggest(key, lazies)}'
             )
+        check_name(key, "data")
         datasets.read([key])
 
     def examples(key: str) -> Sequence[Example]:
@@ -65,11 +70,15 @@ def evaluate(
 
     runtime = Runtime.start(device, recorded["precision"])
     model = chosen.load_model().to(runtime.device)
+    outputs_folder = run.path / "eval" / folder.id
+    if not os.access(run.path, os.W_OK):
+        outputs_folder = Path(tempfile.mkdtemp(prefix="fw-eval-"))
+        log.info("The run is read-only, so any predictions go to %s.", outputs_folder)
     context = Context(
         model=model,
         examples=examples,
         data_keys=datasets.configs.keys(),
-        folder=run.path / "eval" / folder.id,
+        folder=outputs_folder,
         runtime=runtime,
         seeds=seeds.for_stage(folder.id),
         step=chosen.step,

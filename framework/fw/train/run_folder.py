@@ -17,7 +17,7 @@ import torch
 from fw.config import UserError
 from fw.config.process import launched_ranks
 from fw.core import Run, storage
-from fw.core.model import FORMAT_VERSION
+from fw.core.model import FORMAT_VERSION, check_format
 from fw.core.run import StageFolder
 from fw.train.plan import Plan
 
@@ -30,8 +30,10 @@ _LIBRARIES = ("fw-train", "torch", "transformers", "tokenizers", "safetensors", 
 def locked(path: Path) -> Iterator[None]:
     """The system holds the lock, so it ends with the process, however that ends."""
     foreign = path.is_dir() and any(not file.name.startswith(".") for file in path.iterdir())
-    if foreign and not (path / "run.json").exists():
-        raise UserError(f"{path} holds other files, and is not a run. Choose another --name.")
+    if foreign and not _has_stages(path):
+        if not (path / "run.json").exists():
+            raise UserError(f"{path} holds other files, and is not a run. Choose another --name.")
+        Run(path)  # other tools write a run.json too
     lock = filelock.FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -48,6 +50,24 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _has_stages(path: Path) -> bool:
+    return (path / ".lock").exists() and any(path.glob("stages/*/stage.json"))
+
+
+def mend(path: Path) -> None:
+    """`run.json` only describes the stages, so a lost one is begun anew."""
+    try:
+        storage.read_json(path / "run.json", ["format_version"])
+    except UserError:
+        if _has_stages(path):
+            for file in path.glob("stages/*/checkpoints/step-*/model.json"):
+                check_format(file.parent, storage.read_json(file))
+            log.warning("%s is missing or damaged, and is made again.", path / "run.json")
+            with suppress(FileNotFoundError):
+                (path / "run.json").rename(storage.unused_path(path / "damaged-run.json"))
+            storage.write_json(path / "run.json", {"format_version": FORMAT_VERSION})
 
 
 def begin(path: Path, plan: Plan, device: torch.device) -> None:
@@ -102,7 +122,7 @@ def set_aside(run: Run, stages: Sequence[StageFolder]) -> None:
 
 def _git_state(folder: Path) -> dict[str, Any] | None:
     def git(*arguments: str) -> str:
-        command = ["git", "-C", str(folder), *arguments]
+        command = ["git", "-C", str(folder), "-c", "core.fsmonitor=false", *arguments]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
     try:

@@ -1,5 +1,6 @@
 """Running an experiment's stages in order, from wherever an earlier attempt stopped."""
 
+import errno
 import functools
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fw.config.errors import located, summarize
-from fw.core import Example, Model, Run, Runtime, StageContext, storage
+from fw.core import Example, Model, Run, Runtime, StageContext
 from fw.core.checkpoints import Checkpoint
 from fw.core.metrics import MetricsFile
 from fw.core.model import build_model
@@ -41,6 +42,7 @@ class Runner:
     def run(self, redo: str | None = None) -> Run:
         signals = self.runtime.signals
         with signals.installed(), private_random(self.runtime.device), ExitStack() as stack:
+            stack.enter_context(_advice_on_writing(self.path))
 
             def prepare() -> tuple[int, list[str]]:
                 if not self.path.exists():  # so that a mistake in the data leaves no folder
@@ -103,13 +105,16 @@ class Runner:
             )
             for key in planned.data_keys:
                 context.examples(key)
-            counts = {stage.id: stage.record["records"] for stage in earlier}
-            self.metrics.keep(counts | {planned.id: context.records})
+            ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
+            self.metrics.keep(ends | {planned.id: (context.step, context.records)})
             run_folder.summarize(run, "running")
 
         def finish() -> None:
             self._hand_on(context)
-            folder.update(results=results, records=context.records, step=context.step)
+            outputs = folder.outputs()
+            folder.update(
+                results=results, records=context.records, step=context.step, outputs=outputs
+            )
 
         with located(planned.config.place), _advice_on_memory(context):
             self.ranks.on_main(begin)
@@ -186,11 +191,25 @@ class Runner:
 def _resume_point(folder: StageFolder) -> Checkpoint | None:
     resumed = folder.checkpoints.recover()
     if resumed and not resumed.resumable:  # the runner saved it, after the stage's work
-        storage.remove_folder(resumed.path)
+        resumed.remove()
         return None
     if resumed:
         log.info("%s: resuming from step %d.", folder.id, resumed.step)
     return resumed
+
+
+@contextmanager
+def _advice_on_writing(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            raise
+        raise OSError(
+            f"cannot write {error.filename or f'in {run}'}: {error.strerror}.\n"
+            "Saved work is intact. "
+            "Make room or restore access, then resume: the same command, without any --redo."
+        ) from error
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
-from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, UserError, register
-from fw.core import Decoder, Example, Model, Run, Stage, StageContext, storage
+from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, register
+from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext, storage
 from fw.data.readers import read_rows
 from fw.evaluation.generating import BATCH_SIZE, Generation, Outputs
 
@@ -66,11 +66,9 @@ class Generated:
     """
 
     def __init__(self, stage: str, run: RunFolder = THIS_RUN, limit: Count | None = None) -> None:
-        file = Run(run).stage(stage).path / OUTPUTS
-        if not file.exists():
-            raise UserError(f'stage "{stage}" has no {OUTPUTS}. Name a finished generate stage.')
-        self.vocabulary = file.with_name(_VOCABULARY).read_text(encoding="utf-8")
-        self.rows = [row.cells for row in islice(read_rows(file), limit)]
+        earlier = EarlierStage(stage, run)
+        self.rows = [row.cells for row in islice(read_rows(earlier.file(OUTPUTS)), limit)]
+        self.vocabulary = earlier.file(_VOCABULARY).read_text(encoding="utf-8")
 
     @staticmethod
     def write(context: StageContext, examples: Sequence[Example]) -> None:

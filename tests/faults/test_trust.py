@@ -1,0 +1,123 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import fw
+from tests.helpers import FW, experiment, pretrained_config, train, write_config
+
+OWN_CODE = """
+from pathlib import Path
+import transformers
+
+Path("ran").touch()
+
+class Config(transformers.GPT2Config):
+    model_type = "own"
+
+class Network(transformers.GPT2LMHeadModel):
+    config_class = Config
+"""
+
+
+def edit_json(file, **changes):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+
+
+@pytest.mark.slow
+def test_a_model_runs_its_own_code_only_on_request():
+    config = write_config(experiment(top={"model": pretrained_config("base", adapter="lora")}))
+    Path("base/own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Network"}
+    edit_json("base/config.json", model_type="own", auto_map=classes)
+    with pytest.raises(fw.UserError, match=r"code of its own.*--trust-model"):
+        fw.Experiment.load(config).check()
+    assert not Path("ran").exists()
+    command = [*FW, "train", "--config", config, "--logdir", "runs", "--trust-model"]
+    environment = os.environ | {"HF_MODULES_CACHE": str(Path("modules").resolve())}
+    subprocess.run(command, check=True, env=environment)
+    Path("ran").unlink()
+    with pytest.raises(fw.UserError, match="--trust-model"):  # the run does not remember the trust
+        fw.load_model("runs/exp")
+    assert not Path("ran").exists()
+
+
+def test_pickled_weights_are_loaded_only_on_request_and_run_nothing(monkeypatch):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    config = pretrained_config("base")
+    torch.save(safetensors.torch.load_file("base/model.safetensors"), "base/pytorch_model.bin")
+    Path("base/model.safetensors").unlink()
+    with pytest.raises(fw.UserError, match="only pickled weights"):
+        fw.build("model", config)
+    monkeypatch.setenv("FW_TRUST_MODEL", "1")
+    assert fw.build("model", config).network.config.n_layer == 2
+    torch.save({"weight": Touch()}, "base/pytorch_model.bin")
+    with pytest.raises(fw.UserError, match="cannot load the model"):
+        fw.build("model", config)
+    assert not Path("ran").exists()
+
+
+def test_a_kernel_from_a_hub_is_refused():
+    config = pretrained_config("base")
+    edit_json("base/config.json", attn_implementation="someone/kernel")
+    with pytest.raises(fw.UserError, match="attention kernel"):
+        fw.build("model", config)
+
+
+def test_a_run_loads_no_plugin_and_holds_no_pickle():
+    run = train(experiment())
+    suffixes = {file.suffix for file in run.path.rglob("*.*")}
+    assert suffixes == {"", ".json", ".jsonl", ".safetensors", ".txt"}
+    fw.export(run, "theirs", format="fw")
+    for folder in (".", "theirs"):
+        Path(folder, "their_plugin.py").write_text("open('ran', 'w')")
+    edit_json("theirs/model.json", source={"config": {"name": "their_plugin"}, "search": ["."]})
+    with pytest.raises(fw.UserError, match="unknown model"):
+        fw.load_model("theirs")
+    assert not Path("ran").exists()
+
+
+def test_keys_reach_no_file_and_may_change_between_attempts(monkeypatch, capsys):
+    @fw.register("evaluator", "toy_judge")
+    class Judge:
+        scores = ("judge/score",)
+
+        def __init__(self, api_key: str, address: str, token: str):
+            self.told = f"{api_key} {address} {os.environ['SOME_TOKEN']}"
+
+        def __call__(self, context):
+            if "first" in self.told:
+                raise RuntimeError(f"refused {self.told}")
+            return {"judge/score": float("sesame" in self.told)}
+
+    def config(key):
+        address = f"https://me:{key}-b@example.org/judge?n=1&access_token={key}-c"
+        judge = {"name": "toy_judge", "api_key": f"{key}-a", "address": address, "token": "<|a|>"}
+        return experiment(evaluators=[judge], best={"metric": "judge/score", "mode": "max"})
+
+    monkeypatch.setenv("SOME_TOKEN", "sesame-of-the-environment")
+    with pytest.raises(RuntimeError):
+        train(config("first-sesame"))
+    run = train(config("second-sesame"))
+    assert run.results["train"]["judge/score"] == 1
+    assert "refused <hidden> https://<hidden>@example.org" in (run.path / "log.txt").read_text()
+    assert run.config["train"]["evaluators"][0]["token"] == "<|a|>"
+    assert not [f for f in run.path.rglob("*") if f.is_file() and b"sesame" in f.read_bytes()]
+
+
+@pytest.mark.slow
+def test_a_key_on_the_command_line_does_not_reach_wandb():
+    config = write_config(experiment(top={"loggers": [{"name": "wandb", "mode": "offline"}]}))
+    key = "hf_" + "sesame" * 6
+    command = [*FW, "train", "--config", config, "--logdir", "runs"]
+    subprocess.run([*command, "--set", f"data.val.prompt={key} ="], check=True)
+    files = [file for file in Path("runs").rglob("*") if file.is_file()]
+    assert any(file.suffix == ".wandb" for file in files)
+    assert not [file for file in files if b"sesame" in file.read_bytes()]
