@@ -24,6 +24,12 @@ def test_every_smoke_experiment_passes_every_check(file):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("file", sorted(EXPERIMENTS.glob("compositions/*")), ids=lambda f: f.stem)
+def test_every_composition_trains_resumes_and_reloads(file):
+    fw.testing.check(file, only=["resume", "reload"])
+
+
+@pytest.mark.slow
 def test_the_continual_smoke_experiment_reaches_replay():
     run = fw.Experiment.load(EXPERIMENTS / "continual/smoke.jsonnet").train("runs")
     assert run.results["doubled_score"]["replay_kept"] > 0

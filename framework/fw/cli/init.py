@@ -1,29 +1,57 @@
-"""Write a starter experiment with sample data."""
+"""Write a starter experiment with sample data, or a starter plugin."""
 
 import argparse
+import importlib.util
+import keyword
+import re
 import shlex
-import shutil
 from pathlib import Path
 
 from fw.config import UserError
 
-_STARTER = Path(__file__).with_name("starter")
+_STARTER, _PLUGIN = (Path(__file__).with_name(name) for name in ("starter", "starter_plugin"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument(
+        "--plugin", action="store_true", help="an installable package, named after DIR"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder: Path = arguments.folder
-    files = sorted(_STARTER.iterdir())
+    files = {file.name: file.read_bytes() for file in sorted(_STARTER.iterdir())}
+    config, first = "experiment.jsonnet", []
+    if arguments.plugin:
+        files, config = _plugin(folder, files), "experiments/smoke.jsonnet"
+        place = shlex.quote(str(folder.absolute()))
+        first = [f"pip install --editable {place} pytest", f"pytest {place}"]
     if folder.is_file():
         raise UserError(f"{folder} is a file. Name a folder.")
-    if taken := [file.name for file in files if (folder / file.name).exists()]:
+    if taken := [name for name in files if (folder / name).exists()]:
         raise UserError(f"{folder} already has {', '.join(taken)}. Name another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in files:
-        shutil.copyfile(file, folder / file.name)
-    config = shlex.quote(str(folder / "experiment.jsonnet"))
-    print(f"Wrote {', '.join(file.name for file in files)} to {folder}. Next:")
-    print(f"  fw check --config {config}\n  fw train --config {config} --logdir runs/")
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    config = shlex.quote(str(folder / config))
+    commands = [*first, f"fw check --config {config}", f"fw train --config {config} --logdir runs/"]
+    print(f"Wrote {', '.join(files)} to {folder}. Next:", *commands, sep="\n  ")
+
+
+def _plugin(folder: Path, starter: dict[str, bytes]) -> dict[str, bytes]:
+    package = re.sub(r"[- .]+", "_", folder.resolve().name.lower())
+    if not re.fullmatch(r"[a-z]([a-z0-9_]*[a-z0-9])?", package) or keyword.iskeyword(package):
+        raise UserError(f'"{package}" cannot name a package. Name the folder such as my_method.')
+    if (taken := importlib.util.find_spec(package)) and taken.origin:
+        raise UserError(f'Python already has a module "{package}". Name another folder.')
+    templates = {
+        "pyproject.toml": "pyproject.toml",
+        f"src/{package}/__init__.py": "component.py",
+        f"tests/test_{package}.py": "test.py",
+        "experiments/smoke.jsonnet": "smoke.jsonnet",
+    }
+    return {
+        name: (_PLUGIN / f"{template}.in").read_bytes().replace(b"PACKAGE", package.encode())
+        for name, template in templates.items()
+    } | {f"experiments/{name}": rows for name, rows in starter.items() if name.endswith(".csv")}

@@ -3,10 +3,13 @@
 import argparse
 import inspect
 import json
+from typing import Any
+
+import attrs
 
 from fw.cli import options
 from fw.config import Lazy, UserError
-from fw.config.registry import registry
+from fw.config.registry import Component, registry
 from fw.config.signature import REQUIRED, describe, parameters
 
 
@@ -38,16 +41,26 @@ def _show_component(kind: str, name: str) -> None:
     print(f'{kind} "{name}", provided by {component.provider}\n')
     if description := inspect.getdoc(component.factory):
         print(f"{description}\n")
+    rows = arguments_of(component)
+    _table([("argument", "default", "takes"), *rows] if rows else [("It takes no arguments.",)])
+
+
+def arguments_of(component: Component) -> "list[tuple[str, str, str]]":
+    """Each one's name, its default, and what it takes."""
     rows = []
     for key, parameter in parameters(
         component.factory, len(component.kind.runtime_arguments)
     ).items():
         default = parameter.default
-        if isinstance(default, Lazy):
-            default = default.config if len(default.config) > 1 else default.config["name"]
-        shown = "required" if default is REQUIRED else json.dumps(default, default=str)
+        shown = "required" if default is REQUIRED else json.dumps(default, default=_plain)
         rows.append((key, shown, describe(parameter.annotation)))
-    _table([("argument", "default", "takes"), *rows] if rows else [("It takes no arguments.",)])
+    return rows
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Lazy):
+        return value.config if len(value.config) > 1 else value.config["name"]
+    return attrs.asdict(value, recurse=False) if attrs.has(type(value)) else str(value)
 
 
 def _table(rows: "list[tuple[str, ...]]") -> None:

@@ -17,7 +17,7 @@ from fw.config.errors import suggest, summarize
 from fw.config.process import end_with_launcher, launched_ranks, own_rank
 from fw.config.secrets import scrub
 
-_BUILT_IN = ("train", "check", "eval", "generate", "export", "list", "init")
+BUILT_IN = ("train", "check", "eval", "generate", "export", "sweep", "report", "list", "init")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,7 +65,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         command.add_argument("--debug", action="store_true", help="show the traceback of an error")
         command.set_defaults(run=module.run)
 
-    for name in _BUILT_IN:
+    for name in BUILT_IN:
         add(name, importlib.import_module(f"fw.cli.{name}"))
     wanted = next((word for word in words if not word.startswith("-")), None)
     for point in metadata.entry_points(group="fw.commands"):

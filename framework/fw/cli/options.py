@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fw
-from fw.config.jsonnet import evaluate_file, evaluate_value
+from fw.config.jsonnet import evaluate_file, evaluate_value, joined_args
 from fw.config.process import TRUST
 
 if TYPE_CHECKING:
@@ -40,7 +40,9 @@ def load_plugins(arguments: argparse.Namespace) -> None:
         fw.load_plugin(plugin)
 
 
-def add_experiment(parser: argparse.ArgumentParser) -> None:
+def add_experiment(
+    parser: argparse.ArgumentParser, device: str = "auto, cpu, cuda or cuda:N"
+) -> None:
     parser.add_argument("--config", type=Path, required=True, metavar="FILE", help="a Jsonnet file")
     parser.add_argument(
         "--config-args",
@@ -57,7 +59,7 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
         metavar="PATH=VALUE",
         help="override a value, such as train.optimizer.lr=1e-4; may be repeated",
     )
-    parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--device", help=device)
     add_plugins(parser)
     _add_trust(parser)
 
@@ -65,8 +67,9 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
 def load_experiment(arguments: argparse.Namespace, name: str | None = None) -> "Experiment":
     device = [f"device={arguments.device}"] if arguments.device else []
     # Before anything imports torch, so that a slip in the file is reported at once.
-    args = " + ".join(f"({code})" for code in arguments.config_args) or None
-    config = evaluate_file(arguments.config, args, arguments.set + device)
+    config = evaluate_file(
+        arguments.config, joined_args(arguments.config_args), arguments.set + device
+    )
     load_plugins(arguments)
     return fw.Experiment(config, name or arguments.config.stem, arguments.config.parent)
 

@@ -2,8 +2,10 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from types import ModuleType
 
 _MOST_LISTED = 20
@@ -57,6 +59,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        # By the libraries' own names, which works however fw itself was installed.
+        listed = (each.partition(";") for each in metadata.requires("fw-train") or ())
+        needed = shlex.join(name.strip() for name, _, marker in listed if f'"{extra}"' in marker)
         raise UserError(
-            f"cannot import {module} ({error}). In your clone of fw, run: pip install '.[{extra}]'"
+            f"cannot import {module} ({error}). It is in the extra [{extra}]. "
+            f"Run: pip install {needed or module.partition('.')[0]}"
         ) from error

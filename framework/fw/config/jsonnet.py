@@ -56,6 +56,10 @@ def evaluate_file(path: Path, args: str | None = None, overrides: Sequence[str] 
     return config
 
 
+def joined_args(codes: Sequence[str]) -> str | None:
+    return " + ".join(f"({code})" for code in codes) or None
+
+
 class _Program:
     """An experiment file with its overrides. It notes the arguments and sources that it reads."""
 

@@ -18,6 +18,10 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def own_rank() -> int:
     return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
 

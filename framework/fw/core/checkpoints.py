@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -99,7 +98,7 @@ class Checkpoints:
             with storage.folder_written_aside(path) as aside:
                 if isinstance(model, Checkpoint):
                     for name in MODEL_FILES:
-                        _link(model.path / name, aside / name)
+                        storage.link(model.path / name, aside / name)
                 else:
                     write_model(aside, model)
                 if state is not None:
@@ -172,10 +171,3 @@ class Checkpoints:
             milestone = keep_every_n and checkpoint.step % keep_every_n == 0
             if checkpoint.step not in best and not milestone:
                 checkpoint.remove()
-
-
-def _link(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # the file system has no hard links
-        shutil.copyfile(source, target)

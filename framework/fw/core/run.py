@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +136,22 @@ class Run:
     def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
         """On the CPU, with dropout off."""
         return self.checkpoint(stage, checkpoint).load_model().eval()
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    """Each folder is a run, or holds runs or sweeps. In natural order: lr=2 before lr=10."""
+
+    def order(file: Path) -> list[Any]:
+        parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", str(file))
+        return [float(part) if number % 2 else part for number, part in enumerate(parts)]
+
+    paths = []
+    for folder in folders:
+        sweeps = [file.parent for file in folder.glob("*/sweep.json")]
+        inside = [file for each in [folder, *sweeps] for file in each.glob("[!.]*/run.json")]
+        alone = (folder / "run.json").exists() or not inside
+        paths += [folder] if alone else [file.parent for file in sorted(inside, key=order)]
+    return [Run(path) for path in {path.resolve(): path for path in paths}.values()]
 
 
 @attrs.frozen

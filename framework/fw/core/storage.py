@@ -140,6 +140,13 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(aside))
 
 
+def link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no hard links
+        shutil.copyfile(source, target)
+
+
 def unused_path(path: Path) -> Path:
     """`path` with the lowest number that is still free."""
     number = 1

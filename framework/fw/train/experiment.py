@@ -8,13 +8,12 @@ from typing import Any, Self
 
 import attrs
 
-from fw.config import UserError
 from fw.config.jsonnet import evaluate_file
 from fw.config.paths import SearchPath
 from fw.core import Run
 from fw.tracking.console import show_messages
 from fw.train import rehearsal
-from fw.train.plan import Plan
+from fw.train.plan import Plan, check_run_name
 from fw.train.runner import Runner
 
 
@@ -29,8 +28,7 @@ class Experiment:
     ) -> None:
         """Relative paths are looked for in the working directory, `folder`, then $FW_DATA."""
         show_messages()
-        if name.startswith(".") or not name or Path(name).name != name:
-            raise UserError(f'"{name}" cannot be the name of a run\'s folder.', "--name")
+        check_run_name(name)
         self.name = name
         # Sorted as Jsonnet sorts, so that a dict and a file give the same run.
         text = json.dumps(config, default=os.fspath, sort_keys=True)

@@ -11,13 +11,12 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from fw.config.process import LAUNCHED
+from fw.config.process import LAUNCHED, usable_cores
 
 
 def launch(ranks: int, module: str, words: Sequence[str]) -> int:
     """Runs `python -m module words` on each rank, and returns one exit status for all of them."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), LAUNCHED: "1"}
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)), LAUNCHED: "1"}
     defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "600"  # seconds to save in, after a signal
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # the ranks have no need of the network

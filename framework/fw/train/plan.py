@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -175,6 +176,11 @@ class Plan:
             raise UserError(problem, planned.config.place)
         config = {"name": planned.stage.output_dataset, "stage": planned.id}
         self.data[planned.id] = Lazy("dataset", config, f"data.{planned.id}", self.search)
+
+
+def check_run_name(name: str) -> None:
+    if name.startswith(".") or not name or Path(name).name != name:
+        raise UserError(f'"{name}" cannot be the name of a run\'s folder.', "--name")
 
 
 def check_name(name: str, place: str) -> None:

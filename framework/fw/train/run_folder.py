@@ -28,12 +28,18 @@ _LIBRARIES = ("fw-train", "torch", "transformers", "tokenizers", "safetensors", 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The system holds the lock, so it ends with the process, however that ends."""
     foreign = path.is_dir() and any(not file.name.startswith(".") for file in path.iterdir())
     if foreign and not _has_stages(path):
         if not (path / "run.json").exists():
             raise UserError(f"{path} holds other files, and is not a run. Choose another --name.")
         Run(path)  # other tools write a run.json too
+    with held(path):
+        yield
+
+
+@contextmanager
+def held(path: Path) -> Iterator[None]:
+    """The system holds the lock, so it ends with the process, however that ends."""
     lock = filelock.FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,50 @@
+"""Compare runs: a table of their scores, and a page with their curves and outputs."""
+
+import argparse
+from pathlib import Path
+
+from fw.config import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="RUN", help="a run, or a folder of runs"
+    )
+    parser.add_argument(
+        "--out",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="ending in .html, .md, .tex or .csv; may be repeated",
+    )
+    parser.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="[STAGE:]SCORE",
+        help="show only these; may have * and be repeated",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fw.core import storage
+    from fw.core.run import find_runs
+    from fw.tracking.console import show_messages
+    from fw.tracking.report import formats, page, tables
+
+    show_messages()
+    writers = {".md": formats.markdown, ".tex": formats.latex, ".csv": formats.comma_separated}
+    for file in arguments.out:
+        if file.suffix.lower() not in (".html", *writers):
+            raise UserError(f"{file} must end in .html, .md, .tex or .csv.", "--out")
+        if file.exists() and not formats.is_report(file):
+            raise UserError(f"{file} exists, and is no report of fw's. Name a new file.", "--out")
+    groups = tables.grouped(find_runs(arguments.folders))
+    table = tables.scores(groups, arguments.metric)
+    print(formats.terminal(table))
+    for file in arguments.out:
+        write = writers.get(file.suffix.lower())
+        file.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_text(file, write(table) if write else page.render(groups, table))
+        print(f"Wrote {file}")

@@ -1,0 +1,1 @@
+"""Comparing runs: tables in several formats, and one self-contained page."""

@@ -1,0 +1,135 @@
+"""Runs grouped over their seeds, with their scores and the settings in which they differ."""
+
+import json
+import os
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import attrs
+
+from fw.config import UserError, suggest
+from fw.core import Run
+
+_SEEDS = ("seed", "init_seed", "data_seed", "model_seed")
+_NO_SETTINGS = (*_SEEDS, "device", "loggers")
+_MOST_KEYS = 4
+"""More would crowd the scores out. The page has them all."""
+
+
+@attrs.define
+class Group:
+    settings: dict[str, str]
+    runs: list[Run]
+    name: str = ""
+
+
+@attrs.frozen
+class Score:
+    values: Sequence[float | None]
+    """One for each run that has it. None was not finite."""
+    runs: int
+
+    def numbers(self) -> tuple[float | None, float | None]:
+        """The mean, and the sample's standard deviation."""
+        finite = [value for value in self.values if value is not None]
+        if not finite or len(finite) < len(self.values):
+            return None, None
+        return statistics.mean(finite), statistics.stdev(finite) if finite[1:] else None
+
+    def __str__(self) -> str:
+        mean, deviation = self.numbers()
+        if mean is None:
+            return "not finite" if self.values else ""
+        text = f"{mean:.0f}" if abs(mean) >= 1000 else f"{mean:.4g}"
+        if deviation is not None:
+            text += f" ± {deviation:.0f}" if deviation >= 10 else f" ± {deviation:.2g}"
+        return text + f" (n={len(self.values)})" * (len(self.values) < self.runs)
+
+
+@attrs.frozen
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Score]]
+
+
+def _flat(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """By the paths that --set takes."""
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        keys = [
+            e.get("id", "train") if path == "stages" and isinstance(e, dict) else n
+            for n, e in enumerate(value)
+        ]
+        value = dict(zip(keys, value, strict=True))
+    if isinstance(value, dict) and value:
+        for key, each in value.items():
+            yield from _flat(each, f"{path}.{key}" if path else key)
+    else:
+        yield path, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def grouped(runs: Sequence[Run]) -> list[Group]:
+    """Runs that differ in their seeds alone are one group."""
+
+    def seeds(run: Run) -> list[Any]:
+        return [run.config.get(key, run.config.get("seed", 0)) for key in _SEEDS]
+
+    groups: list[Group] = []
+    for run in runs:
+        settings = dict(_flat({k: v for k, v in run.config.items() if k not in _NO_SETTINGS}))
+        alike = (
+            g for g in groups if g.settings == settings and seeds(run) not in map(seeds, g.runs)
+        )
+        if group := next(alike, None):
+            group.runs.append(run)
+        else:
+            groups.append(Group(settings, [run]))
+    root = os.path.commonpath([run.path.resolve().parent for run in runs])
+    for group in groups:
+        names = [str(run.path.resolve().relative_to(root)) for run in group.runs]
+        unseeded = {re.sub(r"[-_,]?seed[-_=]?\d+", "", name) for name in names}
+        alone = names[1:] and len(unseeded) == 1 and min(unseeded)
+        group.name = alone or ", ".join(names)
+    return groups
+
+
+def differences(groups: Sequence[Group]) -> Table:
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    rows = [[key, *(group.settings.get(key, "(not set)") for group in groups)] for key in keys]
+    return Table(["setting", *(g.name for g in groups)], [r for r in rows if len(set(r[1:])) > 1])
+
+
+def _status(run: Run) -> str:
+    if (status := str(run.info.get("status"))) == "finished" or not (records := run.metrics):
+        return status
+    return f"{status} at {records[-1]['stage']} {records[-1]['step']}"
+
+
+def _scores(run: Run) -> dict[str, float | None]:
+    return {
+        f"{stage}:{name}": value
+        for stage, results in run.results.items()
+        for name, value in results.items()
+        if name != "step" and (value is None or isinstance(value, int | float))
+    }
+
+
+def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
+    found = [[_scores(run) for run in group.runs] for group in groups]
+    names = list(dict.fromkeys(name for group in found for run in group for name in run))
+    chosen = [] if wanted else names
+    for pattern in wanted:
+        own = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*:{pattern}")]
+        if not own:
+            raise UserError(f'no run has "{pattern}". {suggest(pattern, names)}', "--metric")
+        chosen += [name for name in own if name not in chosen]
+    keys = differences(groups).rows
+    keys = keys if len(keys) <= _MOST_KEYS else []
+    rows: list[list[str | Score]] = []
+    for number, (group, runs) in enumerate(zip(groups, found, strict=True), 1):
+        status = "; ".join(dict.fromkeys(map(_status, group.runs)))
+        rows.append([group.name, str(len(runs)), status, *(row[number] for row in keys)])
+        rows[-1] += [Score([r[name] for r in runs if name in r], len(runs)) for name in chosen]
+    return Table(["run", "seeds", "status", *(str(row[0]) for row in keys), *chosen], rows)

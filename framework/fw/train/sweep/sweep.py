@@ -1,0 +1,166 @@
+"""A sweep's folder, and the order of its trials."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import attrs
+
+from fw.config import UserError, import_extra, suggest
+from fw.config.jsonnet import evaluate_file, joined_args
+from fw.config.paths import SearchPath
+from fw.config.secrets import redact
+from fw.core import Run, storage
+from fw.core.metrics import Mode, cost_sign
+from fw.core.model import FORMAT_VERSION, check_format
+from fw.core.runtime import choose_device
+from fw.core.signals import Signals
+from fw.train import run_folder
+from fw.train.datasets import Datasets
+from fw.train.plan import Plan, check_run_name
+from fw.train.sweep import search, sharing
+from fw.train.sweep.axes import Axis, Point, settings, trial_name
+from fw.train.sweep.workers import Trial, run_trials
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define(kw_only=True)
+class Sweep:
+    config: Path
+    path: Path
+    axes: Sequence[Axis]
+    seeds: Sequence[int] = ()
+    args: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    plugins: Sequence[str] = ()
+    devices: Sequence[str | None] = (None,)
+    runs: list[Path] = attrs.field(init=False, factory=list)
+    failed: list[Path] = attrs.field(init=False, factory=list)
+
+    def grid(self) -> None:
+        if ranges := [axis.path for axis in self.axes if axis.is_range]:
+            raise UserError(
+                "a range needs a search: add --trials and --metric.", f"--vary {ranges[0]}"
+            )
+        self._check()
+        paths = [axis.path for axis in self.axes]
+        points = [dict(zip(paths, v, strict=True)) for v in product(*(a.values for a in self.axes))]
+        trials = [trial for point in points for trial in self._trials(point)]
+        with self._opened():
+            self._run(trials)
+
+    def search(self, budget: int, metric: str, mode: Mode | None) -> Point | None:
+        """Returns the point with the best mean over the seeds."""
+        sign = cost_sign(metric, mode)
+        import_extra("optuna", "sweep")
+        if not self.axes:
+            raise UserError("a search needs something to --vary.")
+        self._check()
+        history: list[tuple[Point, float | None]] = []
+        with self._opened() as record:
+            space = json.loads(json.dumps(redact([[*map(attrs.asdict, self.axes)], metric, sign])))
+            if record.setdefault("search", space) != space:
+                raise UserError(
+                    f"{self.path} searched other axes or another metric. Choose another --name."
+                )
+            points = record.setdefault("points", [])
+            while len(history) < budget:
+                if len(history) == len(points):
+                    count = min(len(self.devices), budget - len(history))
+                    points += search.propose(self.axes, history, count)
+                    storage.write_json(self.path / "sweep.json", record)
+                batch = [(point, self._trials(point)) for point in points[len(history) : budget]]
+                self._run([trial for _, trials in batch for trial in trials])
+                for point, trials in batch:
+                    scores: list[Any] = [self._score(trial.path, metric) for trial in trials]
+                    history.append((point, None if None in scores else sign * mean(scores)))
+        scored = [(cost, number) for number, (_, cost) in enumerate(history) if cost is not None]
+        return history[min(scored)[1]][0] if scored else None
+
+    def _trials(self, point: Point) -> list[Trial]:
+        trials = []
+        for own in [{**point, "seed": seed} for seed in self.seeds] or [point]:
+            args, overrides = settings(own)
+            args, overrides, name = (
+                [*self.args, *args],
+                [*self.overrides, *overrides],
+                trial_name(own),
+            )
+            try:
+                config = evaluate_file(self.config, joined_args(args), overrides)
+                plan = Plan(config, SearchPath((self.config.parent.resolve(),)))
+            except UserError as error:
+                raise UserError(str(error), f"trial {name}") from error
+            options = {"config": [self.config], "logdir": [self.path], "name": [name]}
+            options |= {"config-args": args, "set": overrides, "plugin": self.plugins}  # type: ignore[dict-item]
+            words = [f"--{key}={value}" for key, values in options.items() for value in values]
+            trials.append(Trial(self.path / name, words, plan))
+        return trials
+
+    def _check(self) -> None:
+        """Every value must be valid and change something, and every file must be there."""
+        check_run_name(self.path.name)
+        paths = [*(axis.path for axis in self.axes), *["seed"] * bool(self.seeds)]
+        if not paths:
+            raise UserError("there is nothing to sweep. Give --vary PATH=A,B or --seeds 0,1,2.")
+        if repeated := [path for path in paths if paths.count(path) > 1]:
+            raise UserError(f"{repeated[0]} is varied twice. Give all its values at once.")
+        for device in filter(None, self.devices):
+            choose_device(device)
+        first = {axis.path: axis.values[0] for axis in self.axes}
+        for axis in self.axes:
+            plans = [self._trials(first | {axis.path: value})[0].plan for value in axis.values]
+            for plan in plans:
+                for key in plan.given_data:
+                    Datasets(plan.data, 0).files(key)
+            if plans[1:] and all(
+                sharing.signatures(p) == sharing.signatures(plans[0]) for p in plans
+            ):
+                raise UserError(
+                    "its values all give the same run. Correct it.", f"--vary {axis.path}"
+                )
+
+    @contextmanager
+    def _opened(self) -> Iterator[dict[str, Any]]:
+        file = self.path / "sweep.json"
+        if not file.exists() and any(self.path.glob("[!.]*")):
+            raise UserError(
+                f"{self.path} holds other files, and is no sweep. Choose another --name."
+            )
+        with Signals().installed(), run_folder.held(self.path):
+            if not file.exists():
+                storage.write_json(file, {"format_version": FORMAT_VERSION})
+            check_format(self.path, record := storage.read_json(file))
+            yield record
+
+    def _run(self, trials: Sequence[Trial]) -> None:
+        new = {trial.path: trial for trial in trials if trial.path not in self.runs}
+        self.runs += new
+        pending = [trial for trial in new.values() if not _is_finished(trial)]
+        log.info("Trials: %d to run, %d already finished.", len(pending), len(new) - len(pending))
+        self.failed += [trial.path for trial in run_trials(pending, self.devices)]
+
+    def _score(self, path: Path, metric: str) -> float | None:
+        if path in self.failed:
+            return None
+        stages = Run(path).results.items()
+        scores = {n: v for id_, own in stages for k, v in own.items() for n in (k, f"{id_}:{k}")}
+        if metric not in scores:
+            raise UserError(f'no stage reports "{metric}". {suggest(metric, scores)}', "--metric")
+        return None if scores[metric] is None else float(scores[metric])
+
+
+def _is_finished(trial: Trial) -> bool:
+    """With another config, its own `fw train` decides whether it can go on."""
+    try:
+        run = Run(trial.path)
+        same = run.config | {"device": None} == trial.plan.config | {"device": None}
+        return same and run.info["status"] == "finished"
+    except UserError:
+        return False

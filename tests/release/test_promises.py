@@ -1,0 +1,40 @@
+"""What users wrote or stored must keep working. Add to these records; take nothing out."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import fw
+from tools import surface
+
+
+def test_the_public_surface_is_the_recorded_one():
+    assert surface.surface() == surface.SURFACE.read_text("utf-8"), "run python -m tools.surface"
+
+
+def test_the_reference_is_up_to_date():
+    assert surface.reference() == surface.REFERENCE.read_text("utf-8"), (
+        "run python -m tools.surface"
+    )
+
+
+def test_a_run_of_format_1_opens_whole_and_goes_on():
+    stored = Path(__file__).with_name("format-1")
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    run = fw.Run("run")
+    results = run.results
+    assert run.info["format_version"] == 1 and list(results) == ["tokens", "train", "outputs"]
+    assert [record["step"] for record in run.metrics] == [1, 2]
+    assert fw.evaluate(run)["val/loss"] == pytest.approx(results["train"]["val/loss"], rel=1e-5)
+    assert fw.load_model("export").state_dict().keys() == run.load_model().state_dict().keys()
+    assert (
+        len(fw.build("dataset", {"name": "generated", "run": "run", "stage": "outputs"}).rows) == 2
+    )
+
+    longer = fw.Experiment.load("run.jsonnet", overrides={"stages.train.max_steps": 4})
+    # The loss of an unbroken run of four steps, which needs the optimizer's state to be right.
+    expected = float(Path("loss-at-step-4.txt").read_text())
+    assert longer.train(".", redo="outputs").results["train"]["val/loss"] == pytest.approx(
+        expected, rel=1e-4
+    )
