@@ -79,7 +79,8 @@ def torment(
     command = [sys.executable, "-m", "fw", *words, "unbroken"]
     subprocess.run(command, check=True, capture_output=True)
     seconds, expected = time.monotonic() - began, outcome(folder / "unbroken")
-    chance, faults, rounds = random.Random(seed), [], 0
+    chance, rounds = random.Random(seed), 0
+    faults: list[str] = []
     done: Counter[str] = Counter()
     while done.total() < kills and not faults:
         run, rounds = folder / f"broken-{rounds}", rounds + 1

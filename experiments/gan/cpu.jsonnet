@@ -9,8 +9,8 @@ local adam(lr) = { optimizer: { lr: lr }, lr_scheduler: 'constant' };
 function(args={})
   local method = std.get(args, 'method', 'bert');
   gan({
-    model: { name: 'transformer_xl', layers: 3, width: 128, heads: 4, inner: 256, dropout: 0, window: 96, note_status: true, init_std: 0.03 },
-    masked_lm: { vocabulary: 310, layers: 2, width: 96, heads: 4, inner: 192, positions: 32, dropout: 0, init_std: 0.04, sinusoidal_init: true },
+    model: { name: 'transformer_xl', layers: 3, width: 128, heads: 4, feed_forward: 256, dropout: 0, window: 96, note_status: true, init_std: 0.03 },
+    masked_lm: { vocabulary: 310, layers: 2, width: 96, heads: 4, feed_forward: 192, positions: 32, dropout: 0, init_std: 0.04, sinusoidal_init: true },
     data: {
       train: { name: 'midi', path: piano.train, augment: true },
       val: { name: 'midi', path: piano.valid },

@@ -10,8 +10,8 @@ local cnn = { name: 'cnn', width: 8, slices: 2, kernels: [2, 3], filters: 4, hid
 function(args={})
   local loss = std.get(args, 'loss', 'wgan-gp'), method = std.get(args, 'method', 'bert');
   gan({
-    model: { name: 'transformer_xl', layers: 2, width: 16, heads: 2, inner: 16, window: 12, note_status: true, init_std: 0.1 },
-    masked_lm: { vocabulary: 310, layers: 1, width: 16, heads: 2, inner: 16, positions: 16 },
+    model: { name: 'transformer_xl', layers: 2, width: 16, heads: 2, feed_forward: 16, window: 12, note_status: true, init_std: 0.1 },
+    masked_lm: { vocabulary: 310, layers: 1, width: 16, heads: 2, feed_forward: 16, positions: 16 },
     data: { train: scales, val: scales { limit: 2 }, test: scales { limit: 1 } },
     trainer: { batch_size: 3, report_every_n: 1, eval_every_n: 3 },
     likelihood: adam(0.02) { max_steps: 6, data_scheduler: streams },

@@ -11,7 +11,9 @@ Attend = Callable[["Layer", torch.Tensor, torch.Tensor, torch.Tensor], torch.Ten
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, heads: int, inner: int, dropout: float, pre_norm: bool) -> None:
+    def __init__(
+        self, width: int, heads: int, feed_forward: int, dropout: float, pre_norm: bool
+    ) -> None:
         super().__init__()
         self.heads, self.pre_norm = heads, pre_norm
         self.scale = 1 / math.sqrt(width // heads)
@@ -21,7 +23,10 @@ class Layer(nn.Module):
         self.output = nn.Linear(width, width, bias=False)
         self.attention_norm = nn.LayerNorm(width)
         self.feed_forward = nn.Sequential(
-            nn.Linear(width, inner), nn.ReLU(), nn.Dropout(dropout), nn.Linear(inner, width)
+            nn.Linear(width, feed_forward),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Linear(feed_forward, width),
         )
         self.feed_forward_norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)

@@ -32,7 +32,7 @@ class TransformerXL(Model):
         layers: Count = 6,
         width: Count = 500,
         heads: Count = 10,
-        inner: Count = 1000,
+        feed_forward: Count = 1000,
         dropout: Fraction = 0.1,
         window: Count = 2048,
         pre_norm: bool = False,
@@ -49,7 +49,7 @@ class TransformerXL(Model):
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.status = nn.Linear(PITCHES, width, bias=False) if note_status else None
         self.layers = nn.ModuleList(
-            Layer(width, heads, inner, dropout, pre_norm) for _ in range(layers)
+            Layer(width, heads, feed_forward, dropout, pre_norm) for _ in range(layers)
         )
         self.content_query = nn.Parameter(torch.empty(heads, 1, width // heads))
         self.position_query = nn.Parameter(torch.empty(heads, 1, width // heads))

@@ -26,7 +26,7 @@ def sp(x):
 
 def masked_lm(**options):
     torch.manual_seed(0)
-    sizes = {"layers": 2, "width": 8, "heads": 2, "inner": 8, "positions": 12, "dropout": 0}
+    sizes = {"layers": 2, "width": 8, "heads": 2, "feed_forward": 8, "positions": 12, "dropout": 0}
     return fw.build("model", {"name": "masked_lm", "vocabulary": 9} | sizes | options)
 
 

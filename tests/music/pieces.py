@@ -10,7 +10,14 @@ import fw
 
 def tiny_xl(**options):
     torch.manual_seed(0)
-    sizes = {"layers": 2, "width": 12, "heads": 3, "inner": 10, "dropout": 0, "init_std": 0.3}
+    sizes = {
+        "layers": 2,
+        "width": 12,
+        "heads": 3,
+        "feed_forward": 10,
+        "dropout": 0,
+        "init_std": 0.3,
+    }
     return fw.build("model", {"name": "transformer_xl"} | sizes | options).double()
 
 

@@ -16,7 +16,7 @@ TUNE = [(n / 4, round(n / 4 + 0.2, 3), 60 + n % 5, 81) for n in range(12)]
 
 @pytest.fixture
 def run():
-    model = {"name": "transformer_xl", "layers": 1, "width": 16, "heads": 2, "inner": 16}
+    model = {"name": "transformer_xl", "layers": 1, "width": 16, "heads": 2, "feed_forward": 16}
     data = {"train": {"name": "midi", "path": str(write_midi("tune.mid", TUNE))}}
     trainer = {"max_steps": 20, "batch_size": 1, "optimizer": {"name": "adam", "lr": 0.03}}
     return str(train({"device": "cpu", "model": model, "data": data, "train": trainer}).path)

@@ -32,7 +32,7 @@ def with_fw(
     import fw
 
     peaks = []
-    torch.backends.mkldnn.enabled = onednn
+    torch.backends.mkldnn.enabled = onednn  # type: ignore[assignment]
 
     @fw.register("logger", "peak_memory")
     class PeakMemory:

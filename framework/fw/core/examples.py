@@ -117,11 +117,6 @@ class Batch:
         """Every scored token, example after example: [scored]."""
         return self.tensor([token for example in self.examples for token in example.target])
 
-    @cached_property
-    def target_rows(self) -> torch.Tensor:
-        """The example that each scored token belongs to: [scored]."""
-        return self.tensor([row for row, each in enumerate(self.examples) for _ in each.target])
-
     def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -32,8 +32,11 @@ def prefers_onednn() -> bool:
 
     The choice rests on the hardware and not on a timing, so that a resumed run makes it again.
     """
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    if "AMD" not in name or torch.backends.cpu.get_cpu_capability() != "AVX512":
+    known: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    if (
+        "AMD" not in known.get("cpu_name", "")
+        or torch.backends.cpu.get_cpu_capability() != "AVX512"
+    ):
         return False
     probe = torch.arange(64.0, device="cpu").view(8, 8)
     try:
@@ -54,7 +57,7 @@ class _Product(torch.autograd.Function):
         return _onednn(rows, matrix, bias)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, matrix = ctx.saved_tensors
         for_matrix = None
         if rows is not None:
@@ -104,7 +107,7 @@ class _TokenLosses(torch.autograd.Function):
         return -log_probabilities.gather(1, targets[:, None])[:, 0], log_probabilities
 
     @staticmethod
-    def backward(ctx: Any, upstream: Any, through: Any) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Any, through: Any) -> tuple[torch.Tensor, None]:
         log_probabilities, targets = ctx.saved_tensors
         weight = log_probabilities.new_zeros(len(targets)) if upstream is None else upstream
         scale = (weight if through is None else weight - through.sum(-1))[:, None]

@@ -18,7 +18,7 @@ class Summary:
     longest: int = 0
     cut_examples: int = 0
     cut_tokens: int = 0
-    unwritable: Counter[str] = attrs.field(factory=Counter, converter=Counter)
+    unwritable: Counter[str] = attrs.field(factory=Counter)
     sha256: str = ""
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import mmap
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, islice, pairwise
@@ -53,6 +54,7 @@ class Stored(Sequence[Example]):
         if any(file_sha256(folder / name) != manifest["files"][name] for name in _FILES):
             raise ValueError(f"{folder} is damaged")
         self.summary = Summary(**manifest["summary"])
+        self.summary.unwritable = Counter(self.summary.unwritable)
         self._records, ends = (_mapped(folder / name) for name in _FILES)
         self._ends = memoryview(ends).cast("q")
 

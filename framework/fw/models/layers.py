@@ -35,7 +35,7 @@ class _Lookup(torch.autograd.Function):
         return torch.nn.functional.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
         rows = upstream.flatten(0, -2)
         if torch.is_grad_enabled():  # a sparse tensor has no second derivative
             return rows.new_zeros(ctx.shape).index_add_(0, ctx.ids, rows), None

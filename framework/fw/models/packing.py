@@ -43,7 +43,7 @@ class Packing:
             return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
         if states[0].is_cpu and self.width >= _LONG:
             examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
-            return torch.cat([_causal(module, *each, options) for each in examples], 1)
+            return torch.cat([_causal(module, q, k, v, options) for q, k, v in examples], 1)
         # The padding is on the right, where causal attention never looks, so no mask is needed.
         query, key, value = map(self.pad, states)
         return self.unpad(_causal(module, query, key, value, options))

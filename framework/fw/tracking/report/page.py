@@ -15,7 +15,7 @@ from fw.tracking.report.charts import Line, chart, colour
 from fw.tracking.report.formats import MARK
 from fw.tracking.report.tables import Group, Score, Table
 
-_SAMPLES = 3
+_SAMPLES, _UNFOLDED = 3, 12
 _CURVES = re.compile(r"loss($|/)|/lr($|/)")
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".svg": "svg+xml"}
 _HEAD = f"""<!doctype html><!-- {MARK} -->
@@ -101,7 +101,9 @@ def _pictures(name: str, stage: StageFolder) -> Iterator[str]:
 def render(groups: Sequence[Group], scores: Table) -> str:
     parts = [_HEAD, "<h2>Scores</h2>", _table(scores)]
     if (differences := tables.differences(groups)).rows:
-        parts += ["<h2>Settings that differ</h2>", _table(differences)]
+        count = len(differences.rows)
+        fold = f"<details{' open' * (count <= _UNFOLDED)}><summary>{count} in all</summary>"
+        parts += ["<h2>Settings that differ</h2>", fold, _table(differences), "</details>"]
     keys = "".join(
         f'<span class="key"><span style="color: {colour(n)}">■</span> {escape(g.name)}</span>'
         for n, g in enumerate(groups)

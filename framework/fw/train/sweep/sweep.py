@@ -85,7 +85,7 @@ class Sweep:
 
     def _trials(self, point: Point) -> list[Trial]:
         trials = []
-        for own in [{**point, "seed": seed} for seed in self.seeds] or [point]:
+        for own in [{**point, "seed": seed} for seed in self.seeds] or [dict(point)]:
             args, overrides = settings(own)
             args, overrides, name = (
                 [*self.args, *args],
@@ -97,8 +97,12 @@ class Sweep:
                 plan = Plan(config, SearchPath((self.config.parent.resolve(),)))
             except UserError as error:
                 raise UserError(str(error), f"trial {name}") from error
-            options = {"config": [self.config], "logdir": [self.path], "name": [name]}
-            options |= {"config-args": args, "set": overrides, "plugin": self.plugins}  # type: ignore[dict-item]
+            options: dict[str, Sequence[object]] = {
+                "config": [self.config],
+                "logdir": [self.path],
+                "name": [name],
+            }
+            options |= {"config-args": args, "set": overrides, "plugin": self.plugins}
             words = [f"--{key}={value}" for key, values in options.items() for value in values]
             trials.append(Trial(self.path / name, words, plan))
         return trials
