@@ -102,11 +102,13 @@ def test_stray_quotes_between_tabs_are_text(rows):
 def test_a_spreadsheet_s_quotes_between_tabs_are_taken_off():
     Path("x.txt").write_text('q\ta b\n"a, b"\t"c, d"\ne\t"f, g"\n')
     assert read("x.txt") == [["a, b", "c, d"], ["e", "f, g"]]
+    Path("x.txt").write_text('q\ta b\na\t"two\n\nlines"\nb\tc\n')
+    assert read("x.txt") == [["a", "two\n\nlines"], ["b", "c"]]
 
 
 def test_a_space_after_each_comma_belongs_to_the_comma_only_if_the_header_has_it():
-    Path("x.csv").write_text('q, a b\n1, "x, y"\n2, z\n')
-    assert read("x.csv") == [["1", "x, y"], ["2", "z"]]
+    Path("x.csv").write_text('q, a b\n1, "x, y"\n2, z\n3,z\n')
+    assert read("x.csv") == [["1", "x, y"], ["2", "z"], ["3", "z"]]
     Path("x.csv").write_text("q,a b\n2, z\n")
     assert read("x.csv") == [["2", " z"]]
 

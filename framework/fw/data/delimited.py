@@ -79,8 +79,8 @@ class Delimited:
         dialect = max((_Dialect(file, each, quotes is not False) for each in candidates), key=fit)
         head = dialect.head()
         header = header_in(head)
-        later = [c for at, cells in head if at >= header[0] for c in cells[1:2] if c]
-        if header[0] and later and all(cell.startswith(" ") for cell in later):
+        later = [name for name in header[1][1:] if name.strip()]
+        if header[0] and later and all(name.startswith(" ") for name in later):
             dialect = attrs.evolve(dialect, spaced=True)
             header = header_in(dialect.head())
         if quotes is None and dialect.delimiter == "\t":
@@ -102,7 +102,7 @@ class Delimited:
 def _uses_quotes(file: TextFile, header: Record) -> bool:
     """Spreadsheets quote the cells of a TSV file, and scripts mostly do not."""
     start, width = header[0], len(header[1])
-    stray = certain = bare_comma = False
+    stray = certain = bare_comma = left_open = False
     quoted: list[tuple[int, str]] = []
     for number, line in enumerate(file.lines(), 1):
         if number < start or not line.strip():
@@ -110,8 +110,9 @@ def _uses_quotes(file: TextFile, header: Record) -> bool:
         cells = line.rstrip("\n").split("\t")
         marked = [cell for cell in cells if '"' in cell] if '"' in line else []
         ragged = len(cells) < width or any(cells[width:]) or (width == 1 and line.count('"') % 2)
-        if ragged and any(cell.startswith('"') for cell in marked):
+        if ragged and (left_open or any(cell.startswith('"') for cell in marked)):
             return True  # only quotes can hold this row together
+        left_open = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
         stray = stray or not all(map(_QUOTED.fullmatch, marked))
         certain = certain or any('""' in cell for cell in marked)
         certain = certain or (number == (start or 1) and len(marked) == len(cells))

@@ -62,6 +62,10 @@ def _source(name: str, revision: str | None) -> dict[str, Any]:
     return {"revision": revision, "local_files_only": _only_cached(name)}
 
 
+def _cached_folder(name: str, revision: str | None) -> Path:
+    return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
+
+
 def _has_file(name: str, revision: str | None, *files: str) -> bool:
     for file in files:
         with suppress(OSError):
@@ -129,10 +133,7 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
         )
         if "/" in str(config._attn_implementation) and not trusts_model():
             raise _untrusted(name, "an attention kernel from a hub", ".pretrained")
-        if Path(name).is_dir():
-            return config, None
-        file = cached_file(name, "config.json", revision=revision, local_files_only=True)
-        return config, Path(file).parent.name
+        return config, None if Path(name).is_dir() else _cached_folder(name, revision).name
 
 
 def fresh_config(settings: Mapping[str, Any], tokenizer: Any) -> Any:
@@ -209,7 +210,8 @@ def load_network(
             raise _untrusted(name, "only pickled weights", ".pretrained")
         try:
             network, report = auto_class.from_pretrained(
-                name,
+                # By name, it would still ask the hub for an adapter's config, again and again.
+                str(_cached_folder(name, revision)) if _only_cached(name) else name,
                 **_source(name, revision),
                 config=config,
                 dtype=torch.float32,
@@ -220,6 +222,7 @@ def load_network(
         except (RuntimeError, KeyError, ZeroDivisionError) as error:
             problem = f'the weights of "{name}" do not fit this config. {summarize(error)}'
             raise UserError(problem, ".config") from error
+    network.name_or_path = network.config.name_or_path = name
     for part in unused:
         if hasattr(network, part):
             setattr(network, part, None)
