@@ -104,6 +104,7 @@ def _from_lines(concepts: Path, sentences: Path | None, references: Path | None)
 
 
 def _from_rows(rows: Iterable[Row]) -> Iterator[Pair]:
+    first_with: dict[bool, Row] = {}
     for row in rows:
         concepts, target = row["concepts"], row["target"] or ""
         if isinstance(concepts, str):  # a CSV file holds the list as it prints
@@ -114,5 +115,10 @@ def _from_rows(rows: Iterable[Row]) -> Iterator[Pair]:
         if not is_list or not all(isinstance(each, str) for each in [*concepts, target]):
             raise UserError(
                 f"{row.origin} needs a list of words as concepts, and a text as target."
+            )
+        first_with.setdefault(bool(target.strip()), row)
+        if len(first_with) == 2:
+            raise UserError(
+                f"{first_with[False].origin} has an empty target. Fill it in or remove the row."
             )
         yield " ".join(" ".join(concepts).split()), target.strip()

@@ -14,7 +14,7 @@ from typing import Any, overload
 import numpy as np
 
 from fw import Example, Model, UserError, register
-from fw.config import Count, cache_folder, suggest
+from fw.config import Count, cache_folder, files_in, suggest
 from fw.data import read_rows
 from fw_music.encoding import encode
 from fw_music.events import START, VOCABULARY, EventFormat
@@ -101,13 +101,7 @@ def _files(path: Path, split: str | None) -> list[Path]:
         raise UserError("only MAESTRO's CSV index has splits. Remove it.", ".split")
     if path.is_file():
         return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        # macOS leaves a ._name beside each file that it copies to another system.
-        if file.suffix.lower() in (".mid", ".midi") and not file.name.startswith("._")
-        if not file.is_dir()
-    )
+    files = [file for file in files_in(path) if file.suffix.lower() in (".mid", ".midi")]
     if not files:
         raise UserError(f"there is no .mid or .midi file under {path}.")
     return files

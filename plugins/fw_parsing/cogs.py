@@ -1,14 +1,18 @@
 """COGS (Kim and Linzen, 2020): its files, and accuracy by generalisation case."""
 
+import logging
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from fw import register
 from fw.config import Count
 from fw.core import Context
-from fw.data import read_rows
+from fw.data import Row, read_rows
 from fw.evaluation import DecodingEvaluator
 from fw_parsing.common import Pair, Pairs, percentages, text_of
+
+log = logging.getLogger(__name__)
 
 _STRUCTURAL = {"cp_recursion", "pp_recursion", "obj_pp_to_subj_pp"}
 
@@ -18,11 +22,20 @@ class Cogs(Pairs):
     """A COGS file: sentence, logical form and category, separated by tabs."""
 
     def __init__(self, path: Path, limit: Count | None = None) -> None:
-        rows = read_rows(path, "tsv", ["sentence", "form", "category"], quotes=False)
+        rows = _headless(read_rows(path, "tsv", ["sentence", "form", "category"], quotes=False))
         super().__init__(
             Pair(text_of(r, "sentence"), text_of(r, "form"), extra={"case": text_of(r, "category")})
             for r in islice(rows, limit)
         )
+
+
+def _headless(rows: Iterable[Row]) -> Iterator[Row]:
+    """COGS has no header, but copies do. Only a primitive's row has no space in it."""
+    for number, row in enumerate(rows):
+        if number or " " in "".join(row.cells.values()) or row["category"] == "primitive":
+            yield row
+        else:
+            log.warning("%s looks like a header, so it is no row.", row.origin)
 
 
 def _groups(case: str) -> list[str]:

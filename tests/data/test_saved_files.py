@@ -201,3 +201,61 @@ def test_check_tells_what_it_detected_and_warns_of_overlap(messages):
     ):
         assert told in messages.text
     assert len(list(read_rows(Path("train.csv")))) == 24
+
+
+@pytest.mark.parametrize("name", ["Price (EUR)", "why?", "share %", "प्रश्न", "user's [1]", "a, b"])
+def test_any_ordinary_header_can_be_named_in_a_template(name):
+    Path("a.csv").write_text(delimited([["1", "2", "3"]], header=("q", "a b", name)))
+    assert read("a.csv", prompt='{q} {"k": 1} {' + name + "}") == [['1 {"k": 1} 3', "2"]]
+
+
+def test_without_a_header_tabs_win_and_other_doubts_are_told():
+    Path("a.csv").write_text("Well, yes\tone\nNo, thanks\ttwo\n")
+    assert read("a.csv", columns=["q", "a b"]) == [["Well, yes", "one"], ["No, thanks", "two"]]
+    Path("a.csv").write_text("Well, yes;one\nNo, thanks;two\n")
+    with pytest.raises(fw.UserError, match="by commas or by semicolons"):
+        read("a.csv", columns=["q", "a b"])
+    assert read("a.csv", columns=["q", "a b"], delimiter=";")[0] == ["Well, yes", "one"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.tsv", 'q\ta b\n1\t"x\ny\tz"\n', "a.tsv:2 opens a quote"),
+        ("a.txt", "| q | a b |\n|---|---|\n| 1 | 2 |\n", "Markdown"),
+        ("a.csv", "1,2\n3,4\nq,a b\n5,6\n", "a.csv:3 .* rows above it"),
+        ("a.json", '{"q": {"0": "a", "1": "b"}, "a b": {"0": "c", "1": "d"}}', "orient='records'"),
+        ("a.json", '{"q": ["a", "b"], "a b": ["c", "d"]}', "orient='records'"),
+        ("a.json", '{"q": "a", "a b": NaN}', 'no value for "a b"'),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(name, text, cause):
+    Path(name).write_text(text)
+    with pytest.raises(fw.UserError, match=cause):
+        read(name)
+
+
+def test_a_workbook_s_merges_rounding_and_formulas():
+    book = openpyxl.Workbook()
+    sheet = book.active
+    for row in [["q", "a b", "unused"], ["both", 2.5, "=1+1"], [None, -7], ["own", 0.125]]:
+        sheet.append(row)
+    sheet.merge_cells("A2:A3")
+    for cell, form in {"B2": "0", "B3": "000", "B4": "0.00"}.items():
+        sheet[cell].number_format = form
+    book.save("a.xlsx")
+    assert read("a.xlsx") == [["both", "3"], ["both", "-007"], ["own", "0.13"]]
+    sheet["A4"] = '="x"&A2'
+    book.save("a.xlsx")
+    with pytest.raises(fw.UserError, match='a.xlsx:4 has a formula for "q"'):
+        read("a.xlsx")
+
+
+def test_a_folder_is_read_through_links_and_without_hidden_copies():
+    for name in ["texts/a.txt", "texts/._a.txt", "texts/.checkpoints/a.txt", "far/b.txt"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(name)
+    Path("texts/linked").symlink_to("../far")
+    Path("far/back").symlink_to("../texts")
+    dataset = fw.build("dataset", {"name": "text", "path": "texts"})
+    assert dataset.source.first == ["texts/a.txt", "far/b.txt"]

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import fw
+from fw.config.secrets import HIDDEN, redact
 from tests.helpers import FW, experiment, pretrained_config, train, write_config
 
 OWN_CODE = """
@@ -121,3 +122,19 @@ def test_a_key_on_the_command_line_does_not_reach_wandb():
     files = [file for file in Path("runs").rglob("*") if file.is_file()]
     assert any(file.suffix == ".wandb" for file in files)
     assert not [file for file in files if b"sesame" in file.read_bytes()]
+
+
+@pytest.mark.parametrize("name", ["apiKey", "openai_key", "api_keys", "db_passwd", "my_token"])
+def test_keys_are_known_by_many_names(name):
+    key = f"sk-0123456789-of-{name}"
+    assert redact({name: key, "more": {name: [key]}}) == {name: HIDDEN, "more": {name: [HIDDEN]}}
+
+
+def test_what_only_sounds_like_a_key_is_kept(monkeypatch):
+    monkeypatch.setenv("SORT_KEY", "validation_loss")
+    config = {
+        "sort_key": "validation_loss",
+        "eos_token": "end_of_the_turn",
+        "prompt": "https://example.org/?key={id}&sort_key=name",
+    }
+    assert redact(config) == config

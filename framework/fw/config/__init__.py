@@ -14,7 +14,7 @@ from fw.config.annotations import (
 )
 from fw.config.construct import Lazy, build
 from fw.config.errors import UserError, import_extra, located, suggest
-from fw.config.paths import cache_folder
+from fw.config.paths import cache_folder, files_in
 from fw.config.registry import declare_kind, load_plugin, register
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "build",
     "cache_folder",
     "declare_kind",
+    "files_in",
     "import_extra",
     "load_plugin",
     "located",

@@ -104,6 +104,22 @@ class PublicFile:
         return target
 
 
+def files_in(folder: Path) -> list[Path]:
+    """At any depth and through links, in order.
+
+    Hidden files and folders are passed over: editors and macOS keep copies in them.
+    """
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
 def cache_folder() -> Path:
     import pooch
 

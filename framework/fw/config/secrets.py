@@ -6,29 +6,51 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 
-_SECRET_NAME = re.compile(
-    r"(.*[_-])?(api[_-]?key|secret|password|credentials?|authorization)"
-    r"|(.*[_-])?(auth|access|api|hf|hub|bearer|secret|private)[_-](token|key)",
-    re.IGNORECASE,
+_SURE_NAME = re.compile(
+    r"(.*_)?(api_?key|secret|password|passwd|credential|authorization)s?"
+    r"|(.*_)?(auth|access|api|hf|hub|bearer|secret|private|github|gitlab|openai|wandb|anthropic)"
+    r"_(token|key)s?"
 )
-_SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|KEY|SECRET|PASSWORD)")
-_SECRET_TEXT = re.compile(
-    r"(?P<user>://)[^/\s@]+(?=@)"
-    r"|(?P<query>[?&][\w-]*(?i:token|key|sig|signature|credential|password|secret)=)[^&\s\"']+"
-    r"|\bhf_[A-Za-z0-9]{30,}"
-)
-_SHORTEST = 12
-"""Of a value that only may be secret, such as a `token`, which is mostly one of a vocabulary."""
+_DOUBTFUL_NAME = re.compile(r"(.*_)?(token|key)s?")
+"""Mostly a token of a vocabulary, or the key to a table."""
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?![/.])[\w.=+/-]{20,}")
+_LIKE_A_TOKEN = re.compile(r"(?![/.])[\w.=+/-]{12,}")
+_IN_A_QUERY = re.compile(r"(?<=[?&])([\w-]+)=([^&\s\"'{}]+)")
+_IN_TEXT = re.compile(r"(?<=://)[^/\s@{}]+(?=@)|\bhf_[A-Za-z0-9]{30,}")
+_SHORTEST_SOUGHT = 6
+"""A shorter secret is hidden in its own place only, since it may be part of any text."""
 
 _seen: set[str] = set()
 
 
+def _is_secret(name: str, value: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    if _SURE_NAME.fullmatch(name):
+        return True
+    shape = _LIKE_A_TOKEN if name in ("token", "key") else _LIKE_A_KEY
+    return bool(_DOUBTFUL_NAME.fullmatch(name) and shape.fullmatch(value))
+
+
+def _from_environment() -> list[str]:
+    return [
+        value
+        for name, value in os.environ.items()
+        if len(value) >= 2 * _SHORTEST_SOUGHT and value[0] not in "/~"
+        if name.endswith("TOKEN") or _is_secret(name, value)
+    ]
+
+
+def _query(found: re.Match[str]) -> str:
+    name = found[1].lower()
+    signs = name in ("token", "key", "sig") or name.endswith("signature")
+    return f"{found[1]}={HIDDEN}" if signs or _is_secret(found[1], found[2]) else found[0]
+
+
 def scrub(text: str) -> str:
     """Also hides the environment's keys, and any that `redact` has met in a config."""
-    variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name))
-    for secret in [*_seen, *(v for v in variables if len(v) >= _SHORTEST and v[0] not in "/~")]:
+    for secret in [*_seen, *_from_environment()]:
         text = text.replace(secret, HIDDEN)
-    return _SECRET_TEXT.sub(lambda found: (found["user"] or found["query"] or "") + HIDDEN, text)
+    return _IN_TEXT.sub(HIDDEN, _IN_A_QUERY.sub(_query, text))
 
 
 def redact(value: Any, name: str = "") -> Any:
@@ -36,12 +58,11 @@ def redact(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: redact(each, key) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [redact(each) for each in value]
+        return [redact(each, name) for each in value]
     if not isinstance(value, str):
         return value
-    maybe = name in ("token", "key") and re.fullmatch(rf"[\w.=+/-]{{{_SHORTEST},}}", value)
-    if not (maybe or _SECRET_NAME.fullmatch(name)):
+    if not _is_secret(name, value):
         return scrub(value)
-    if len(value) >= _SHORTEST // 2:
+    if len(value) >= _SHORTEST_SOUGHT:
         _seen.add(value)
     return HIDDEN

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 from fw.config import UserError
@@ -111,8 +111,8 @@ class _Scanner:
 
 
 class JsonRows:
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
+    def __init__(self, file: TextFile, wanted: Collection[str] = ()) -> None:
+        self._file, self._wanted = file, wanted
         with file.open() as stream:
             file.announce("a JSON list" if _Scanner(stream, "").peek() == "[" else "JSON Lines")
 
@@ -121,7 +121,10 @@ class JsonRows:
             scanner, number = _Scanner(stream, str(self._file.path)), 0
             if not scanner.skip("["):
                 while scanner.peek():
-                    yield scanner.row()
+                    row, number = scanner.row(), number + 1
+                    if number == 1 and not scanner.peek():
+                        self._refuse_columns(row)
+                    yield row
                 return
             while not scanner.skip("]"):
                 if number and not scanner.skip(",") and scanner.peek():
@@ -130,3 +133,13 @@ class JsonRows:
                 yield scanner.row(f", row {number}")
             if scanner.peek():
                 raise UserError(f"{scanner.origin} goes on after the list. Make it one list.")
+
+    def _refuse_columns(self, only_row: Row) -> None:
+        """pandas saves a table as one object of columns, which would read as a single row."""
+        cells = [only_row.cells.get(name) for name in self._wanted]
+        sizes = {len(cell) if isinstance(cell, list | dict) else 0 for cell in cells}
+        if len(sizes) == 1 and max(sizes) > 1:
+            raise UserError(
+                f"{self._file.path} holds one object of columns, and not an object for each row. "
+                "In pandas, save it with orient='records'. If it is one row, put it in [ ]."
+            )

@@ -10,7 +10,7 @@ import attrs
 from fw.config import UserError
 from fw.config.errors import import_extra, summarize
 from fw.config.textfiles import TextFile, log
-from fw.data.delimited import Delimited
+from fw.data.delimited import Delimited, Delimiter
 from fw.data.json_rows import JsonRows
 from fw.data.rows import Row
 from fw.data.spreadsheets import Spreadsheet
@@ -55,6 +55,7 @@ def read_rows(
     *,
     wanted: Collection[str] = (),
     sheet: str | None = None,
+    delimiter: Delimiter | None = None,
 ) -> Iterable[Row]:
     """Each pass over the result reads the file anew, one row at a time.
 
@@ -63,18 +64,20 @@ def read_rows(
     """
     file = TextFile(path)
     name = "xlsx" if file.start.startswith(b"PK\x03\x04") else format or _format_of(file)
+    if delimiter and name not in ("csv", "tsv"):
+        raise UserError(f"a {name} file has no delimiter. Remove this key.", ".delimiter")
     if name == "xlsx":
         return Spreadsheet(file, sheet, columns, wanted)
     if sheet:
         raise UserError("only an Excel workbook has sheets. Remove this key.", ".sheet")
     if name in ("csv", "tsv"):
-        return Delimited(file, "," if name == "csv" else "\t", columns, wanted, quotes)
+        return Delimited(file, "," if name == "csv" else "\t", columns, wanted, quotes, delimiter)
     if columns:
         raise UserError(f"a {name} file names its own columns. Remove this key.", ".columns")
     if name == "parquet":
         log.debug("%s: read as Parquet.", path.name)
         return _Numbered(str(path), lambda: _parquet(file))
-    return JsonRows(file)
+    return JsonRows(file, wanted)
 
 
 def read_hub(

@@ -88,6 +88,12 @@ class Grid:
             names.pop()
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UserError(f'{file}:{line} has two columns named "{repeated[0]}". Rename one.')
+        above = [cells for at, cells in head if line - 2 <= at < line]
+        if len(above) == 2 and all(sum(map(bool, cells)) == len(names) > 1 for cells in above):
+            raise UserError(
+                f"{file}:{line} has the columns' names, but there are rows above it. Move the "
+                "header to the top, or put a blank line between a title and the header."
+            )
         if head and head[0][0] < line:
             title = " ".join(filter(None, head[0][1]))[:60]
             log.warning("%s: the header is on line %d. Above it, %r is no row.", file, line, title)

@@ -1,17 +1,22 @@
 """Excel workbooks. A cell is read as the sheet shows it."""
 
 import datetime
+import decimal
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
 from fw.config import UserError, suggest
 from fw.config.errors import summarize
 from fw.config.textfiles import TextFile, log
-from fw.data.rows import LOOKED_AT, Grid, Record, Row, filled, find_header, matches
+from fw.data.rows import LOOKED_AT, Grid, Record, Row, filled, find_header, folded, matches
+
+Place = tuple[int, int]
+"""A cell's line and column, both from 1."""
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
@@ -32,13 +37,49 @@ def _shown(cell: Any) -> str:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     grouped, whole, decimals, percent = form.groups("")
     width = len(whole) + len(decimals) + bool(decimals)
-    return f"{value * (100 if percent else 1):0{width}{grouped[1:2]}.{len(decimals)}f}{percent}"
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):  # Python would round to even
+        size = abs(decimal.Decimal(f"{value:.15g}")) * (100 if percent else 1)
+        digits = f"{size:0{width}{grouped[1:2]}.{len(decimals)}f}"
+    return f"{'-' * (value < 0 and bool(digits.strip('0.,')))}{digits}{percent}"
 
 
 def _records(sheet: Any, width: int = 0) -> Iterator[Record]:
     sheet.reset_dimensions()  # some programs record them wrongly
     for line, cells in enumerate(sheet.iter_rows(), 1):
         yield line, [*map(_shown, cells), *[""] * (width - len(cells))]
+
+
+def _seemingly_empty(sheet: Any) -> tuple[dict[Place, int], list[Place]]:
+    """Cells merged into one above, with its line; and formulas that were never calculated.
+
+    openpyxl shows both as empty unless it loads the whole workbook.
+    """
+    from openpyxl.utils import coordinate_to_tuple, range_boundaries
+
+    merged, formulas = {}, []
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                column, top, _, bottom = range_boundaries(element.get("ref"))
+                merged.update({(line, column): top for line in range(top + 1, bottom + 1)})
+            elif tag == "c" and element.find("{*}f") is not None and element.get("r"):
+                if not element.findtext("{*}v") and element.get("t") != "str":
+                    formulas.append(coordinate_to_tuple(element.get("r")))
+            elif tag == "row":
+                element.clear()
+    return merged, formulas
+
+
+def _filled_down(records: Iterator[Record], merged: dict[Place, int]) -> Iterator[Record]:
+    tops: dict[int, list[str]] = {line: [] for line in merged.values()}
+    for line, cells in filled(records):
+        if line in tops:
+            tops[line] = cells
+        for column in range(len(cells)):
+            if above := tops.get(merged.get((line, column + 1), 0), [])[column : column + 1]:
+                cells[column] = above[0]
+        yield line, cells
 
 
 class Spreadsheet:
@@ -49,7 +90,7 @@ class Spreadsheet:
         columns: Sequence[str] | None,
         wanted: Collection[str],
     ) -> None:
-        self._file = file
+        self._file, self._wanted = file, {*map(folded, wanted)}
         with self._workbook() as book:
             heads = {
                 each.title: head
@@ -71,7 +112,18 @@ class Spreadsheet:
 
     def __iter__(self) -> Iterator[Row]:
         with self._workbook() as book:
-            yield from self._grid.rows(_records(book[self._sheet], len(self._grid.names)))
+            sheet, names = book[self._sheet], self._grid.names
+            merged, formulas = _seemingly_empty(sheet)
+            for line, column in formulas:
+                name = "".join(names[column - 1 : column])
+                if line > self._grid.header_line and folded(name) in (
+                    self._wanted or map(folded, names)
+                ):
+                    raise UserError(
+                        f'{self._file.path}:{line} has a formula for "{name}" that was never '
+                        "calculated. Open the workbook in a spreadsheet program, and save it."
+                    )
+            yield from self._grid.rows(_filled_down(_records(sheet, len(names)), merged))
 
     @contextmanager
     def _workbook(self) -> Iterator[Any]:

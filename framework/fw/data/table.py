@@ -11,6 +11,7 @@ import attrs
 from fw.config import Count, HubName, Range, UserError, register
 from fw.config.paths import file_sha256
 from fw.core import Example, Model
+from fw.data.delimited import Delimiter
 from fw.data.readers import Format, read_hub, read_rows
 from fw.data.rows import Row
 from fw.data.template import cell_text, columns_in, fill
@@ -114,14 +115,17 @@ class Table(_Rows):
         format: Format | None = None,
         columns: list[str] | None = None,
         quotes: bool | None = None,
+        delimiter: Delimiter | None = None,
         sheet: str | None = None,
         domain: str | None = None,
     ) -> None:
         wanted = [name for each in (prompt, target, domain or "") for name in columns_in(each)]
-        rows = read_rows(path, format, columns, quotes, wanted=wanted, sheet=sheet)
+        rows = read_rows(
+            path, format, columns, quotes, wanted=wanted, sheet=sheet, delimiter=delimiter
+        )
 
         def origin() -> list[Any]:
-            return [file_sha256(path), path.suffixes, format, columns, quotes, sheet]
+            return [file_sha256(path), path.suffixes, format, columns, quotes, delimiter, sheet]
 
         known = origin if path.is_file() else None  # and not a pipe
         super().__init__(rows, prompt, target, max_length, limit, domain, known)

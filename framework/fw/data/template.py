@@ -1,6 +1,7 @@
 """Templates that substitute `{column}`, and nothing more."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -8,21 +9,26 @@ from fw.config import UserError
 from fw.data.json_rows import Verbatim
 from fw.data.rows import Row
 
-# Any other brace is text, so a template can hold JSON or code without escapes.
-_COLUMN = re.compile(r"\{(\w(?:[\w .\-/]*\w)?)\}")
+_BRACED = re.compile(r"\{([^{}]+)\}")
+# Other braces are text unless a column has that name, so a template can hold JSON or code.
+_NAME = re.compile(r'(?=.*\w)(?!\s)[^"!:;,=+*<>|\\^\n\t]+(?<!\s)')
 
 
 def columns_in(template: str) -> list[str]:
-    return _COLUMN.findall(template)
+    return list(filter(_NAME.fullmatch, _BRACED.findall(template)))
 
 
 def fill(template: str, row: Row) -> str:
-    return _COLUMN.sub(lambda match: cell_text(row, match[1]), template)
+    def substitute(match: re.Match[str]) -> str:
+        is_column = _NAME.fullmatch(match[1]) or match[1] in list(row.cells)
+        return cell_text(row, match[1]) if is_column else match[0]
+
+    return _BRACED.sub(substitute, template)
 
 
 def cell_text(row: Row, column: str) -> str:
     value = row[column]
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         raise UserError(f'{row.origin} has no value for "{column}". Fill it in or remove the row.')
     return _json(value) if isinstance(value, bool | list | dict) else str(value)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from fw.config import Count, UserError, register
-from fw.config.paths import file_sha256
+from fw.config.paths import file_sha256, files_in
 from fw.config.textfiles import MOST_CHARACTERS, TextFile, too_long
 from fw.core import Example, Model
 from fw.data.table import MaxLength
@@ -32,9 +32,7 @@ def _documents(file: TextFile, unit: str) -> Iterator[str]:
 
 
 def _is_text(path: Path) -> bool:
-    # macOS leaves a ._name beside each file that it copies to another system.
-    named = path.name.lower().endswith((".txt", ".txt.gz")) and not path.name.startswith("._")
-    return named and path.is_file()
+    return path.name.lower().endswith((".txt", ".txt.gz"))
 
 
 @register("dataset", "text")
@@ -51,7 +49,7 @@ class Text:
         max_length: MaxLength | None = None,
         limit: Count | None = None,
     ) -> None:
-        files = sorted(filter(_is_text, path.rglob("*"))) if path.is_dir() else [path]
+        files = list(filter(_is_text, files_in(path))) if path.is_dir() else [path]
         self.source = Source(
             lambda: islice((d for f in files for d in _documents(TextFile(f), document)), limit),
             lambda: ["text", list(map(file_sha256, files)), document, max_length, limit],
