@@ -13,10 +13,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 import fw
 from fw.cli.list import arguments_of
 from fw.cli.main import BUILT_IN
 from fw.config.registry import Component, registry
+from fw.train.plan import TopLevel
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, SURFACE = ROOT / "docs" / "reference.md", ROOT / "tests" / "release" / "surface.txt"
@@ -57,16 +60,23 @@ def reference() -> str:
     return "\n".join([*lines, ""])
 
 
-def _signature(value: Any) -> str:
-    if not (inspect.isfunction(value) or inspect.isclass(value)) or getattr(
-        value, "_is_protocol", False
-    ):
-        return ""
-    shown = (
-        "*" * (each.kind == each.KEYWORD_ONLY) + name + "?" * (each.default is not each.empty)
-        for name, each in inspect.signature(value).parameters.items()
-    )
-    return f"({', '.join(shown)})"
+def _calls(name: str, value: Any) -> Iterator[str]:
+    """Its parameters, with the position of each that has one, and those of its methods."""
+    yield name
+    if inspect.isclass(value):
+        for key, member in vars(value).items():
+            is_method = inspect.isfunction(member) or isinstance(member, classmethod | property)
+            if is_method and not key.startswith("_"):
+                yield from _calls(f"{name}.{key}", getattr(value, key))
+    is_made = inspect.isclass(value) and not getattr(value, "_is_protocol", False)
+    if is_made or inspect.isroutine(value):
+        given = (each for each in inspect.signature(value).parameters.values())
+        for position, each in enumerate(p for p in given if p.name != "self"):
+            place = "" if each.kind == each.KEYWORD_ONLY else f"{position}:"
+            stars = "*" * (each.kind == each.VAR_POSITIONAL) + "**" * (
+                each.kind == each.VAR_KEYWORD
+            )
+            yield f"{name} {place}{stars}{each.name}{'?' * (each.default is not each.empty)}"
 
 
 def surface() -> str:
@@ -76,7 +86,9 @@ def surface() -> str:
     for name in sorted({"fw", *packages, *(point.module for point in _points("fw.plugins"))}):
         module = importlib.import_module(name)
         exported = getattr(module, "__all__", ())
-        lines += [f"export {name}.{key}{_signature(getattr(module, key))}" for key in exported]
+        for key in exported:
+            lines += _calls(f"export {name}.{key}", getattr(module, key))
+    lines += [f"experiment {field.name}" for field in attrs.fields(TopLevel)]
     for component in _components():
         start = f"{component.kind.name} {component.name}"
         lines += [
@@ -89,6 +101,7 @@ def surface() -> str:
         for action in parser._actions[1:]:
             words = action.option_strings or [str(action.metavar)]
             lines += [f"command {name} {word}{'?' * (not action.required)}" for word in words]
+            lines += [f"command {name} {words[0]} {choice}" for choice in action.choices or ()]
     for library in sorted(ROOT.glob("plugins/*/*.libsonnet")):
         block = (
             library.read_text(encoding="utf-8")
@@ -99,6 +112,14 @@ def surface() -> str:
     return "\n".join([*lines, ""])
 
 
+def broken(recorded: str, present: str) -> list[str]:
+    """The promises that no longer hold. What was required may become optional."""
+    lines = set(present.splitlines())
+    return [line for line in recorded.splitlines() if not {line, f"{line}?"} & lines]
+
+
 if __name__ == "__main__":
+    if gone := broken(SURFACE.read_text(encoding="utf-8"), surface()):
+        raise SystemExit("\n  ".join(["Users rely on these, so they must stay:", *gone]))
     REFERENCE.write_text(reference(), encoding="utf-8")
     SURFACE.write_text(surface(), encoding="utf-8")

@@ -143,7 +143,7 @@ class WordFormat(TextFormat):
                 known = word in copies or UNKNOWN < id_ < vocabulary.first_slot
                 target.append(id_ if known else UNKNOWN)
             cut = len(whole) - len(prompt) + max(0, len(target) + 1 - limit)
-            examples.append(Example(prompt, [*target, END][:limit], text, answer, cut))
+            examples.append(Example(prompt, [*target, END][:limit], text, answer, cut=cut))
         return examples
 
     def unwritable(self, example: Example) -> list[str]:

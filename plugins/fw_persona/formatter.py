@@ -87,7 +87,7 @@ class Formatter:
         texts = self.text.decode(prompt), self.text.decode(turns[scored[0]][:-1])
         cut = sum(map(len, turns[:first]))
         uncut = None if to_write == first else (*prefix, *chain(*turns[to_write : scored[0]]))
-        return Example(prompt, target, *texts, cut, uncut, between=tuple(between))
+        return Example(prompt, target, *texts, cut=cut, uncut_prompt=uncut, between=tuple(between))
 
 
 def _oldest_within(history: Sequence[Tokens], room: int) -> int:

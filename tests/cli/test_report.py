@@ -68,6 +68,18 @@ def test_every_format_has_the_scores_and_keeps_text_as_text(runs, capsys):
         assert main(["report", *words]) == 2 and told in capsys.readouterr().err
 
 
+def test_runs_on_other_data_are_not_averaged_and_a_damaged_one_is_left_out(capsys, messages):
+    train(experiment(max_steps=1), "old")
+    Path("val.csv").write_text(Path("val.csv").read_text().replace("say", "tell"))
+    train(experiment(max_steps=1, top={"seed": 1}), "new")
+    shutil.copytree("runs/old", "runs/broken")
+    Path("runs/broken/config.json").unlink()
+    assert main(["report", "runs"]) == 0
+    shown = capsys.readouterr().out
+    assert "±" not in shown and "data.val (sha256)" in shown and "data.train" not in shown
+    assert "Leaving out runs/broken" in messages.text and main(["report", "runs/broken"]) == 2
+
+
 def test_a_missing_or_endless_score_is_never_averaged_away():
     row = ["a\x1b[2J\nb", Score([1.0, None], 2), Score([1.0], 2)]
     assert formats.terminal(Table(["run", "x", "y"], [row])).endswith(

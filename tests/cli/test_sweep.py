@@ -8,8 +8,11 @@ import pytest
 
 import fw
 from fw.cli import main
-from fw.train.sweep import search
+from fw.config.paths import SearchPath
+from fw.train.plan import Plan
+from fw.train.sweep import search, sharing
 from fw.train.sweep.axes import Axis, trial_name
+from fw.train.sweep.sweep import Sweep
 from tests.helpers import FW, ROOT, assert_same_run, experiment, train, trainer, write_config
 
 SWEEP = ["sweep", "--config", "exp.jsonnet", "--logdir", "runs"]
@@ -40,6 +43,12 @@ SWEEP = ["sweep", "--config", "exp.jsonnet", "--logdir", "runs"]
             "rise or fall",
         ),
         (["--seeds", "1,2", "--device", "cpu,gpu"], "unknown device"),
+        (["--seeds", "1,2", "--device", "cpu,"], "unknown device"),
+        (["--vary", "model.config.n_layr=1,2"], "n_layr"),
+        (
+            ["--seeds", "1,2", *(f"--set={each}_seed=0" for each in ("init", "data", "model"))],
+            "--seeds: its values all give the same run",
+        ),
     ],
 )
 def test_a_mistake_shows_before_any_trial(words, told, capsys):
@@ -62,6 +71,33 @@ def test_a_search_closes_in_on_a_minimum_and_repeats_itself():
         history.append((point, abs(point["x"] - 0.01) ** 0.25 + (point["kind"] != "good")))
     early, late = (sum(cost for _, cost in part) for part in (history[:10], history[-10:]))
     assert late < early / 2
+
+
+def test_a_search_tries_each_point_of_a_small_space_once():
+    axes, history = [Axis.parse("x=1..4"), Axis.parse("y=a,b,c")], []
+    while points := search.propose(axes, history, 1):
+        history.append((points[0], points[0]["x"]))
+    assert len(history) == len({(point["x"], point["y"]) for point, _ in history}) == 12
+
+
+def test_a_stage_is_shared_only_if_it_read_the_same_data():
+    def shared(config):
+        return len(sharing.finished_elsewhere(Plan(config, SearchPath()), [Path("runs/run")]))
+
+    config = experiment()
+    unscored = config | {"data": {"train": config["data"]["train"]}}
+    train(unscored)
+    assert (shared(unscored), shared(config)) == (1, 0)
+    Path("train.csv").write_text(Path("train.csv").read_text().replace("say", "tell"))
+    assert shared(unscored) == 0
+
+
+def test_a_trial_from_before_there_were_seeds_is_found():
+    config = Path(write_config(experiment(max_steps=1)))
+    fw.Experiment.load(config, name="lr=0.1").train("runs")
+    sweep = Sweep(config=config, path=Path("runs"), axes=[], seeds=[0, 1])
+    names = [trial.path.name for trial in sweep._trials({"train.optimizer.lr": 0.1})]
+    assert names == ["lr=0.1", "lr=0.1,seed=1"]
 
 
 @pytest.mark.slow
@@ -106,4 +142,5 @@ def test_an_interrupted_search_goes_on_and_names_its_best(capsys):
     runs = [fw.Run(file.parent) for file in Path("runs/exp").glob("*/run.json")]
     best = min(runs, key=lambda run: run.results["train"]["val/loss"])
     assert len(runs) == 2 and f"Best: train.optimizer.{best.path.name}\n" in capsys.readouterr().out
-    assert main([*words[:-1], "val/perplexity", "--trials", "3"]) == 2
+    assert main([*words[:-1], "val/perplexity", "--trials", "2"]) == 0
+    assert main([*words, "--vary", "train.clip_grad=1,2", "--trials", "3"]) == 2

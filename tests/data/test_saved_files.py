@@ -247,7 +247,7 @@ def test_a_workbook_s_merges_rounding_and_formulas():
     assert read("a.xlsx") == [["both", "3"], ["both", "-007"], ["own", "0.13"]]
     sheet["A4"] = '="x"&A2'
     book.save("a.xlsx")
-    with pytest.raises(fw.UserError, match='a.xlsx:4 has a formula for "q"'):
+    with pytest.raises(fw.UserError, match=r'a.xlsx:4 has a formula for "q"'):
         read("a.xlsx")
 
 

@@ -129,3 +129,9 @@ def test_every_layout_gives_the_same_sequences():
         shown(concepts="keys", sentences="refs")
     with pytest.raises(fw.UserError, match=r'train\.csv:2 has no column "concepts"'):
         shown(table="train.csv")
+
+
+def test_an_empty_target_among_full_ones_is_named():
+    Path("rows.csv").write_text("concepts,target\ndog run,A dog runs.\ncat sit,\n")
+    with pytest.raises(fw.UserError, match=r"rows.csv:3 has an empty target"):
+        commongen(table="rows.csv")

@@ -201,3 +201,39 @@ def test_a_newer_format_is_refused():
     for opening in (lambda: train(experiment()), lambda: fw.evaluate(run), lambda: fw.Run(run)):
         with pytest.raises(fw.UserError, match=r"format version 2.*Upgrade fw"):
             opening()
+
+
+def test_a_checkpoint_that_was_moved_and_linked_stays_whole_where_it_is():
+    config = experiment(keep_last=1)
+    interrupt(config, 4)
+    [inside] = Path("runs/run/stages/train/checkpoints").iterdir()
+    inside.symlink_to(inside.rename("elsewhere").resolve())
+    Path("elsewhere/notes.txt").touch()
+    before = sorted(Path("elsewhere").iterdir())
+    assert_same_run(train(config), train(config, "unbroken"))
+    assert sorted(Path("elsewhere").iterdir()) == before and not inside.is_symlink()
+
+
+def test_a_copy_of_a_stage_is_named_and_a_lost_lock_does_not_matter():
+    results = train(experiment()).results
+    shutil.copytree("runs/run/stages/train", "runs/run/stages/train copy")
+    with pytest.raises(fw.UserError, match="Move the copy"):
+        train(experiment())
+    shutil.rmtree("runs/run/stages/train copy")
+    for name in (".lock", "run.json"):
+        Path("runs/run", name).unlink(missing_ok=True)
+    assert train(experiment()).results == results
+
+
+def test_a_finished_run_tells_of_a_changed_folder_and_of_lost_weights(messages):
+    Path("texts").mkdir()
+    Path("texts/a.txt").write_text("say 1 " * 40)
+    config = experiment()
+    config["data"]["train"] = {"name": "text", "path": "texts"}
+    train(config)
+    train(config)
+    assert "has changed" not in messages.text
+    Path("texts/b.txt").write_text("say 2")
+    shutil.rmtree("runs/run/stages/train/checkpoints")
+    train(config)
+    assert "data.train has changed" in messages.text and "no checkpoint left" in messages.text

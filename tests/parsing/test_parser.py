@@ -127,6 +127,13 @@ def write_tsv(name, *rows):
     return name
 
 
+def test_a_header_on_a_cogs_file_is_no_example(messages):
+    rows = [("shark", "LAMBDA", "primitive"), ("A cat ran .", "run ( cat )", "in_distribution")]
+    plain, headed = write_tsv("a.tsv", *rows), write_tsv("b.tsv", ("in", "out", "type"), *rows)
+    read = [fw.build("dataset", {"name": "cogs", "path": path}).pairs for path in (plain, headed)]
+    assert len(read[0]) == len(read[1]) == 2 and "b.tsv:1 looks like a header" in messages.text
+
+
 def test_cogs_is_scored_by_case():
     ran, ate = ("A cat ran .", "run ( cat )"), ("A dog ate .", "eat ( dog )")
     seen = write_tsv("train.tsv", (*ran, "in_distribution"), (*ate, "primitive"))

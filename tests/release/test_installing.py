@@ -83,7 +83,10 @@ def test_from_a_git_url_the_starters_and_the_libraries_work(environment):
     assert sh(f'python -c "{code}"').count("function") == 4
 
 
-@pytest.mark.parametrize(("folder", "told"), [("3d", "cannot name"), ("torch", "already has")])
+@pytest.mark.parametrize(
+    ("folder", "told"),
+    [("3d", "cannot name"), ("torch", "already has"), ("fw-train", "already uses")],
+)
 def test_a_plugin_needs_a_usable_name(folder, told, capsys):
     assert main(["init", "--plugin", folder]) == 2 and told in capsys.readouterr().err
     assert not Path(folder).exists()

@@ -13,6 +13,10 @@ def test_the_public_surface_is_the_recorded_one():
     assert surface.surface() == surface.SURFACE.read_text("utf-8"), "run python -m tools.surface"
 
 
+def test_the_record_may_grow_but_not_shrink():
+    assert surface.broken("f 0:a\nf 1:b\nf c?", "f 0:a?\nf 1:new?\nf 2:b\nf c") == ["f 1:b", "f c?"]
+
+
 def test_the_reference_is_up_to_date():
     assert surface.reference() == surface.REFERENCE.read_text("utf-8"), (
         "run python -m tools.surface"

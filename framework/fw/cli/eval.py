@@ -21,10 +21,10 @@ def run(arguments: argparse.Namespace) -> None:
     scores = fw.evaluate(
         arguments.folder,
         arguments.data,
-        arguments.stage,
-        arguments.checkpoint,
-        arguments.device,
-        arguments.task,
+        stage=arguments.stage,
+        checkpoint=arguments.checkpoint,
+        device=arguments.device,
+        task=arguments.task,
     )
     width = max(map(len, scores))
     table = "\n".join(f"{name:{width}}  {round(value, 4)}" for name, value in scores.items())

@@ -21,6 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options.load_plugins(arguments)
     fw.export(
-        arguments.folder, arguments.out, arguments.stage, arguments.checkpoint, arguments.format
+        arguments.folder,
+        arguments.out,
+        stage=arguments.stage,
+        checkpoint=arguments.checkpoint,
+        format=arguments.format,
     )
     print(f"Exported to {arguments.out}")

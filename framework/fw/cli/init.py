@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from fw.config import UserError
+from fw.config.registry import registry
 
 _STARTER, _PLUGIN = (Path(__file__).with_name(name) for name in ("starter", "starter_plugin"))
 
@@ -43,6 +44,8 @@ def _plugin(folder: Path, starter: dict[str, bytes]) -> dict[str, bytes]:
     package = re.sub(r"[- .]+", "_", folder.resolve().name.lower())
     if not re.fullmatch(r"[a-z]([a-z0-9_]*[a-z0-9])?", package) or keyword.iskeyword(package):
         raise UserError(f'"{package}" cannot name a package. Name the folder such as my_method.')
+    if package == "fw_train" or package in registry.names("objective"):
+        raise UserError(f'fw already uses the name "{package}". Name another folder.')
     if (taken := importlib.util.find_spec(package)) and taken.origin:
         raise UserError(f'Python already has a module "{package}". Name another folder.')
     templates = {

@@ -54,14 +54,17 @@ def run(arguments: argparse.Namespace) -> int:
         best = sweep.search(arguments.trials, arguments.metric, arguments.mode)
     else:
         sweep.grid()
-    if begun := [path for path in sweep.runs if (path / "run.json").exists()]:
-        print(formats.terminal(tables.scores(tables.grouped(find_runs(begun)))))
+    # A trial that was refused may hold the finished run of an earlier config.
+    shown = [p for p in sweep.runs if p not in sweep.failed and (p / "run.json").exists()]
+    if shown:
+        print(formats.terminal(tables.scores(tables.grouped(find_runs(shown)))))
     if best:
         print("Best:", "  ".join(f"{path}={json.dumps(value)}" for path, value in best.items()))
     print(f"The runs are in {sweep.path}")
     if sweep.failed:
         names = "  ".join(path.name for path in sweep.failed)
         print(f"{len(sweep.failed)} failed, and the same command tries them again: {names}")
+        print("To start one afresh, move its folder away.")
     return int(bool(sweep.failed))
 
 

@@ -52,6 +52,8 @@ class Checkpoint:
 
     def spare_foreign_files(self) -> None:
         """Before it is removed: what someone else put into it moves to a folder beside it."""
+        if self.path.is_symlink():  # only the link will go
+            return
         ours = {_MANIFEST, *MODEL_FILES, "state.json", "state.safetensors"}
         if foreign := [file for file in self.path.glob("*") if file.name not in ours]:
             kept = storage.unused_path(self.path.with_name(f"kept-{self.path.name}"))

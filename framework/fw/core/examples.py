@@ -37,20 +37,20 @@ class Example:
     target: Tokens = attrs.field(converter=_tokens)
     prompt_text: str = ""
     target_text: str = ""
-    cut: int = 0
+    cut: int = attrs.field(default=0, kw_only=True)
     """How many tokens were removed to fit the length limit."""
-    uncut_prompt: Tokens | None = None
+    uncut_prompt: Tokens | None = attrs.field(default=None, kw_only=True)
     """If it was cut to make room for the target. Generation must not depend on the target."""
-    extra: Mapping[str, Any] = attrs.field(factory=dict)
+    extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     """Whatever else a method needs, such as a label."""
-    domain: str | None = None
+    domain: str | None = attrs.field(default=None, kw_only=True)
     """The part of the data that it belongs to, such as a database or a topic."""
-    task: str | None = None
+    task: str | None = attrs.field(default=None, kw_only=True)
     """For a model that treats each of its tasks in its own way: see `Model.on_task`."""
-    between: Sequence[tuple[int, Tokens]] = ()
+    between: Sequence[tuple[int, Tokens]] = attrs.field(default=(), kw_only=True)
     """For several turns in one sequence: where in `target` each later one begins, and the unscored
     tokens that are read just before it. It then stands for one example for each turn."""
-    carried: Carried | None = None
+    carried: Carried | None = attrs.field(default=None, kw_only=True)
     """If it is a segment of a stream."""
 
     def __attrs_post_init__(self) -> None:

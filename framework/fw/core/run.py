@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ class StageFolder:
         if self._file.exists() or self.checkpoints.all():
             advice = f"Restore it, or move {path} out of the run to do that stage again."
             self.record = storage.read_json(self._file, ["position", "settings", "data"], advice)
+            if self.finished and not self.record.keys() >= {"step", "records"}:
+                raise storage.damaged(self._file, "it is not what fw writes there", advice)
 
     @property
     def finished(self) -> bool:
@@ -43,8 +46,10 @@ class StageFolder:
     @property
     def has_work(self) -> bool:
         """Whether starting it afresh would lose anything."""
+        ours = (self._file, self.path / f".stage.json{storage.PARTIAL}")
         return any(
-            path.is_file() and "stage.json" not in path.name for path in self.path.rglob("*")
+            (path.is_symlink() or path.is_file()) and path not in ours
+            for path in self.path.rglob("*")
         )
 
     def outputs(self) -> dict[str, str]:
@@ -81,7 +86,7 @@ class Run:
             if any((self.path / name).exists() for name in _EXPORT_FILES):
                 hint = "It is an export. Name the run that it came from."
             raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
-        check_format(self.path, self.info)
+        check_format(self.path / "run.json", self.info)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -111,7 +116,14 @@ class Run:
     def stages(self) -> list[StageFolder]:
         """Those that have begun, in order."""
         folders = (StageFolder(path) for path in self.path.glob("stages/[!.]*"))
-        return sorted((f for f in folders if f.record), key=lambda f: f.record["position"])
+        stages = sorted((f for f in folders if f.record), key=lambda f: f.record["position"])
+        for first, second in pairwise(stages):
+            if first.record["position"] == second.record["position"]:
+                raise UserError(
+                    f"{first.path} and {second.path} are the same stage. "
+                    "Move the copy out of the run."
+                )
+        return stages
 
     def stage(self, stage_id: str | None = None, checkpoint: Choice = "last") -> StageFolder:
         """By default the last one that has saved; for "best" or a step, the last that trained."""

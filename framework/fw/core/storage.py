@@ -135,6 +135,9 @@ def folder_written_aside(path: Path, replace: bool = True) -> Iterator[Path]:
 
 def remove_folder(path: Path) -> None:
     """Renames first, so that a kill cannot leave half a folder under the real name."""
+    if path.is_symlink():  # what it points to is elsewhere, and not ours to remove
+        path.unlink()
+        return
     aside = path.with_name(f".{path.name}.old{PARTIAL}")
     shutil.rmtree(aside, ignore_errors=True)
     shutil.rmtree(path.rename(aside))

@@ -45,7 +45,15 @@ def _unpack(record: bytes) -> Example:
     parts = [record[a:b] for a, b in pairwise(accumulate(sizes, initial=28))]
     prompt, target, uncut = (tuple(array("i", each)) for each in parts[:3])
     prompt_text, target_text, domain = (each.decode() for each in parts[3:])
-    return Example(prompt, target, prompt_text, target_text, cut, uncut or None, {}, domain or None)
+    return Example(
+        prompt,
+        target,
+        prompt_text,
+        target_text,
+        cut=cut,
+        uncut_prompt=uncut or None,
+        domain=domain or None,
+    )
 
 
 class Stored(Sequence[Example]):

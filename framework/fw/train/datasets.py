@@ -1,5 +1,6 @@
 """An experiment's data sets: each read once, encoded for a model, counted and fingerprinted."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from fw.config import Lazy, UserError
 from fw.config.construct import Reference, canonical, walk
 from fw.config.errors import located, suggest
-from fw.config.paths import file_sha256
+from fw.config.paths import file_sha256, files_in
 from fw.core import Dataset, Example, Model
 from fw.core.randomness import private_random
 from fw.data.summary import Summary, summarize
@@ -75,16 +76,26 @@ class Datasets:
         except (UserError, ValueError):
             return False
         return any(
-            path.stat().st_mtime != then["modified"] and file_sha256(path) != then["sha256"]
+            (path.is_dir() or path.stat().st_mtime != then["modified"])
+            and _sha256(path) != then["sha256"]
             for path, then in pairs
         )
 
     def files(self, key: str, public: bool = True) -> list[Path]:
-        """Those that its config names. A missing one is an error."""
+        """The files and folders that its config names. A missing one is an error."""
         named = [p for p in walk(self.configs[key]) if isinstance(p, Reference)]
         wanted = [p for p in named if p.annotation is Path and (public or isinstance(p.value, str))]
-        return [path for each in wanted if (path := each.resolve()).is_file()]
+        return [each.resolve() for each in wanted]
 
 
 def _describe_file(path: Path) -> dict[str, Any]:
-    return {"path": str(path), "sha256": file_sha256(path), "modified": path.stat().st_mtime}
+    return {"path": str(path), "sha256": _sha256(path), "modified": path.stat().st_mtime}
+
+
+def _sha256(path: Path) -> str:
+    """Of a folder, only its files' names and sizes: it may hold gigabytes that nobody reads."""
+    if path.is_file():
+        return file_sha256(path)
+    files = (file for file in files_in(path) if file.exists())
+    listing = [(file.relative_to(path).as_posix(), file.stat().st_size) for file in files]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()

@@ -21,6 +21,7 @@ FORMATS = ("transformers", "peft", "fw")
 def export(
     run: str | os.PathLike[str],
     out: str | os.PathLike[str],
+    *,
     stage: str | None = None,
     checkpoint: Choice = "last",
     format: Literal["transformers", "peft", "fw"] = "transformers",

@@ -20,7 +20,7 @@ _SAFE_NAME = re.compile(r"\w[\w-]*")
 
 
 @attrs.frozen(kw_only=True)
-class _TopLevel:
+class TopLevel:
     seed: Natural = 0
     init_seed: Natural | None = None
     data_seed: Natural | None = None
@@ -82,7 +82,7 @@ class Plan:
         self.search = search
         self.config: dict[str, Any] = redact(dict(config))
         """As the run stores it."""
-        top = check_call(_TopLevel, config, "", search, owner="an experiment").build()
+        top = check_call(TopLevel, config, "", search, owner="an experiment").build()
         self.device: str = top.device
         self.precision: Precision = top.precision
         self.parallel: Parallel = top.parallel

@@ -40,7 +40,7 @@ class Preparation:
         reopen = bool(kept) and kept[-1].finished and _must_reopen(kept[-1], verdict.extended)
         done = [stage for stage in (kept[:-1] if reopen else kept) if stage.finished]
         replaced, remaining = begun[len(kept) :], self.plan.stages[len(done) :]
-        self._warn_of_changed_files(done)
+        self._warn_of_changes(done)
 
         needed = {key for planned in remaining for key in planned.data_keys}
         spent = {key for stage in done for key in stage.record["data"]} - needed
@@ -67,8 +67,13 @@ class Preparation:
             verdict.notices.append(f"Stages still to begin: {', '.join(added)}.")
         return len(done), verdict.notices
 
-    def _warn_of_changed_files(self, done: Sequence[StageFolder]) -> None:
+    def _warn_of_changes(self, done: Sequence[StageFolder]) -> None:
         for stage in done:
+            if not stage.checkpoints.all():
+                log.warning(
+                    'Stage "%s" has no checkpoint left. To get its model back, pass --redo %s.',
+                    *(stage.id, stage.id),
+                )
             for key, described in stage.record["data"].items():
                 if key in self.plan.given_data and self.datasets.files_changed(key, described):
                     log.warning(

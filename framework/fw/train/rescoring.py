@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 def evaluate(
     run: str | os.PathLike[str],
     data: str | None = None,
+    *,
     stage: str | None = None,
     checkpoint: Choice = "last",
     device: str = "auto",

@@ -59,7 +59,11 @@ def held(path: Path) -> Iterator[None]:
 
 
 def _has_stages(path: Path) -> bool:
-    return (path / ".lock").exists() and any(path.glob("stages/*/stage.json"))
+    for file in path.glob("stages/*/stage.json"):
+        with suppress(UserError):
+            storage.read_json(file, ["position", "settings", "data"])
+            return True
+    return False
 
 
 def mend(path: Path) -> None:

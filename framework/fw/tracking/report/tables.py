@@ -1,11 +1,13 @@
 """Runs grouped over their seeds, with their scores and the settings in which they differ."""
 
 import json
+import logging
 import os
 import re
 import statistics
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any
 
 import attrs
@@ -13,8 +15,10 @@ import attrs
 from fw.config import UserError, suggest
 from fw.core import Run
 
-_SEEDS = ("seed", "init_seed", "data_seed", "model_seed")
-_NO_SETTINGS = (*_SEEDS, "device", "loggers")
+log = logging.getLogger(__name__)
+
+_SEEDS = ("init_seed", "data_seed", "model_seed")
+_NO_SETTINGS = ("seed", *_SEEDS, "device", "loggers")
 _MOST_KEYS = 4
 """More would crowd the scores out. The page has them all."""
 
@@ -24,6 +28,11 @@ class Group:
     settings: dict[str, str]
     runs: list[Run]
     name: str = ""
+    data: dict[str, str] = attrs.field(factory=dict)
+    """The checksums of each data set's files, as far as its runs have read them."""
+
+    def conflicts(self, data: dict[str, str]) -> list[str]:
+        return [key for key in self.data if data.get(key, self.data[key]) != self.data[key]]
 
 
 @attrs.frozen
@@ -65,27 +74,57 @@ def _flat(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
         value = dict(zip(keys, value, strict=True))
     if isinstance(value, dict) and value:
         for key, each in value.items():
-            yield from _flat(each, f"{path}.{key}" if path else key)
+            # 'sgd' and {name: 'sgd'} are the same setting.
+            yield from _flat(each, path if key == "name" else f"{path}.{key}" if path else key)
     else:
         yield path, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _readable(runs: Sequence[Run]) -> list[Run]:
+    """One damaged run must not hide the others."""
+    whole, errors = [], {}
+    for run in runs:
+        try:
+            _ = run.config, run.results, run.metrics
+            whole.append(run)
+        except UserError as error:
+            errors[run.path] = error
+    if errors and not whole:
+        raise next(iter(errors.values()))
+    for path, cause in errors.items():
+        log.warning("Leaving out %s: %s", path, cause)
+    return whole
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
     """Runs that differ in their seeds alone are one group."""
 
     def seeds(run: Run) -> list[Any]:
-        return [run.config.get(key, run.config.get("seed", 0)) for key in _SEEDS]
+        own = map(run.config.get, _SEEDS)
+        return [run.config.get("seed", 0) if seed is None else seed for seed in own]
 
     groups: list[Group] = []
-    for run in runs:
+    for run in (runs := _readable(runs)):
+        data = {
+            key: " ".join(file["sha256"][:8] for file in used["files"])
+            for key, used in run.info.get("data", {}).items()
+        }
         settings = dict(_flat({k: v for k, v in run.config.items() if k not in _NO_SETTINGS}))
         alike = (
-            g for g in groups if g.settings == settings and seeds(run) not in map(seeds, g.runs)
+            g
+            for g in groups
+            if g.settings == settings and not g.conflicts(data)
+            if seeds(run) not in map(seeds, g.runs)
         )
         if group := next(alike, None):
             group.runs.append(run)
+            group.data |= data
         else:
-            groups.append(Group(settings, [run]))
+            groups.append(Group(settings, [run], data=data))
+    pairs = [(a, b) for a, b in combinations(groups, 2) if a.settings == b.settings]
+    for key in sorted({key for a, b in pairs for key in a.conflicts(b.data)}):
+        for group in groups:
+            group.settings[f"data.{key} (sha256)"] = group.data.get(key, "(not read)")
     root = os.path.commonpath([run.path.resolve().parent for run in runs])
     for group in groups:
         names = [str(run.path.resolve().relative_to(root)) for run in group.runs]
@@ -102,9 +141,11 @@ def differences(groups: Sequence[Group]) -> Table:
 
 
 def _status(run: Run) -> str:
-    if (status := str(run.info.get("status"))) == "finished" or not (records := run.metrics):
+    status = str(run.info.get("status"))
+    if status == "finished" or not (open_ := [s.id for s in run.stages() if not s.finished]):
         return status
-    return f"{status} at {records[-1]['stage']} {records[-1]['step']}"
+    steps = [record["step"] for record in run.metrics if record["stage"] == open_[0]]
+    return f"{status} at {open_[0]} {max(steps, default=0)}"
 
 
 def _scores(run: Run) -> dict[str, float | None]:

@@ -6,11 +6,16 @@ from typing import Any
 from fw.config import import_extra
 from fw.train.sweep.axes import Axis, Point
 
+_ATTEMPTS = 1000
+
 
 def propose(
     axes: Sequence[Axis], history: Sequence[tuple[Point, float | None]], count: int
 ) -> list[Point]:
-    """`history` has each earlier point's cost, or None if it failed."""
+    """`history` has each earlier point's cost, or None if it failed.
+
+    Returns only new points, and fewer than `count` if it finds no more.
+    """
     optuna = import_extra("optuna", "sweep")
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     kinds = optuna.distributions
@@ -38,5 +43,14 @@ def propose(
             return drawn if axis.is_range else axis.values[drawn]
         return min(max(float(f"{drawn:.4g}"), axis.values[0]), axis.values[1])  # a short name
 
-    asked = (study.ask(space).params for _ in range(count))
-    return [{axis.path: value_of(axis, each[axis.path]) for axis in axes} for each in asked]
+    tried = [point for point, _ in history]
+    points: list[Point] = []
+    for attempt in range(_ATTEMPTS):
+        if attempt == 2 * count:  # TPE keeps returning to the best point of a small space
+            study.sampler = optuna.samplers.RandomSampler(seed=len(history))
+        drawn = study.ask(space).params
+        point = {axis.path: value_of(axis, drawn[axis.path]) for axis in axes}
+        points += [point] * (point not in [*tried, *points])
+        if len(points) == count:
+            break
+    return points

@@ -13,12 +13,21 @@ from fw.config.construct import canonical
 from fw.core import Run, storage
 from fw.core.metrics import MetricsFile
 from fw.core.run import StageFolder
-from fw.train.plan import Plan
+from fw.train.datasets import Datasets
+from fw.train.plan import Plan, StagePlan
+from fw.train.trainer import Trainer
+
+
+def _data_read(plan: Plan, planned: StagePlan) -> dict[str, Any]:
+    """A trainer scores `val` without naming it."""
+    unnamed = isinstance(planned.stage, Trainer) and planned.stage.evaluators is None
+    keys = [*planned.data_keys, *["val"] * (unnamed and "val" in plan.data)]
+    return {key: canonical(plan.data[key]) for key in keys}
 
 
 def signatures(plan: Plan) -> list[Any]:
     """For each stage, what decides its result once the stages before it are given."""
-    described = [[s.id, plan.settings(s), canonical(plan.data_of(s))] for s in plan.stages]
+    described = [[s.id, plan.settings(s), _data_read(plan, s)] for s in plan.stages]
     return list(json.loads(json.dumps(described)))
 
 
@@ -27,16 +36,21 @@ def in_common(first: Plan, second: Plan) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
+def has_old_data(plan: Plan, stage: StageFolder) -> bool:
+    datasets, used = Datasets(plan.data, 0), stage.record["data"]
+    return any(datasets.files_changed(key, used[key]) for key in plan.given_data if key in used)
+
+
 def _usable(plan: Plan, run: Path) -> list[StageFolder]:
     usable: list[StageFolder] = []
     with suppress(UserError):  # it is no run yet, or is damaged
-        for stage, (id_, settings, _) in zip(Run(run).stages(), signatures(plan), strict=False):
-            same_data = all(
+        for stage, (id_, settings, read) in zip(Run(run).stages(), signatures(plan), strict=False):
+            same_data = read.keys() <= stage.record["data"].keys() and all(
                 key in plan.data and used["config"] == canonical(plan.data[key])
                 for key, used in stage.record["data"].items()
             )
             same = (stage.id, stage.record["settings"]) == (id_, settings)
-            if not (stage.finished and same and same_data):
+            if not (stage.finished and same and same_data) or has_old_data(plan, stage):
                 break
             usable.append(stage)
     return usable
@@ -46,7 +60,7 @@ def finished_elsewhere(plan: Plan, runs: Iterable[Path]) -> list[StageFolder]:
     return max((_usable(plan, run) for run in runs), key=len, default=[])
 
 
-def begin_with(stages: list[StageFolder], run: Path) -> None:
+def begin_with(stages: list[StageFolder], plan: Plan, run: Path) -> None:
     """Weights are shared by hard links, so the run is whole without the other."""
     source = stages[0].path.parents[1]
 
@@ -59,4 +73,5 @@ def begin_with(stages: list[StageFolder], run: Path) -> None:
         shutil.copyfile(source / "metrics.jsonl", aside / "metrics.jsonl")
         ends = {stage.id: (stage.record["step"], stage.record["records"]) for stage in stages}
         MetricsFile(aside / "metrics.jsonl").keep(ends)
+        storage.write_json(aside / "config.json", plan.config)
         storage.write_json(aside / "run.json", Run(source).info | {"status": "interrupted"})

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from statistics import mean
@@ -20,7 +20,8 @@ from fw.core.metrics import Mode, cost_sign
 from fw.core.model import FORMAT_VERSION, check_format
 from fw.core.runtime import choose_device
 from fw.core.signals import Signals
-from fw.train import run_folder
+from fw.tracking.console import hushed
+from fw.train import rehearsal, run_folder
 from fw.train.datasets import Datasets
 from fw.train.plan import Plan, check_run_name
 from fw.train.sweep import search, sharing
@@ -57,41 +58,57 @@ class Sweep:
 
     def search(self, budget: int, metric: str, mode: Mode | None) -> Point | None:
         """Returns the point with the best mean over the seeds."""
-        sign = cost_sign(metric, mode)
+        sign = cost_sign(metric, mode, advice="add --mode max or --mode min")
         import_extra("optuna", "sweep")
         if not self.axes:
             raise UserError("a search needs something to --vary.")
         self._check()
         history: list[tuple[Point, float | None]] = []
         with self._opened() as record:
-            space = json.loads(json.dumps(redact([[*map(attrs.asdict, self.axes)], metric, sign])))
+            space = json.loads(json.dumps(redact([*map(attrs.asdict, self.axes)])))
             if record.setdefault("search", space) != space:
-                raise UserError(
-                    f"{self.path} searched other axes or another metric. Choose another --name."
-                )
+                raise UserError(f"{self.path} searched other axes. Choose another --name.")
             points = record.setdefault("points", [])
             while len(history) < budget:
                 if len(history) == len(points):
                     count = min(len(self.devices), budget - len(history))
                     points += search.propose(self.axes, history, count)
+                    if len(history) == len(points):
+                        log.info("The search has tried all %d points.", len(points))
+                        break
                     storage.write_json(self.path / "sweep.json", record)
-                batch = [(point, self._trials(point)) for point in points[len(history) : budget]]
+                batch = [(point, self._if_valid(point)) for point in points[len(history) : budget]]
                 self._run([trial for _, trials in batch for trial in trials])
                 for point, trials in batch:
                     scores: list[Any] = [self._score(trial.path, metric) for trial in trials]
-                    history.append((point, None if None in scores else sign * mean(scores)))
+                    failed = not scores or None in scores
+                    history.append((point, None if failed else sign * mean(scores)))
         scored = [(cost, number) for number, (_, cost) in enumerate(history) if cost is not None]
         return history[min(scored)[1]][0] if scored else None
+
+    def _if_valid(self, point: Point) -> list[Trial]:
+        """A search may combine values that do not go together."""
+        try:
+            return self._trials(point)
+        except UserError as error:
+            log.warning("%s It counts as the worst.", error)
+            return []
+
+    def _name(self, point: Point, seeded: Point) -> str:
+        """A trial from before there were --seeds keeps its folder."""
+        name = trial_name(seeded)
+        if point and self.seeds and not (self.path / name).exists():
+            with suppress(UserError):
+                if Run(self.path / trial_name(point)).config.get("seed", 0) == seeded["seed"]:
+                    return trial_name(point)
+        return name
 
     def _trials(self, point: Point) -> list[Trial]:
         trials = []
         for own in [{**point, "seed": seed} for seed in self.seeds] or [dict(point)]:
             args, overrides = settings(own)
-            args, overrides, name = (
-                [*self.args, *args],
-                [*self.overrides, *overrides],
-                trial_name(own),
-            )
+            args, overrides = [*self.args, *args], [*self.overrides, *overrides]
+            name = self._name(point, own)
             try:
                 config = evaluate_file(self.config, joined_args(args), overrides)
                 plan = Plan(config, SearchPath((self.config.parent.resolve(),)))
@@ -115,20 +132,26 @@ class Sweep:
             raise UserError("there is nothing to sweep. Give --vary PATH=A,B or --seeds 0,1,2.")
         if repeated := [path for path in paths if paths.count(path) > 1]:
             raise UserError(f"{repeated[0]} is varied twice. Give all its values at once.")
-        for device in filter(None, self.devices):
-            choose_device(device)
+        for device in self.devices:
+            if device is not None:
+                choose_device(device)
         first = {axis.path: axis.values[0] for axis in self.axes}
-        for axis in self.axes:
-            plans = [self._trials(first | {axis.path: value})[0].plan for value in axis.values]
+        alternatives = {
+            f"--vary {axis.path}": [self._trials(first | {axis.path: v})[0] for v in axis.values]
+            for axis in self.axes
+        } | {"--seeds": self._trials(first)}
+        for option, trials in alternatives.items():
+            plans = [trial.plan for trial in trials]
             for plan in plans:
                 for key in plan.given_data:
                     Datasets(plan.data, 0).files(key)
             if plans[1:] and all(
                 sharing.signatures(p) == sharing.signatures(plans[0]) for p in plans
             ):
-                raise UserError(
-                    "its values all give the same run. Correct it.", f"--vary {axis.path}"
-                )
+                raise UserError("its values all give the same run. Correct it.", option)
+        if not (trial := alternatives["--seeds"][0]).path.exists():
+            with hushed():  # some keys, such as those of model.config, only the model knows
+                rehearsal.check(trial.plan, 0)
 
     @contextmanager
     def _opened(self) -> Iterator[dict[str, Any]]:
@@ -165,6 +188,14 @@ def _is_finished(trial: Trial) -> bool:
     try:
         run = Run(trial.path)
         same = run.config | {"device": None} == trial.plan.config | {"device": None}
-        return same and run.info["status"] == "finished"
+        if not same or run.info["status"] != "finished":
+            return False
+        if any(sharing.has_old_data(trial.plan, stage) for stage in run.stages()):
+            log.warning(
+                "The data has changed since %s finished, and its results are for the old data. "
+                "For the new, use another --name.",
+                trial.path.name,
+            )
+        return True
     except UserError:
         return False

@@ -89,7 +89,7 @@ def _take(waiting: list[Trial], busy: Sequence[Trial]) -> Trial | None:
             ):
                 continue
             if stages := sharing.finished_elsewhere(trial.plan, trial.path.parent.glob("[!.]*")):
-                sharing.begin_with(stages, trial.path)
+                sharing.begin_with(stages, trial.plan, trial.path)
                 names, source = ", ".join(stage.id for stage in stages), stages[0].path.parents[1]
                 log.info("[%s] Taking over %s from %s.", trial.path.name, names, source.name)
         waiting.remove(trial)
