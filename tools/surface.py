@@ -81,7 +81,7 @@ def _calls(name: str, value: Any) -> Iterator[str]:
 
 def surface() -> str:
     """A line for each promise. After a name, ? marks what is optional."""
-    lines = []
+    lines: list[str] = []
     packages = [f"fw.{each.name}" for each in pkgutil.iter_modules(fw.__path__) if each.ispkg]
     for name in sorted({"fw", *packages, *(point.module for point in _points("fw.plugins"))}):
         module = importlib.import_module(name)

@@ -11,7 +11,7 @@ function(args={})
     data: { adapt: rows { conditional: false }, train: rows, val: rows },
     trainer: { batch_size: 8, micro_batch_size: null, clip_grad: 1, report_every_n: 1, eval_every_n: null },
     adapt: { max_steps: 3, optimizer: { lr: 0.02 } },
-    finetune: { max_steps: 14, optimizer: { lr: 0.02 } },
+    finetune: { max_steps: 14, optimizer: { lr: 0.02 }, lr_scheduler: 'linear' },
     sampler: { num_samples: 8, top_k: 3, max_new_tokens: 12 },
     steer: { max_steps: 4, optimizer: { lr: 5e-4 } },
     evaluator: { decoder: { num_beams: 2, max_new_tokens: 12 }, metrics: ['token_f1'] },

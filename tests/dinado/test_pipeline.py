@@ -58,7 +58,7 @@ def test_decoding_steps_equal_the_forward_pass_after_reordering(variant, adapter
 
 
 def test_labels_cover_samples_and_references_and_endless_samples_are_counted():
-    run = smoke(sampler={"num_samples": 8, "top_k": 3, "max_new_tokens": 6}).train("runs")
+    run = smoke(sampler={"num_samples": 8, "top_k": 3, "max_new_tokens": 8}).train("runs")
     samples = rows(run.path / "stages/sample/outputs.jsonl")
     labels = rows(run.path / "stages/label/outputs.jsonl")
     ended = [row["output_tokens"] for row in samples if row["finished"]]
@@ -147,14 +147,10 @@ def test_the_oracle_of_the_manual_works():
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "adapter"), [("merge", "lora"), ("soft", None)])
 def test_sharding_and_recomputing_blocks_change_nothing(method, adapter):
-    fw.testing.check(
-        smoke(
-            {"parallel": "fsdp", "stages.steer.activation_checkpointing": True},
-            method=method,
-            adapter=adapter,
-        ),
-        only=["ranks"],
-    )
+    changes = {"parallel": "fsdp", "stages.steer.activation_checkpointing": True}
+    # Most of Soft's head begins with a gradient of zero, whose rounding noise Adam would follow.
+    changes["stages.steer.optimizer"] = {"name": "sgd", "lr": 0.01}
+    fw.testing.check(smoke(changes, method=method, adapter=adapter), only=["ranks"])
 
 
 def test_balancing_repeats_the_rarer_label_and_drops_no_row():

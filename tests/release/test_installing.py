@@ -33,6 +33,8 @@ def sh(command):
 
 @pytest.fixture
 def environment():
+    for name in ("train.csv", "val.csv"):  # they would come before the starters' own
+        Path(name).unlink()
     venv.create("env")
     [own] = Path("env/lib").glob("*/site-packages")
     # A folder named in a .pth file has its own .pth files ignored, and so the checkout too.

@@ -16,7 +16,8 @@ from fw.tracking.report.formats import MARK
 from fw.tracking.report.tables import Group, Score, Table
 
 _SAMPLES, _UNFOLDED = 3, 12
-_CURVES = re.compile(r"loss($|/)|/lr($|/)")
+_CURVES = re.compile(r"loss($|/)|/lr($|/)|^train/(?!.*grad_norm)")
+"""Losses, rates, and whatever else an algorithm logs."""
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".svg": "svg+xml"}
 _HEAD = f"""<!doctype html><!-- {MARK} -->
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
