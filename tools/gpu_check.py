@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -22,6 +23,7 @@ import fw
 from fw.config.paths import SearchPath
 from fw.core import Runtime
 from fw.models import varlen
+from fw.optim.gradients import LossScale
 from fw.testing.conditions import around, comparable
 from fw.testing.rank import train_on_two_ranks
 from fw.train import MetaTrainer, Trainer
@@ -80,7 +82,8 @@ def agrees_with_cpu(
     overrides: dict[str, Any] = {"device": device, "precision": precision}
     stage, _ = first_trainer(file)
     start, *_, expected = reference_losses(file, stage)
-    with comparable():
+    # A smoke run would be over before the usual loss scale had fallen far enough.
+    with comparable(), mock.patch.object(LossScale, "INITIAL", 2.0**8):
         if compiled:
             keys = ("compile", "activation_checkpointing")
             overrides |= {f"stages.{stage}.{key}": True for key in keys}
