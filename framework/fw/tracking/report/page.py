@@ -87,7 +87,8 @@ def _samples(stage: StageFolder) -> Iterator[list[str]]:
                 except ValueError:
                     row = {"output": "(this line of the file is damaged)"}
                 if isinstance(row, dict) and "output" in row:
-                    yield [label, str(row.get("prompt", "")), str(row["output"])]
+                    texts = (str(row.get(key, "")) for key in ("prompt", "output"))
+                    yield [label, *(text.replace("\n", "↵") for text in texts)]
 
 
 def _pictures(name: str, stage: StageFolder) -> Iterator[str]:
@@ -109,15 +110,16 @@ def render(groups: Sequence[Group], scores: Table) -> str:
         f'<span class="key"><span style="color: {colour(n)}">■</span> {escape(g.name)}</span>'
         for n, g in enumerate(groups)
     )
-    curves = _curves(groups)
+    for id_, curves in _curves(groups).items():
+        parts += [f"<h2>Curves of stage {escape(id_)}</h2>", f"<div>{keys}</div>"]
+        parts += [chart(f"{name} by step", lines) for name, lines in curves.items()]
     for id_ in dict.fromkeys(s.id for group in groups for run in group.runs for s in run.stages()):
-        own = [chart(f"{name} by step", lines) for name, lines in curves[id_].items()]
-        own = [f"<div>{keys}</div>", *own] if own else []
+        own = []
         firsts = [
             (g.runs[0].path.name, s) for g in groups for s in g.runs[0].stages() if s.id == id_
         ]
         if samples := [[name, *row] for name, stage in firsts for row in _samples(stage)]:
             own.append(_table(Table(["run", "from", "prompt", "output"], samples)))
         own += [picture for name, stage in firsts for picture in _pictures(name, stage)]
-        parts += [f"<h2>Stage {escape(id_)}</h2>", *own] if own else []
+        parts += [f"<h2>Outputs of stage {escape(id_)}</h2>", *own] if own else []
     return "\n".join([*parts, "</html>\n"])

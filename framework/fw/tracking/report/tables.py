@@ -160,7 +160,9 @@ def _scores(run: Run) -> dict[str, float | None]:
 def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
     found = [[_scores(run) for run in group.runs] for group in groups]
     names = list(dict.fromkeys(name for group in found for run in group for name in run))
-    chosen = [] if wanted else names
+    values = [item for group in found for run in group for item in run.items()]
+    counts = {name for name, value in values if isinstance(value, int) and "/" not in name}
+    chosen = [] if wanted else [name for name in names if name not in counts]
     for pattern in wanted:
         own = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*:{pattern}")]
         if not own:
