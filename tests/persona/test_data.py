@@ -83,7 +83,7 @@ def test_a_shuffled_persona_is_someone_elses():
         ("1 a\tb\n2 your persona:\ta", "d.txt", "d.txt:2: a persona line"),
         ("1 your persona: a\n2 a\tb\tc\td", "d.txt", "d.txt:2 has too many tabs"),
         ("1 a\tb", "d.txt", "no speaker in .* has a persona"),
-        ('[{"dialogue": [["a", "b"], ["c"]]}]', "d.json", "d.json, row 1, pair 2 must be two"),
+        ('[{"dialogue": [["a", "b"], ["c"]]}]', "d.json", "d.json:1, row 1, pair 2 must be two"),
         ("\n" + messages(("user", "a"), ("user", "b")), "d.jsonl", "d.jsonl:2, message 2 has the"),
         ('{"messages": ["a"]}', "d.jsonl", "d.jsonl:1, message 1 must be"),
         ('{"turns": []}', "d.jsonl", "d.jsonl:1 needs one list"),
