@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from fw.core.kernels import prefers_onednn
 from tools.bench import continual, decoding, dinado, gan, meta, persona, training
 from tools.bench.workload import Workload
 
@@ -45,7 +46,8 @@ def _tuning(aim: float, lora: bool, **changes: Any) -> Case:
         for name, form in forms.items()
     }
     ours = partial(training.with_fw, lora=lora)
-    others["fw without oneDNN"] = Side(partial(ours, onednn=False), is_peer=False)
+    if prefers_onednn():
+        others["fw without oneDNN"] = Side(partial(ours, onednn=False), is_peer=False)
     return Case(Side(ours), others, aim, changes=changes)
 
 
