@@ -12,7 +12,7 @@ from tools import gpu_check
 
 @pytest.mark.slow
 def test_the_gpu_check_needs_no_download_and_no_wandb():
-    Path("wandb.py").write_text("raise ImportError('wandb is not installed')")
+    Path("sitecustomize.py").write_text("import sys; sys.modules['wandb'] = None")
     path = os.pathsep.join(filter(None, [str(Path.cwd()), os.environ.get("PYTHONPATH")]))
     offline = {
         "HF_HUB_OFFLINE": "1",

@@ -16,12 +16,12 @@ function(args={})
     trainer: { batch_size: 32, micro_batch_size: null, evaluators: [], save_every_n: 50, keep_last: 1 },
     finetune: { max_steps: 120, optimizer: { lr: 2e-4 }, lr_scheduler: { name: 'linear', warmup_steps: 10 } },
     sampler: { max_new_tokens: 40 },
-    // These were chosen on training sets. docs/dinado.md says why they differ from the published ones.
+    // docs/dinado.md says how these were chosen, and why they differ from the published ones.
     use_references: false,
     balanced: true,
     norm_input: 'steering',
     adapter: { name: 'lora', targets: ['h.[345].attn'] },
-    steer: { max_steps: 1000, batch_size: 16, report_every_n: 50, optimizer: { lr: 3e-3 }, lr_scheduler: { name: 'linear', warmup_steps: 10 } }
+    steer: { max_steps: 2500, batch_size: 16, report_every_n: 50, optimizer: { lr: 3e-3 }, lr_scheduler: { name: 'linear', warmup_steps: 10 } }
            + if control then {} else { objective: { consistency_weight: 0.3 }, param_groups: [{ name: 'norm', match: ['norm'], lr: 3e-5 }] },
     evaluator: { decoder: { num_beams: 4, max_new_tokens: 40 } },
   } + args)
