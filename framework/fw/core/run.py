@@ -20,6 +20,8 @@ from fw.core.model import Model, check_format
 
 log = logging.getLogger(__name__)
 
+STAGE_KEYS = ("position", "settings", "data")
+"""What every stage.json has."""
 _EXPORT_FILES = ("model.safetensors", "adapter_config.json")
 _REMAKE = "The run's own fw train command makes it again."
 
@@ -35,7 +37,7 @@ class StageFolder:
         self.record: dict[str, Any] = {}
         if self._file.exists() or self.checkpoints.all():
             advice = f"Restore it, or move {path} out of the run to do that stage again."
-            self.record = storage.read_json(self._file, ["position", "settings", "data"], advice)
+            self.record = storage.read_json(self._file, STAGE_KEYS, advice)
             if self.finished and not self.record.keys() >= {"step", "records"}:
                 raise storage.damaged(self._file, "it is not what fw writes there", advice)
 
@@ -46,7 +48,7 @@ class StageFolder:
     @property
     def has_work(self) -> bool:
         """Whether starting it afresh would lose anything."""
-        ours = (self._file, self.path / f".stage.json{storage.PARTIAL}")
+        ours = (self._file, storage.aside_of(self._file))
         return any(
             (path.is_symlink() or path.is_file()) and path not in ours
             for path in self.path.rglob("*")

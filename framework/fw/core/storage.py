@@ -29,12 +29,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def aside_of(path: Path) -> Path:
+    """Where a file or folder is written before it takes its name."""
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    aside = path.with_name(f".{path.name}{PARTIAL}")
+    aside = aside_of(path)
     try:
         aside.write_bytes(content)
         sync(aside)
@@ -115,7 +120,7 @@ def append_to_journal(path: Path, value: Any) -> None:
 @contextmanager
 def folder_written_aside(path: Path, replace: bool = True) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path` in one rename."""
-    aside = path.with_name(f".{path.name}{PARTIAL}")
+    aside = aside_of(path)
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir(parents=True)
     try:

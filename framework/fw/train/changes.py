@@ -9,6 +9,7 @@ import attrs
 from fw.config import UserError
 from fw.config.construct import canonical
 from fw.core.run import StageFolder
+from fw.train.datasets import Datasets
 from fw.train.plan import Plan, StagePlan
 
 _DEFAULT = "(not set)"
@@ -88,6 +89,12 @@ def check_data(folder: StageFolder, key: str, now: dict[str, Any]) -> None:
             f"or pass --redo {folder.id}.",
             f"data.{key}",
         )
+
+
+def changed_data(folder: StageFolder, plan: Plan) -> list[str]:
+    """The data sets whose files are no longer those that the stage read."""
+    datasets, used = Datasets(plan.data, plan.seeds.data), folder.record["data"]
+    return [k for k in used if k in plan.given_data and datasets.files_changed(k, used[k])]
 
 
 def _review_stage(

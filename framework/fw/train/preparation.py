@@ -74,13 +74,12 @@ class Preparation:
                     'Stage "%s" has no checkpoint left. To get its model back, pass --redo %s.',
                     *(stage.id, stage.id),
                 )
-            for key, described in stage.record["data"].items():
-                if key in self.plan.given_data and self.datasets.files_changed(key, described):
-                    log.warning(
-                        'data.%s has changed since stage "%s" finished, and its results are for '
-                        "the old data. For the new, use another --name, or --redo %s.",
-                        *(key, stage.id, stage.id),
-                    )
+            for key in changes.changed_data(stage, self.plan):
+                log.warning(
+                    'data.%s has changed since stage "%s" finished, and its results are for '
+                    "the old data. For the new, use another --name, or --redo %s.",
+                    *(key, stage.id, stage.id),
+                )
 
     def _rehearse(self, kept: Sequence[StageFolder], done: Sequence[StageFolder]) -> None:
         """So that a mistake shows before saved work is moved, and before earlier stages train."""

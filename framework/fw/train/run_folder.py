@@ -18,7 +18,7 @@ from fw.config import UserError
 from fw.config.process import launched_ranks
 from fw.core import Run, storage
 from fw.core.model import FORMAT_VERSION, check_format
-from fw.core.run import StageFolder
+from fw.core.run import STAGE_KEYS, StageFolder
 from fw.train.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def held(path: Path) -> Iterator[None]:
 def _has_stages(path: Path) -> bool:
     for file in path.glob("stages/*/stage.json"):
         with suppress(UserError):
-            storage.read_json(file, ["position", "settings", "data"])
+            storage.read_json(file, STAGE_KEYS)
             return True
     return False
 

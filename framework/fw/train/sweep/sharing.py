@@ -13,7 +13,7 @@ from fw.config.construct import canonical
 from fw.core import Run, storage
 from fw.core.metrics import MetricsFile
 from fw.core.run import StageFolder
-from fw.train.datasets import Datasets
+from fw.train.changes import changed_data
 from fw.train.plan import Plan, StagePlan
 from fw.train.trainer import Trainer
 
@@ -36,11 +36,6 @@ def in_common(first: Plan, second: Plan) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def has_old_data(plan: Plan, stage: StageFolder) -> bool:
-    datasets, used = Datasets(plan.data, 0), stage.record["data"]
-    return any(datasets.files_changed(key, used[key]) for key in plan.given_data if key in used)
-
-
 def _usable(plan: Plan, run: Path) -> list[StageFolder]:
     usable: list[StageFolder] = []
     with suppress(UserError):  # it is no run yet, or is damaged
@@ -50,7 +45,7 @@ def _usable(plan: Plan, run: Path) -> list[StageFolder]:
                 for key, used in stage.record["data"].items()
             )
             same = (stage.id, stage.record["settings"]) == (id_, settings)
-            if not (stage.finished and same and same_data) or has_old_data(plan, stage):
+            if not (stage.finished and same and same_data) or changed_data(stage, plan):
                 break
             usable.append(stage)
     return usable

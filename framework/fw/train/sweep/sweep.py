@@ -22,6 +22,7 @@ from fw.core.runtime import choose_device
 from fw.core.signals import Signals
 from fw.tracking.console import hushed
 from fw.train import rehearsal, run_folder
+from fw.train.changes import changed_data
 from fw.train.datasets import Datasets
 from fw.train.plan import Plan, check_run_name
 from fw.train.sweep import search, sharing
@@ -190,7 +191,7 @@ def _is_finished(trial: Trial) -> bool:
         same = run.config | {"device": None} == trial.plan.config | {"device": None}
         if not same or run.info["status"] != "finished":
             return False
-        if any(sharing.has_old_data(trial.plan, stage) for stage in run.stages()):
+        if any(changed_data(stage, trial.plan) for stage in run.stages()):
             log.warning(
                 "The data has changed since %s finished, and its results are for the old data. "
                 "For the new, use another --name.",
