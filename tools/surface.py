@@ -8,6 +8,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import types
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -18,11 +19,36 @@ import attrs
 import fw
 from fw.cli.list import arguments_of
 from fw.cli.main import BUILT_IN
-from fw.config.registry import Component, registry
+from fw.config.construct import Call
+from fw.config.registry import Component, Kind, registry
+from fw.core.checkpoints import Checkpoint, Checkpoints
+from fw.core.randomness import Seeds
+from fw.core.ranks import Ranks
+from fw.core.run import StageFolder
+from fw.core.signals import Signals
+from fw.models.adapters.routing import Slot
+from fw.models.added_tokens import AddedTokens
 from fw.train.plan import TopLevel
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, SURFACE = ROOT / "docs" / "reference.md", ROOT / "tests" / "release" / "surface.txt"
+
+_HANDED_OUT = (
+    AddedTokens,
+    Call,
+    Checkpoint,
+    Checkpoints,
+    Component,
+    Kind,
+    Ranks,
+    Seeds,
+    Signals,
+    Slot,
+    StageFolder,
+)
+"""No package exports these, but users reach them through one that is, as in `runtime.ranks`."""
+_METHODS = (types.FunctionType, classmethod, staticmethod)
+_OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__", "__next__")
 
 
 def _points(group: str) -> list[metadata.EntryPoint]:
@@ -30,10 +56,9 @@ def _points(group: str) -> list[metadata.EntryPoint]:
 
 
 def _components() -> Iterator[Component]:
-    ours = {point.module.partition(".")[0] for point in _points("fw.plugins")}
     for kind in registry.kinds():
         found = (registry.component(kind, name) for name in registry.names(kind))
-        yield from (each for each in found if each.provider.partition(".")[0] in ours)
+        yield from (each for each in found if _is_ours(each.provider))
 
 
 def reference() -> str:
@@ -48,7 +73,7 @@ def reference() -> str:
             kind = component.kind
             lines += ["", f"## {kind.name}"]
         package = component.provider.partition(".")[0]
-        lines += ["", f"### `{component.name}`" + f" ({package})" * (package != "fw")]
+        lines += ["", f"### `{component.name}`" + ("" if package == "fw" else f" ({package})")]
         if description := inspect.getdoc(component.factory):
             lines += ["", description]
         if rows := arguments_of(component):
@@ -60,23 +85,51 @@ def reference() -> str:
     return "\n".join([*lines, ""])
 
 
-def _calls(name: str, value: Any) -> Iterator[str]:
-    """Its parameters, with the position of each that has one, and those of its methods."""
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in {p.module.partition(".")[0] for p in _points("fw.plugins")}
+
+
+def _members(cls: type) -> dict[str, Any]:
+    """Its public methods and attributes, inherited ones included. An attribute has None."""
+    members: dict[str, Any] = {}
+    for base in reversed([base for base in cls.__mro__ if _is_ours(base.__module__)]):
+        source = inspect.getsource(base)
+        assigned = re.findall(r"\bself\.(\w+)(?=(?:: [^=\n]+|, [\w., ]+)? = )", source)
+        members |= dict.fromkeys([*inspect.get_annotations(base), *assigned])
+        members |= {key: inspect.getattr_static(cls, key) for key in vars(base)}
+    return {
+        key: getattr(cls, key) if isinstance(member, _METHODS) else None
+        for key, member in sorted(members.items())
+        if not key.startswith("_") or key in _OPERATORS
+    }
+
+
+def _parameters(name: str, function: Any) -> Iterator[str]:
+    """With the position of each that has one."""
+    given = [
+        each for each in inspect.signature(function).parameters.values() if each.name != "self"
+    ]
+    for position, each in enumerate(given):
+        place = "" if each.kind == each.KEYWORD_ONLY else f"{position}:"
+        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+        optional = "" if each.default is each.empty else "?"
+        yield f"{name} {place}{stars}{each.name}{optional}"
+
+
+def _member_lines(name: str, cls: type) -> Iterator[str]:
+    for key, method in _members(cls).items():
+        yield f"{name}.{key}"
+        if method is not None:
+            yield from _parameters(f"{name}.{key}", method)
+
+
+def _export_lines(name: str, value: Any) -> Iterator[str]:
     yield name
     if inspect.isclass(value):
-        for key, member in vars(value).items():
-            is_method = inspect.isfunction(member) or isinstance(member, classmethod | property)
-            if is_method and not key.startswith("_"):
-                yield from _calls(f"{name}.{key}", getattr(value, key))
+        yield from _member_lines(name, value)
     is_made = inspect.isclass(value) and not getattr(value, "_is_protocol", False)
     if is_made or inspect.isroutine(value):
-        given = (each for each in inspect.signature(value).parameters.values())
-        for position, each in enumerate(p for p in given if p.name != "self"):
-            place = "" if each.kind == each.KEYWORD_ONLY else f"{position}:"
-            stars = "*" * (each.kind == each.VAR_POSITIONAL) + "**" * (
-                each.kind == each.VAR_KEYWORD
-            )
-            yield f"{name} {place}{stars}{each.name}{'?' * (each.default is not each.empty)}"
+        yield from _parameters(name, value)
 
 
 def surface() -> str:
@@ -87,7 +140,9 @@ def surface() -> str:
         module = importlib.import_module(name)
         exported = getattr(module, "__all__", ())
         for key in exported:
-            lines += _calls(f"export {name}.{key}", getattr(module, key))
+            lines += _export_lines(f"export {name}.{key}", getattr(module, key))
+    for cls in _HANDED_OUT:
+        lines += _member_lines(f"object {cls.__name__}", cls)
     lines += [f"experiment {field.name}" for field in attrs.fields(TopLevel)]
     for component in _components():
         start = f"{component.kind.name} {component.name}"
@@ -100,7 +155,8 @@ def surface() -> str:
         importlib.import_module(source).add_arguments(parser := argparse.ArgumentParser())
         for action in parser._actions[1:]:
             words = action.option_strings or [str(action.metavar)]
-            lines += [f"command {name} {word}{'?' * (not action.required)}" for word in words]
+            optional = "" if action.required else "?"
+            lines += [f"command {name} {word}{optional}" for word in words]
             lines += [f"command {name} {words[0]} {choice}" for choice in action.choices or ()]
     for library in sorted(ROOT.glob("plugins/*/*.libsonnet")):
         block = (

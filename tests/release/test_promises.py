@@ -1,5 +1,6 @@
 """What users wrote or stored must keep working. Add to these records; take nothing out."""
 
+import importlib
 import shutil
 from pathlib import Path
 
@@ -42,3 +43,22 @@ def test_a_run_of_format_1_opens_whole_and_goes_on():
     assert longer.train(".", redo="outputs").results["train"]["val/loss"] == pytest.approx(
         expected, rel=1e-4
     )
+
+
+def test_the_record_has_inherited_members_cached_properties_and_handed_out_objects():
+    assert set(surface.SURFACE.read_text("utf-8").splitlines()) >= {
+        "export fw.models.CausalLM.states",
+        "export fw.models.CausalLM.predict 0:states",
+        "export fw.models.Seq2SeqLM.add_tokens 0:tokens",
+        "export fw.models.CausalLM.adapters",
+        "export fw.Batch.targets",
+        "export fw.Stage.output_dataset",
+        "export fw.Training.runtime",
+        "object Ranks.on_main 0:action",
+    }
+
+
+def test_a_released_name_imports_from_the_module_that_defined_it():
+    for line in Path(__file__).with_name("imports.txt").read_text("utf-8").splitlines():
+        module, name = line.split()
+        assert getattr(importlib.import_module(module), name).__name__ == name
