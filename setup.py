@@ -1,6 +1,6 @@
 from setuptools import find_packages, setup
 
-BUILT_IN = ["data", "models", "optim", "evaluation", "train", "tracking"]
+BUILT_IN = ["data", "models", "optim", "evaluation", "train", "stages", "meta", "tracking"]
 PLUGINS = ["fw_continual", "fw_dinado", "fw_gan", "fw_music", "fw_parsing", "fw_persona"]
 PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 

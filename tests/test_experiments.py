@@ -2,8 +2,8 @@ import pytest
 
 import fw
 import fw.testing
+from fw.base.paths import PublicFile
 from fw.config.jsonnet import evaluate_file
-from fw.config.paths import PublicFile
 from tests.helpers import ROOT
 
 EXPERIMENTS = ROOT / "experiments"

@@ -20,15 +20,16 @@ import torch
 import transformers
 
 import fw
-from fw.config.paths import SearchPath
+from fw.base.paths import SearchPath
 from fw.core import Runtime
-from fw.models import varlen
+from fw.experiment.plan import Plan
+from fw.meta import MetaTrainer
+from fw.models.fast import varlen
 from fw.optim.gradients import LossScale
 from fw.testing.conditions import around, comparable
-from fw.testing.rank import train_on_two_ranks
-from fw.train import MetaTrainer, Trainer
+from fw.testing.two_ranks import train_on_two_ranks
+from fw.train import Trainer
 from fw.train.loop import Loop
-from fw.train.plan import Plan
 from tools.bench.cases import CASES
 from tools.bench.comparing import compare, table
 from tools.bench.workload import Workload

@@ -20,7 +20,7 @@ from typing import Any
 
 import fw
 import fw.cli
-from fw.config.paths import file_sha256
+from fw.base.paths import file_sha256
 
 SMOKE = sorted((Path(__file__).parents[1] / "experiments").glob("*/smoke.jsonnet"))
 MOMENTS = ("any moment", "a save", "a change of stage")
@@ -73,7 +73,7 @@ def torment(
     os.environ["OMP_NUM_THREADS"] = "1"
     # Forked from a process that has only imported, so that no kill is wasted on the imports.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["fw.cli", "fw.train", "fw.models"])
+    processes.set_forkserver_preload(["fw.cli", "fw.experiment", "fw.models"])
     words = ["train", "--config", str(config), "--logdir", str(folder), "--device", "cpu", "--name"]
     began = time.monotonic()
     command = [sys.executable, "-m", "fw", *words, "unbroken"]

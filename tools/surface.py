@@ -21,14 +21,14 @@ from fw.cli.list import arguments_of
 from fw.cli.main import BUILT_IN
 from fw.config.construct import Call
 from fw.config.registry import Component, Kind, registry
-from fw.core.checkpoints import Checkpoint, Checkpoints
-from fw.core.randomness import Seeds
-from fw.core.ranks import Ranks
-from fw.core.run import StageFolder
-from fw.core.signals import Signals
+from fw.core.runs.checkpoints import Checkpoint, Checkpoints
+from fw.core.runs.run import StageFolder
+from fw.core.runtime.randomness import Seeds
+from fw.core.runtime.ranks import Ranks
+from fw.core.runtime.signals import Signals
+from fw.experiment.plan import TopLevel
 from fw.models.adapters.routing import Slot
 from fw.models.added_tokens import AddedTokens
-from fw.train.plan import TopLevel
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, SURFACE = ROOT / "docs" / "reference.md", ROOT / "tests" / "release" / "surface.txt"

@@ -3,13 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fw import _moved
 from fw.config import Lazy, UserError, build, declare_kind, load_plugin, register
 
 if TYPE_CHECKING:
+    from fw.api import evaluate, export, generate
     from fw.core import Batch, Example, Model, Run, Stage, StageContext
+    from fw.experiment import Experiment
     from fw.models import load_model
     from fw.optim import UpdateRule
-    from fw.train import Experiment, Training, evaluate, export, generate
+    from fw.train import Training
 
 __all__ = [
     "Batch",
@@ -33,11 +36,13 @@ __all__ = [
     "register",
 ]
 
+_moved.keep_importable()
+
 
 def __getattr__(name: str) -> Any:
     """The names that need torch are imported on first use, so that `fw --help` is quick."""
     if name in __all__:
-        for package in ("core", "models", "optim", "train"):
+        for package in ("core", "models", "optim", "api", "experiment", "train"):
             module = importlib.import_module(f"fw.{package}")
             if name in module.__all__:
                 return getattr(module, name)

@@ -10,7 +10,7 @@ import attrs
 
 from fw import Example, Lazy, Model, Stage, StageContext, UserError, register
 from fw.config import THIS_RUN, DataKey, RunFolder
-from fw.train import Generated
+from fw.stages import Generated
 from fw_dinado.judging import Oracle, Sample, in_batches, judge
 
 log = logging.getLogger("fw.dinado")

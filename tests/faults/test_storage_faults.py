@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import fw
-from fw.core import storage
+from fw.core.runs import storage
 from tests import toys  # noqa: F401 (registers its components)
 from tests.helpers import (
     FW,

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fw
-from fw.data import Feed, neighbours
+from fw.data import Feed
+from fw.data.schedulers import neighbours
 from tests.meta.learners import save_tiny_bert
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fw
+from fw.base.paths import SearchPath
 from fw.config.construct import check_call
-from fw.config.paths import SearchPath
 from fw.optim import Updater
 
 

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fw
 from fw.cli import main
 from fw.core import Runtime
-from fw.models import varlen
+from fw.models.fast import varlen
 from fw.optim.gradients import LossScale
 from fw.testing.conditions import around
 from fw.train.blocks import wrapped_blocks

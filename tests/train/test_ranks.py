@@ -11,7 +11,7 @@ import torch
 
 import fw
 from fw.core import Runtime
-from fw.core.ranks import Ranks
+from fw.core.runtime.ranks import Ranks
 from fw.data import Feed
 from tests import toys  # noqa: F401
 from tests.helpers import (

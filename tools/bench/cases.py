@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from fw.core.kernels import prefers_onednn
+from fw.core.runtime.cpu_kernels import prefers_onednn
 from tools.bench import continual, decoding, dinado, gan, meta, persona, training
 from tools.bench.workload import Workload
 

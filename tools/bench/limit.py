@@ -8,7 +8,8 @@ from typing import Any
 import attrs
 import torch
 
-from fw.core import Runtime, kernels
+from fw.core import Runtime
+from fw.core.runtime import cpu_kernels
 from fw.models.adapters import sites
 from tools.bench.workload import Workload
 
@@ -25,7 +26,7 @@ def seconds_a_flop(work: Workload, folder: Path) -> dict[str, float]:
         float(result[0, 0])  # waits for a GPU
         return (time.perf_counter() - began) / 20
 
-    seconds = min(timed(product) for product in (torch.mm, kernels.linear) * 2)
+    seconds = min(timed(product) for product in (torch.mm, cpu_kernels.linear) * 2)
     return {"seconds": seconds / (2 * len(rows) * matrix.numel())}
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import attrs
 
+from fw.base.paths import PublicFile
 from fw.config.jsonnet import evaluate_file
-from fw.config.paths import PublicFile
-from fw.data.readers import read_rows
+from fw.data.readers.formats import read_rows
 from tools import make_starter_data
 
 LIBRARIES = Path(__file__).parents[2] / "experiments" / "lib"

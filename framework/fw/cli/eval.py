@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fw.core.storage import to_json
+    from fw.core.runs.storage import to_json
 
     options.load_plugins(arguments)
     scores = fw.evaluate(

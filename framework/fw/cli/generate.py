@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     decoder = options.chosen_decoder(arguments)
     options.load_plugins(arguments)
-    from fw.core.storage import to_json
+    from fw.core.runs.storage import to_json
 
     rows = fw.generate(
         arguments.folder,

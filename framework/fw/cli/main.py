@@ -12,9 +12,9 @@ from contextlib import nullcontext, redirect_stdout
 from importlib import metadata
 from types import ModuleType
 
+from fw.base.errors import suggest, summarize
+from fw.base.process import end_with_launcher, launched_ranks, own_rank
 from fw.config import UserError
-from fw.config.errors import suggest, summarize
-from fw.config.process import end_with_launcher, launched_ranks, own_rank
 from fw.config.secrets import scrub
 
 BUILT_IN = ("train", "check", "eval", "generate", "export", "sweep", "report", "list", "init")

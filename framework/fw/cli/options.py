@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fw
+from fw.base.process import TRUST
 from fw.config.jsonnet import evaluate_file, evaluate_value, joined_args
-from fw.config.process import TRUST
 
 if TYPE_CHECKING:
-    from fw.train import Experiment
+    from fw.experiment import Experiment
 
 
 def add_plugins(parser: argparse.ArgumentParser) -> None:

@@ -28,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fw.core import storage
-    from fw.core.run import find_runs
+    from fw.core.runs import storage
+    from fw.core.runs.run import find_runs
+    from fw.report import formats, page, tables
     from fw.tracking.console import show_messages
-    from fw.tracking.report import formats, page, tables
 
     show_messages()
     writers = {".md": formats.markdown, ".tex": formats.latex, ".csv": formats.comma_separated}

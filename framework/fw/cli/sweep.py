@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fw.core.run import find_runs
+    from fw.core.runs.run import find_runs
+    from fw.report import formats, tables
+    from fw.sweep.axes import Axis
+    from fw.sweep.sweep import Sweep
     from fw.tracking.console import show_messages
-    from fw.tracking.report import formats, tables
-    from fw.train.sweep.axes import Axis
-    from fw.train.sweep.sweep import Sweep
 
     searching = arguments.trials is not None
     if searching != bool(arguments.metric) or (arguments.mode and not searching):

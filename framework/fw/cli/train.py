@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fw.base.process import launched_ranks
 from fw.cli import options
 from fw.config import UserError
-from fw.config.process import launched_ranks
 
 if TYPE_CHECKING:
     from fw.core import Run
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"expected at least 1; got {arguments.nproc}.", "--nproc")
     experiment = options.load_experiment(arguments, arguments.name)
     if arguments.nproc > 1 and launched_ranks() == 1:
-        from fw.train.launch import launch
+        from fw.core.runtime.launch import launch
 
         return launch(arguments.nproc, "fw", arguments.words)
     finished = experiment.train(arguments.logdir, arguments.redo)
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show_outputs(run: "Run") -> None:
     """The first few prompts that stages generated from, with each stage's output."""
-    from fw.train.stages.generate import OUTPUTS
+    from fw.stages.generate import OUTPUTS
 
     outputs: dict[str, dict[str, str]] = defaultdict(dict)
     for stage in run.stages():

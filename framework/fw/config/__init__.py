@@ -1,5 +1,7 @@
 """The registry, Jsonnet, and construction from signatures. Nothing here imports torch."""
 
+from fw.base.errors import UserError, import_extra, located, suggest
+from fw.base.paths import cache_folder, files_in
 from fw.config.annotations import (
     THIS_RUN,
     Count,
@@ -13,8 +15,6 @@ from fw.config.annotations import (
     RunFolder,
 )
 from fw.config.construct import Lazy, build
-from fw.config.errors import UserError, import_extra, located, suggest
-from fw.config.paths import cache_folder, files_in
 from fw.config.registry import declare_kind, load_plugin, register
 
 __all__ = [

@@ -10,8 +10,8 @@ from typing import Any
 
 import _jsonnet
 
-from fw.config.errors import UserError, suggest
-from fw.config.textfiles import MOST_NESTING, TextFile, too_deep
+from fw.base.errors import UserError, suggest
+from fw.base.text_files import MOST_NESTING, TextFile, too_deep
 
 _OVERRIDES = Path(__file__).with_name("overrides.libsonnet")
 _WRAPPER = "<fw>"

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from fw.config.errors import UserError, suggest, summarize
+from fw.base.errors import UserError, suggest, summarize
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import attrs
 
+from fw.base.errors import UserError, summarize
 from fw.config.annotations import DataKey, HubName, RunFolder
-from fw.config.errors import UserError, summarize
 from fw.config.registry import registry
 
 REQUIRED = inspect.Parameter.empty

@@ -1,5 +1,6 @@
 """The kinds' protocols, and what all parts share: examples, runs, checkpoints and devices."""
 
+from fw.base.patterns import select
 from fw.core.context import Context, StageContext
 from fw.core.examples import Batch, Carried, Episode, Example
 from fw.core.kinds import (
@@ -21,13 +22,12 @@ from fw.core.kinds import (
     Stateful,
 )
 from fw.core.model import Continuation, Model, NotExportable, SoftContinuation, wrap_model
-from fw.core.patterns import select
-from fw.core.randomness import derive_seed
-from fw.core.run import EarlierStage, Run
-from fw.core.runtime import Runtime
-from fw.core.signals import Interrupted
-from fw.core.storage import write_bytes, write_json, write_lines
-from fw.core.text import TextFormat
+from fw.core.runs.run import EarlierStage, Run
+from fw.core.runs.storage import write_bytes, write_json, write_lines
+from fw.core.runtime.devices import Runtime
+from fw.core.runtime.randomness import derive_seed
+from fw.core.runtime.signals import Interrupted
+from fw.core.text_format import TextFormat
 
 __all__ = [
     "Adapter",

@@ -7,13 +7,13 @@ from typing import Any
 
 import attrs
 
-from fw.core import storage
-from fw.core.checkpoints import Checkpoint, Checkpoints
 from fw.core.examples import Example
-from fw.core.metrics import MetricsFile
 from fw.core.model import Model
-from fw.core.randomness import Seeds
-from fw.core.runtime import Runtime
+from fw.core.runs import storage
+from fw.core.runs.checkpoints import Checkpoint, Checkpoints
+from fw.core.runs.records import MetricsFile
+from fw.core.runtime.devices import Runtime
+from fw.core.runtime.randomness import Seeds
 
 
 @attrs.define(kw_only=True)

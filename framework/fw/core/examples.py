@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from fw.config import UserError
-from fw.core import kernels
+from fw.core.runtime import cpu_kernels
 
 Tokens = tuple[int, ...]
 
@@ -120,7 +120,7 @@ class Batch:
     def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return kernels.token_losses(logits, self.targets)
+        return cpu_kernels.token_losses(logits, self.targets)
 
 
 @attrs.frozen

@@ -11,13 +11,13 @@ import attrs
 import safetensors
 import torch
 
+from fw.base.paths import SearchPath
 from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
-from fw.config.paths import SearchPath
 from fw.config.secrets import redact
 from fw.core.examples import Batch, Tokens
-from fw.core.storage import damaged, read_json, write_json, write_tensors
-from fw.core.text import TextFormat
+from fw.core.runs.storage import damaged, read_json, write_json, write_tensors
+from fw.core.text_format import TextFormat
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 

@@ -1,10 +1,10 @@
 """Readers, data sets and data schedulers."""
 
-from fw.data import concat, mixing, neighbours, streams, table, text  # noqa: F401 (registers their components)
-from fw.data.episodes import EpisodeCursor
+from fw.data import datasets  # noqa: F401 (registers its components)
 from fw.data.readers import Format, detect_format, read_hub, read_lines, read_rows
-from fw.data.rows import Row
+from fw.data.readers.rows import Row
 from fw.data.schedulers import Cursor, Feed, Stream
+from fw.data.schedulers.episodes import EpisodeCursor
 
 __all__ = [
     "Cursor",

@@ -1,8 +1,11 @@
 """Evaluators and metrics."""
 
-from fw.evaluation import loss, metrics  # noqa: F401 (registers their components)
-from fw.evaluation.generating import Generation, Output, Prompt
-from fw.evaluation.generation import DecodingEvaluator, GenerationEvaluator
+from fw.evaluation import (
+    loss_evaluator,  # noqa: F401 (registers their components)
+    metrics,  # noqa: F401 (registers their components)
+)
+from fw.evaluation.batch_decoding import Generation, Output, Prompt
+from fw.evaluation.decoding_evaluators import DecodingEvaluator, GenerationEvaluator
 from fw.evaluation.scoring import rehearse, score
 
 __all__ = [

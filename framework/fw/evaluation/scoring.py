@@ -7,8 +7,8 @@ import torch
 
 from fw.config import UserError
 from fw.core import Context, Evaluator, derive_seed
-from fw.core.randomness import private_random
-from fw.evaluation.generating import JOURNAL
+from fw.core.runtime.randomness import private_random
+from fw.evaluation.batch_decoding import JOURNAL
 
 
 def score_names(evaluators: Iterable[Evaluator]) -> list[str]:

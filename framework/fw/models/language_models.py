@@ -13,10 +13,12 @@ import transformers
 from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Continuation, Example, Model, SoftContinuation, TextFormat
 from fw.core.examples import Tokens
-from fw.models import continuations, exporting, layers, loading, packing
+from fw.models import export_formats, loading
 from fw.models.adapters import sites
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
+from fw.models.decoding import continuations
+from fw.models.fast import layers, packing
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +121,9 @@ class LanguageModel(Model):
         return {"revision": self._commit} if self._commit else {}
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        {"transformers": exporting.write_merged, "peft": exporting.write_peft}[format](self, folder)
+        {"transformers": export_formats.write_merged, "peft": export_formats.write_peft}[format](
+            self, folder
+        )
         if prefix := self.text.prompt_prefix:
             log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
 

@@ -16,9 +16,9 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from fw.base.errors import suggest, summarize
+from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
-from fw.config.errors import suggest, summarize
-from fw.config.process import TRUST, trusts_model
 from fw.core import TextFormat
 
 log = logging.getLogger(__name__)

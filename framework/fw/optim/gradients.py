@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from fw.core.ranks import Ranks
+from fw.core.runtime.ranks import Ranks
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

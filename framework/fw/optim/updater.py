@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 import torch
 
+from fw.base.errors import located, suggest
+from fw.base.patterns import select
 from fw.config import Lazy, NonNegative, Positive, UserError
-from fw.config.errors import located, suggest
 from fw.core import LRScheduler, Runtime, Stateful
-from fw.core.patterns import select
 from fw.optim import gradients
 
 

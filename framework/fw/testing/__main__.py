@@ -3,6 +3,6 @@
 import sys
 from pathlib import Path
 
-from fw.testing.rank import main
+from fw.testing.two_ranks import main
 
 main(Path(sys.argv[1]))

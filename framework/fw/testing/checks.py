@@ -12,17 +12,18 @@ from typing import Any
 
 import torch
 
+from fw.base.errors import suggest
 from fw.config import UserError
-from fw.config.errors import suggest
 from fw.core import Batch, Run, StageContext
 from fw.core.model import weights
-from fw.core.randomness import private_random
+from fw.core.runtime.randomness import private_random
+from fw.experiment import Experiment
+from fw.experiment.plan import stage_configs
+from fw.experiment.runner import Runner
 from fw.testing import conditions
-from fw.testing.rank import train_on_two_ranks
+from fw.testing.two_ranks import train_on_two_ranks
 from fw.tracking.console import hushed
-from fw.train import Experiment, Trainer
-from fw.train.plan import stage_configs
-from fw.train.runner import Runner
+from fw.train import Trainer
 
 CHECKS = ("resume", "micro_batches", "ranks", "evaluation", "reload", "device")
 

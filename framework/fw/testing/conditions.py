@@ -9,15 +9,15 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
-from fw.core import storage
-from fw.core.checkpoints import Checkpoints
+from fw.core.runs import storage
+from fw.core.runs.checkpoints import Checkpoints
 from fw.evaluation import score
-from fw.evaluation.generating import JOURNAL, Generation
-from fw.evaluation.loss import Loss
+from fw.evaluation.batch_decoding import JOURNAL, Generation
+from fw.evaluation.loss_evaluator import Loss
+from fw.experiment.runner import Runner
 from fw.optim import Updater
+from fw.stages.evaluate import Evaluate
 from fw.train.loop import Loop
-from fw.train.runner import Runner
-from fw.train.stages.evaluate import Evaluate
 
 # The functions that drop values out, with the position and the name of their probability.
 _DROPOUTS = {

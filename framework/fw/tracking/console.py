@@ -12,7 +12,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
-from fw.config.process import own_rank
+from fw.base.process import own_rank
 from fw.config.secrets import scrub
 
 log = logging.getLogger(__name__)

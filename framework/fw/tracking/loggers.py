@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import torch
 
+from fw.base.errors import import_extra, summarize
 from fw.config import Lazy, register
-from fw.config.errors import import_extra, summarize
-from fw.core import Logger, Run, storage
-from fw.core.randomness import private_random
+from fw.core import Logger, Run
+from fw.core.runs import storage
+from fw.core.runtime.randomness import private_random
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,11 @@
-"""Experiments, their stages, and the trainer."""
+"""The trainer, its loop and engines, the supervised algorithm, and objectives."""
 
-from fw.train import stages, supervised  # noqa: F401 (registers their components)
-from fw.train.experiment import Experiment
-from fw.train.exports import export
-from fw.train.meta import MetaTrainer
-from fw.train.prompting import generate
-from fw.train.rescoring import evaluate
-from fw.train.stages.generate import Generated
+import importlib
+from typing import Any
+
+from fw.train import supervised  # noqa: F401 (registers its components)
+from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
-from fw.train.training import Training
 
 __all__ = [
     "Experiment",
@@ -20,3 +17,19 @@ __all__ = [
     "export",
     "generate",
 ]
+
+_ELSEWHERE = {
+    "Experiment": "fw.experiment",
+    "Generated": "fw.stages",
+    "MetaTrainer": "fw.meta",
+    "evaluate": "fw.api",
+    "export": "fw.api",
+    "generate": "fw.api",
+}
+"""Released from this package. They are imported on first use, since most of them import it."""
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ELSEWHERE:
+        return getattr(importlib.import_module(_ELSEWHERE[name]), name)
+    raise AttributeError(f"module 'fw.train' has no attribute {name!r}")

@@ -8,9 +8,9 @@ import torch
 
 from fw.config import UserError, register
 from fw.core import Batch, Example, Model
-from fw.data.episodes import gives_episodes
+from fw.data.schedulers.episodes import gives_episodes
+from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
-from fw.train.training import Training
 
 
 @register("objective", "likelihood")

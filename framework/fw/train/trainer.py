@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 import attrs
 
+from fw.base.errors import located, suggest
+from fw.base.patterns import select
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.config.construct import walk
-from fw.config.errors import located, suggest
 from fw.core import (
     Algorithm,
     DataScheduler,
@@ -21,14 +22,13 @@ from fw.core import (
     StageContext,
     Stateful,
 )
-from fw.core.patterns import select
 from fw.data import Feed
 from fw.evaluation.scoring import rehearse, score_names
 from fw.optim import UpdateRule
+from fw.train.algorithm_context import MAIN, Training
 from fw.train.best import Best
 from fw.train.engines import choose_engine
 from fw.train.loop import Loop
-from fw.train.training import MAIN, Training
 
 log = logging.getLogger(__name__)
 

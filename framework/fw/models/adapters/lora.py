@@ -6,9 +6,9 @@ import attrs
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from fw.base.errors import located
+from fw.base.patterns import select
 from fw.config import Count, Fraction, Positive, UserError, register
-from fw.config.errors import located
-from fw.core.patterns import select
 from fw.models.adapters import sites
 
 

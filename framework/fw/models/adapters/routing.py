@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from fw.base.errors import located, suggest
 from fw.config import Lazy, UserError
-from fw.config.errors import located, suggest
 from fw.core import Adapter
 from fw.models.adapters import sites
 

@@ -1,0 +1,7 @@
+"""What is done with a finished run or a model: evaluate, generate and export."""
+
+from fw.api.evaluate_run import evaluate
+from fw.api.export_model import export
+from fw.api.generate_text import generate
+
+__all__ = ["evaluate", "export", "generate"]

@@ -1,0 +1,57 @@
+"""Exporting a saved model."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+from fw.base.errors import suggest
+from fw.config import UserError
+from fw.core.model import NotExportable, write_model
+from fw.core.runs import storage
+from fw.core.runs.checkpoints import Choice
+from fw.models import load_model
+from fw.tracking.console import show_messages
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("transformers", "peft", "fw")
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    stage: str | None = None,
+    checkpoint: Choice = "last",
+    format: Literal["transformers", "peft", "fw"] = "transformers",
+) -> Path:
+    """Write a checkpoint for plain `transformers`, or for `peft`, or in fw's own format.
+
+    A model that `transformers` cannot load is written in fw's format, with a warning.
+    """
+    show_messages()
+    if format not in FORMATS:
+        raise UserError(f'unknown format "{format}". {suggest(format, FORMATS)}', "--format")
+    target = Path(out).expanduser().resolve()
+    if in_the_way := [parent for parent in target.parents if parent.is_file()]:
+        raise UserError(f"{in_the_way[0]} is a file, so it cannot hold a folder.", "--out")
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{out} is not empty. Name a new folder.", "--out")
+    model = load_model(run, stage, checkpoint)
+    with storage.folder_written_aside(target, replace=False) as aside:
+        try:
+            if format == "fw":
+                write_model(aside, model)
+            else:
+                model.export(aside, format)
+        except NotExportable as reason:
+            if format != "transformers":
+                raise
+            write_model(aside, model)
+            log.warning(
+                "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
+                "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
+                *(reason, out, out),
+            )
+    return target

@@ -1,0 +1,79 @@
+"""Generating from a saved model, for prompts that the user gives."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fw.base.paths import SearchPath
+from fw.config import Lazy, UserError
+from fw.core import Decoder, Runtime
+from fw.core.runs.checkpoints import Choice
+from fw.data import Row, read_rows
+from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs, Prompt
+from fw.models import load_model
+from fw.tracking.console import show_messages
+
+
+def generate(
+    run: str | os.PathLike[str],
+    prompts: Sequence[str] | Path,
+    decoder: str | Mapping[str, Any] = "greedy",
+    *,
+    output: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    batch_size: int = BATCH_SIZE,
+    stage: str | None = None,
+    checkpoint: Choice = "last",
+    device: str = "auto",
+    task: str | None = None,
+) -> list[dict[str, Any]]:
+    """One row for each output, with `prompt`, `output` and `finished`.
+
+    `prompts` may be the `Path` of a table, such as JSON Lines, whose other columns are kept.
+    Given an `output` file, the rows are written there too, and an interrupted call resumes.
+    """
+    show_messages()
+    path = Path(run)
+    lazy = Lazy[Decoder]("decoder", decoder, search=SearchPath(run=path)).check()
+    if batch_size < 1:
+        raise UserError(f"expected at least 1; got {batch_size}.", "--batch-size")
+    if output is not None and Path(output).exists():
+        raise UserError(f"{output} exists. Name a new file.", "--output")
+    rows = _read_prompts(prompts)
+    runtime = Runtime.start(device)
+    model = load_model(path, stage, checkpoint).to(runtime.device)
+    texts = [row.cells["prompt"] for row in rows]
+    with model.on_task(task):
+        encoded = zip(texts, model.text.encode_prompts(texts), rows, strict=True)
+    asked = [Prompt(text, tokens, row.origin, task=task) for text, tokens, row in encoded]
+    generation = Generation(model, lazy, asked, runtime, seed, batch_size)
+
+    def merged(groups: Outputs) -> list[dict[str, Any]]:
+        pairs = zip(rows, groups, strict=True)
+        return [{**row.cells, **each.row()} for row, group in pairs for each in group]
+
+    if output is None:
+        return merged(generation.run("generate"))
+    return merged(generation.write("generate", Path(output), merged))
+
+
+def _read_prompts(prompts: Sequence[str] | Path) -> list[Row]:
+    if isinstance(prompts, Path):
+        rows = list(read_rows(SearchPath().find(str(prompts)), wanted=["prompt"]))
+    else:
+        texts = [prompts] if isinstance(prompts, str) else prompts
+        rows = [Row({"prompt": text}, f"prompt {number}") for number, text in enumerate(texts, 1)]
+    if not rows:
+        raise UserError("there are no prompts.")
+    for row in rows:
+        prompt = row.cells.get("prompt")
+        if not isinstance(prompt, str):
+            raise UserError('expected an object such as {"prompt": "some text"}.', row.origin)
+        if not prompt.strip():
+            raise UserError("the prompt is empty. Give the model a text to go on from.", row.origin)
+        if taken := {"output", "finished"} & row.cells.keys():
+            raise UserError(
+                f'its "{min(taken)}" would be replaced. Rename that column.', row.origin
+            )
+    return rows

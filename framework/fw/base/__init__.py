@@ -1,0 +1,1 @@
+"""Errors, paths and downloads, opening files, and name patterns. Nothing here imports torch."""

@@ -1,0 +1,138 @@
+"""Finding the files that an experiment names."""
+
+import functools
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+import attrs
+
+from fw.base.errors import UserError, suggest, summarize
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class SearchPath:
+    """Where relative paths are looked for: the working directory, `folders`, then $FW_DATA."""
+
+    folders: tuple[Path, ...] = ()
+    run: Path | None = None
+    """What `THIS_RUN` stands for, once that is known."""
+    folders_first: bool = False
+
+    @classmethod
+    def recorded(cls, roots: Iterable[str], run: Path | None) -> "SearchPath":
+        """For reading a run: where it looked comes before the reader's working directory."""
+        return cls(tuple(map(Path, roots)), run, folders_first=True)
+
+    def roots(self) -> list[Path]:
+        shared = [Path(os.environ["FW_DATA"])] if os.environ.get("FW_DATA") else []
+        roots = [*(self.folders if self.folders_first else ()), Path.cwd(), *self.folders, *shared]
+        return list(dict.fromkeys(root.expanduser().resolve() for root in roots))
+
+    def candidates(self, name: str) -> list[Path]:
+        return list(dict.fromkeys(root / Path(name).expanduser() for root in self.roots()))
+
+    def find(self, name: str) -> Path:
+        candidates = self.candidates(name)
+        if found := [candidate for candidate in candidates if candidate.exists()]:
+            _warn_of_namesakes(*found)
+            return found[0]
+        looked = ", ".join(str(candidate) for candidate in candidates)
+        siblings = [
+            str(Path(name).with_name(sibling.name))
+            for candidate in candidates
+            if candidate.parent.is_dir()
+            for sibling in candidate.parent.iterdir()
+        ]
+        hint = suggest(name, siblings)
+        if not hint.endswith("?"):
+            hint = "Correct the path, or set FW_DATA to the folder that holds it."
+        raise UserError(f'"{name}" does not exist. {hint}\nLooked for: {looked}')
+
+    def find_folder_or_name(self, name: str) -> str:
+        if name.startswith((".", "/", "~")):
+            return str(self.find(name))
+        return next((str(path) for path in self.candidates(name) if path.is_dir()), name)
+
+
+@attrs.frozen
+class PublicFile:
+    """`$FW_DATA/<file>` if that exists, else a checked download into the user's cache."""
+
+    url: str
+    sha256: str
+    file: str
+
+    def __attrs_post_init__(self) -> None:
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", self.sha256):
+            raise UserError("expected the 64 hex digits that sha256sum prints.", ".sha256")
+        path = PurePosixPath(self.file)
+        if path.is_absolute() or ".." in path.parts or not path.name:
+            raise UserError('expected a path inside $FW_DATA, such as "e2e/dev.csv".', ".file")
+
+    def fetch(self) -> Path:
+        shared = os.environ.get("FW_DATA")
+        local = Path(shared).expanduser() / self.file if shared else None
+        if local is None or not local.is_file():
+            return self._download()
+        if (found := file_sha256(local)) != self.sha256.lower():
+            raise UserError(
+                f"{local} has sha256 {found}, not {self.sha256}. "
+                "Restore the published file, or name yours by its path."
+            )
+        return local
+
+    def _download(self) -> Path:
+        import pooch
+
+        target = cache_folder() / "downloads" / self.sha256.lower() / PurePosixPath(self.file).name
+        if not target.exists():
+            log.info("Downloading %s", self.url)
+        pooch.get_logger().setLevel(logging.WARNING)
+        try:
+            pooch.retrieve(self.url, f"sha256:{self.sha256}", target.name, target.parent)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"cannot download {self.url} ({summarize(error)})\n"
+                f"Check the url and the sha256, or put the file at $FW_DATA/{self.file}."
+            ) from error
+        return target
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth and through links, in order.
+
+    Hidden files and folders are passed over: editors and macOS keep copies in them.
+    """
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def cache_folder() -> Path:
+    import pooch
+
+    return Path(os.environ.get("FW_CACHE") or pooch.os_cache("fw")).expanduser()
+
+
+@functools.cache
+def _warn_of_namesakes(used: Path, *others: Path) -> None:
+    for other in others:
+        if not other.samefile(used):
+            log.warning("Using %s, and not %s. A full path would choose.", used, other)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,186 @@
+"""A run's folder, as anyone may read it."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fw.config import THIS_RUN, RunFolder, UserError
+from fw.base.errors import suggest
+from fw.base.paths import file_sha256
+from fw.core.runs import storage
+from fw.core.runs.checkpoints import Checkpoint
+from fw.core.runs.checkpoints import Checkpoints
+from fw.core.runs.checkpoints import Choice
+from fw.core.runs.records import MetricsFile
+from fw.core.model import Model, check_format
+
+log = logging.getLogger(__name__)
+
+STAGE_KEYS = ("position", "settings", "data")
+"""What every stage.json has."""
+_EXPORT_FILES = ("model.safetensors", "adapter_config.json")
+_REMAKE = "The run's own fw train command makes it again."
+
+
+class StageFolder:
+    """`stages/<id>/`. Its `stage.json` says how it was set up and, once finished, its results."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._file = path / "stage.json"
+        self.record: dict[str, Any] = {}
+        if self._file.exists() or self.checkpoints.all():
+            advice = f"Restore it, or move {path} out of the run to do that stage again."
+            self.record = storage.read_json(self._file, STAGE_KEYS, advice)
+            if self.finished and not self.record.keys() >= {"step", "records"}:
+                raise storage.damaged(self._file, "it is not what fw writes there", advice)
+
+    @property
+    def finished(self) -> bool:
+        return self.record.get("results") is not None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether starting it afresh would lose anything."""
+        ours = (self._file, storage.aside_of(self._file))
+        return any(
+            (path.is_symlink() or path.is_file()) and path not in ours
+            for path in self.path.rglob("*")
+        )
+
+    def outputs(self) -> dict[str, str]:
+        """The checksums of the files that it has left for later stages."""
+        files = (file for file in self.path.iterdir() if file.is_file() and file != self._file)
+        return {file.name: file_sha256(file) for file in sorted(files) if file.name[0] != "."}
+
+    def output(self, name: str) -> Path:
+        file, then = self.path / name, self.record.get("outputs", {}).get(name)
+        if not file.is_file():
+            advice = "Restore it" if then else "Name one that writes it"
+            raise UserError(f'stage "{self.id}" has no {name}. {advice}, or redo that stage.')
+        if then and then != file_sha256(file):
+            raise UserError(
+                f'{file} has changed since stage "{self.id}" wrote it. Restore it, or pass --redo '
+                f"{self.id}. To train on an edited copy, read that as a table."
+            )
+        return file
+
+    def update(self, **changes: Any) -> None:
+        self.record |= changes
+        self.path.mkdir(parents=True, exist_ok=True)
+        storage.write_json(self._file, self.record)
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not (self.path / "run.json").is_file():
+            inside = sorted(file.parent for file in self.path.glob("*/run.json"))
+            hint = f"Did you mean {inside[0]}?" if inside else "Name a folder that fw train made."
+            if any(self.path.glob("stages/*/stage.json")):
+                hint = _REMAKE
+            if any((self.path / name).exists() for name in _EXPORT_FILES):
+                hint = "It is an export. Name the run that it came from."
+            raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
+        check_format(self.path / "run.json", self.info)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return storage.read_json(self.path / "run.json", advice=_REMAKE)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        if not (config := storage.read_json(self.path / "config.json", advice=_REMAKE)):
+            raise storage.damaged(self.path / "config.json", "it is empty", _REMAKE)
+        return config
+
+    @property
+    def results(self) -> dict[str, dict[str, Any]]:
+        """The final scores of each finished stage, by its id."""
+        return {stage.id: stage.record["results"] for stage in self.stages() if stage.finished}
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return MetricsFile(self.path / "metrics.jsonl").read()
+
+    def stages(self) -> list[StageFolder]:
+        """Those that have begun, in order."""
+        folders = (StageFolder(path) for path in self.path.glob("stages/[!.]*"))
+        stages = sorted((f for f in folders if f.record), key=lambda f: f.record["position"])
+        for first, second in pairwise(stages):
+            if first.record["position"] == second.record["position"]:
+                raise UserError(
+                    f"{first.path} and {second.path} are the same stage. "
+                    "Move the copy out of the run."
+                )
+        return stages
+
+    def stage(self, stage_id: str | None = None, checkpoint: Choice = "last") -> StageFolder:
+        """By default the last one that has saved; for "best" or a step, the last that trained."""
+        saved = {stage.id: stage for stage in self.stages() if stage.checkpoints.all()}
+        if not saved:
+            raise UserError(f"{self.path} has no checkpoint yet. Train further first.")
+        if stage_id is not None and stage_id not in saved:
+            raise UserError(
+                f'{self.path} has no saved stage "{stage_id}". {suggest(stage_id, saved)}'
+            )
+        trained = [id_ for id_, stage in saved.items() if stage.checkpoints.all()[-1].step]
+        return saved[stage_id or (trained if trained and checkpoint != "last" else list(saved))[-1]]
+
+    def checkpoint(self, stage: str | None = None, checkpoint: Choice = "last") -> Checkpoint:
+        folder = self.stage(stage, checkpoint)
+        chosen = folder.checkpoints.choose(checkpoint)
+        log.info("Using step %d of stage %s in %s.", chosen.step, folder.id, self.path)
+        if stage is None and (status := self.info.get("status")) != "finished":
+            log.warning('That run has not finished: its status is "%s".', status)
+        return chosen
+
+    def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
+        """On the CPU, with dropout off."""
+        return self.checkpoint(stage, checkpoint).load_model().eval()
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    """Each folder is a run, or holds runs or sweeps. In natural order: lr=2 before lr=10."""
+
+    def order(file: Path) -> list[Any]:
+        parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", str(file))
+        return [float(part) if number % 2 else part for number, part in enumerate(parts)]
+
+    paths = []
+    for folder in folders:
+        sweeps = [file.parent for file in folder.glob("*/sweep.json")]
+        inside = [file for each in [folder, *sweeps] for file in each.glob("[!.]*/run.json")]
+        alone = (folder / "run.json").exists() or not inside
+        paths += [folder] if alone else [file.parent for file in sorted(inside, key=order)]
+    return [Run(path) for path in {path.resolve(): path for path in paths}.values()]
+
+
+@attrs.frozen
+class EarlierStage:
+    """An argument that names a stage. Its owner is still rehearsed, so only `run` may read it."""
+
+    stage: str
+    run: RunFolder = THIS_RUN
+
+    def file(self, name: str) -> Path:
+        stages = {stage.id: stage for stage in Run(self.run).stages()}
+        if self.stage not in stages:
+            raise UserError(
+                f'{self.run} has no stage "{self.stage}". {suggest(self.stage, stages)}'
+            )
+        return stages[self.stage].output(name)

@@ -1,0 +1,50 @@
+"""Starting several ranks on this machine, through torchrun."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from unittest import mock
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from fw.base.process import LAUNCHED, usable_cores
+
+
+def launch(ranks: int, module: str, words: Sequence[str]) -> int:
+    """Runs `python -m module words` on each rank, and returns one exit status for all of them."""
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)), LAUNCHED: "1"}
+    defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "600"  # seconds to save in, after a signal
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"  # the ranks have no need of the network
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    # The rank that fails tells its own error; torchrun's account of it would only bury that.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    try:
+        with mock.patch.dict(os.environ, defaults | dict(os.environ)):
+            torchrun.run(torchrun.parse_args([*options, "-m", "--", module, *words]))
+    except SignalException as stop:
+        return 128 + int(stop.sigval)
+    except ChildFailedError as error:
+        return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+    return 0
+
+
+def _status(codes: dict[int, int]) -> int:
+    # A rank's own verdict comes first: the signals that ended the others are then torchrun's.
+    if 2 in codes.values():
+        return 2
+    for rank, code in codes.items():
+        if code < 0 and code != -signal.SIGTERM:
+            print(f"rank {rank} was ended by {signal.Signals(-code).name}.", file=sys.stderr)
+            return 1
+    return next((status for status in (1, 130, 143) if status in codes.values()), 1)

@@ -1,0 +1,71 @@
+"""The processes that share a run, as torchrun started them."""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from fw.base.process import launched_ranks
+from fw.config import UserError
+
+T = TypeVar("T")
+
+# The others wait while the main rank downloads or saves. A rank that dies is noticed at once.
+_PATIENCE = timedelta(hours=2)
+
+
+@attrs.frozen
+class Ranks:
+    """Every rank must make the same calls in the same order. With one rank they cost nothing."""
+
+    rank: int = 0
+    size: int = 1
+    _host_group: Any = None
+    """For small values on the CPU, so that agreeing on them never waits for a GPU."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._host_group)
+        return values
+
+    def highest(self, values: list[int]) -> list[int]:
+        """At each place, the highest of all ranks' values."""
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
+        return tensor.tolist()
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Only the main rank acts, as for writing a file. All wait, and get its result."""
+        if self.size == 1:
+            return action()
+        try:
+            outcome = action() if self.is_main else None
+        except UserError as error:
+            self.gather(error)
+            raise
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return cast(T, outcome)
+
+
+@functools.cache
+def join(device_type: str) -> Ranks:
+    if launched_ranks() == 1:
+        return Ranks()
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_PATIENCE)
+    host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return Ranks(dist.get_rank(), dist.get_world_size(), host_group)

@@ -1,0 +1,5 @@
+"""From a file to its lines or rows."""
+
+from fw.data.readers.formats import Format, detect_format, read_hub, read_lines, read_rows
+
+__all__ = ["Format", "detect_format", "read_hub", "read_lines", "read_rows"]

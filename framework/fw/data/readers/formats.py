@@ -1,0 +1,126 @@
+"""Reading lines and rows from the files that people save, whatever those are named."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from fw.base.errors import import_extra, summarize
+from fw.base.text_files import TextFile, log
+from fw.config import UserError
+from fw.data.readers.delimited import Delimited, Delimiter
+from fw.data.readers.json_rows import JsonRows
+from fw.data.readers.rows import Row
+from fw.data.readers.spreadsheets import Spreadsheet
+
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx"]
+
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def read_lines(path: Path) -> list[str]:
+    """Without their endings. Unlike `splitlines`, it breaks at no form feed or U+2028."""
+    file = TextFile(path)
+    file.announce("lines of text")
+    return [line.removesuffix("\n") for line in file.lines()]
+
+
+def detect_format(path: Path) -> Format:
+    """By its content, and then by its name. Text that is not JSON counts as a table."""
+    return _format_of(TextFile(path))
+
+
+def _format_of(file: TextFile) -> Format:
+    suffix = Path(file.path.name.lower().removesuffix(".gz")).suffix
+    if file.start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise UserError(f"{file.path} is an old or encrypted Office file. Save it as .xlsx or CSV.")
+    if file.start.startswith(b"PK\x03\x04"):
+        return "xlsx"
+    if file.start.startswith(b"PAR1\x15") or suffix == ".parquet":
+        return "parquet"
+    if suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(
+        file.start.decode(file.encoding, "ignore")
+    ):
+        return "json"
+    return "csv" if suffix == ".csv" else "tsv"
+
+
+def read_rows(
+    path: Path,
+    format: Format | None = None,
+    columns: Sequence[str] | None = None,
+    quotes: bool | None = None,
+    *,
+    wanted: Collection[str] = (),
+    sheet: str | None = None,
+    delimiter: Delimiter | None = None,
+) -> Iterable[Row]:
+    """Each pass over the result reads the file anew, one row at a time.
+
+    `columns` names the columns of a file that has no header. The names that are `wanted` help to
+    tell the header from a title. `quotes` says whether double quotes enclose cells, or are text.
+    """
+    file = TextFile(path)
+    name = "xlsx" if file.start.startswith(b"PK\x03\x04") else format or _format_of(file)
+    if delimiter and name not in ("csv", "tsv"):
+        raise UserError(f"a {name} file has no delimiter. Remove this key.", ".delimiter")
+    if name == "xlsx":
+        return Spreadsheet(file, sheet, columns, wanted)
+    if sheet:
+        raise UserError("only an Excel workbook has sheets. Remove this key.", ".sheet")
+    if name in ("csv", "tsv"):
+        return Delimited(file, "," if name == "csv" else "\t", columns, wanted, quotes, delimiter)
+    if columns:
+        raise UserError(f"a {name} file names its own columns. Remove this key.", ".columns")
+    if name == "parquet":
+        log.debug("%s: read as Parquet.", path.name)
+        return _Numbered(str(path), lambda: _parquet(file))
+    return JsonRows(file, wanted)
+
+
+def read_hub(
+    path: str, split: str | None = None, subset: str | None = None, revision: str | None = None
+) -> Iterable[Row]:
+    """One split of a data set that the `datasets` library loads, by hub name or from a folder."""
+    datasets = import_extra("datasets", "hub")
+    datasets.disable_progress_bars()
+    saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
+    wanted = split or "train"
+    if saved and (subset or revision):
+        raise UserError("a folder that save_to_disk wrote has no subset or revision.")
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(path)
+            loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
+        else:
+            loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision)
+    except Exception as error:  # `datasets` has no common base class for its errors
+        raise UserError(
+            f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
+            "Check the name, subset and split, and the network."
+        ) from error
+    if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
+        raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
+    return _Numbered(path, lambda: loaded)
+
+
+@attrs.frozen
+class _Numbered:
+    source: str
+    objects: Callable[[], Iterable[dict[str, Any]]]
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, cells in enumerate(self.objects(), 1):
+            yield Row(cells, f"{self.source}, row {number}")
+
+
+def _parquet(file: TextFile) -> Iterator[dict[str, Any]]:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    with file.binary() as stream:
+        try:
+            for part in parquet.ParquetFile(stream).iter_batches(4096):
+                yield from part.to_pylist()
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read {file.path} as Parquet ({summarize(error)})") from error

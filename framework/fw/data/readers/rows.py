@@ -1,0 +1,118 @@
+"""A table's rows, and finding them in a grid of cells with its title, header and blank lines."""
+
+import functools
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fw.base.text_files import log
+from fw.config import UserError, suggest
+
+Record = tuple[int, list[str]]
+"""The line that it starts on, and its cells."""
+
+LOOKED_AT = 50
+"""How many records decide a file's layout."""
+
+
+@functools.lru_cache(4096)
+def folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+class Cells(dict[str, Any]):
+    """A name finds its column whatever the case and the spaces, unless it then fits two."""
+
+    def __missing__(self, name: str) -> Any:
+        if len(alike := [key for key in self if folded(key) == folded(name)]) != 1:
+            raise KeyError(name)
+        return self[alike[0]]
+
+    def __contains__(self, name: Any) -> bool:
+        return self.get(name, self) is not self
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+@attrs.frozen
+class Row:
+    cells: Mapping[str, Any] = attrs.field(converter=Cells)
+    origin: str = attrs.field()
+    """The file and line, for error messages."""
+
+    def __getitem__(self, column: str) -> Any:
+        """The cell, or an error that says where it is missing."""
+        try:
+            return self.cells[column]
+        except KeyError:
+            hint = suggest(column, self.cells)
+            raise UserError(f'{self.origin} has no column "{column}". {hint}') from None
+
+
+def filled(records: Iterable[Record]) -> Iterator[Record]:
+    return (record for record in records if any(cell.strip() for cell in record[1]))
+
+
+def matches(cells: Iterable[str], wanted: Collection[str]) -> int:
+    return len({*map(folded, cells)} & {*map(folded, wanted)})
+
+
+def find_header(records: Sequence[Record], wanted: Collection[str]) -> Record:
+    """The first with the most `wanted` names. Failing that, a title has just one cell."""
+
+    def merit(record: Record) -> tuple[int, bool]:
+        found = matches(record[1], wanted)
+        return found, not found and sum(bool(cell.strip()) for cell in record[1]) > 1
+
+    return max(records, key=merit, default=(0, []))
+
+
+@attrs.frozen
+class Grid:
+    file: str
+    names: Sequence[str]
+    header_line: int = 0
+    advice: str = ""
+    """For a row that has too many cells."""
+
+    @classmethod
+    def under(cls, header: Record, head: Sequence[Record], file: str, advice: str = "") -> "Grid":
+        line, names = header[0], [name.strip() for name in header[1]]
+        while names and not names[-1]:
+            names.pop()
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise UserError(f'{file}:{line} has two columns named "{repeated[0]}". Rename one.')
+        above = [cells for at, cells in head if line - 2 <= at < line]
+        if len(above) == 2 and all(sum(map(bool, cells)) == len(names) > 1 for cells in above):
+            raise UserError(
+                f"{file}:{line} has the columns' names, but there are rows above it. Move the "
+                "header to the top, or put a blank line between a title and the header."
+            )
+        if head and head[0][0] < line:
+            title = " ".join(filter(None, head[0][1]))[:60]
+            log.warning("%s: the header is on line %d. Above it, %r is no row.", file, line, title)
+        return cls(file, names, line, advice)
+
+    def rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        width, header = len(self.names), [name.casefold() for name in self.names]
+        for line, cells in filled(records):
+            if line <= self.header_line:
+                continue
+            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                advice = self.advice if len(cells) > width else "Fill the row in, or remove it."
+                raise UserError(
+                    f"{self.file}:{line} has {len(cells)} cells, but there are {width} columns "
+                    f"({', '.join(self.names)}). {advice}"
+                )
+            if width > 1 and all(
+                c.strip().casefold() == h for c, h in zip(cells, header, strict=False)
+            ):
+                log.warning("%s:%d has the columns' names, so it is no row.", self.file, line)
+                continue
+            yield Row(zip(self.names, cells, strict=False), f"{self.file}:{line}")

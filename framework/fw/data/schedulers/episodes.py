@@ -1,0 +1,111 @@
+"""Data schedulers for meta-learning: each episode has an inner batch and some outer ones."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fw.config import Count, Lazy, UserError, register
+from fw.core import Batch, Episode
+from fw.data.schedulers.feed import Cursor, Feed, Stream
+
+log = logging.getLogger(__name__)
+
+
+class EpisodeCursor(Cursor):
+    """A base for episode schedulers: write `rows`. Each rank is given whole episodes."""
+
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        if feed.episodes_per_step % (ranks := feed.runtime.ranks.size):
+            log.warning(
+                "%d ranks cannot share episodes_per_step: %d evenly, so some will wait. "
+                "A multiple of %d would use them all.",
+                *(ranks, feed.episodes_per_step, ranks),
+            )
+
+    def rows(self, number: int) -> Sequence[Sequence[int]]:
+        """The examples of an episode, by position: the inner batch, and then each outer one."""
+        raise NotImplementedError
+
+    @property
+    def episodes_per_epoch(self) -> float:
+        """By default, an epoch's inner batches hold as many examples as the data set."""
+        return math.ceil(len(self.feed.examples) / self.feed.batch_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.episodes_per_epoch / self.feed.episodes_per_step)
+
+    def at(self, position: int) -> list[Episode]:
+        feed, count, ranks = self.feed, self.feed.episodes_per_step, self.feed.runtime.ranks
+        drawn = [
+            [
+                Batch([feed.examples[row] for row in rows], feed.runtime.device)
+                for rows in self.rows(number)
+            ]
+            for number in range(position * count, (position + 1) * count)
+        ]
+        feed.tokens += sum(len(e) for batches in drawn for batch in batches for e in batch.examples)
+        # A rank without an episode repeats one for nothing, so that it has the same values to log.
+        own = drawn[ranks.rank :: ranks.size]
+        share = ranks.size / count if own else 0.0
+        return [Episode(inner, outer, share) for inner, *outer in own or drawn[:1]]
+
+
+def gives_episodes(scheduler: Lazy[Any]) -> bool | None:
+    """None if it cannot be told without building the scheduler."""
+    factory = scheduler.component.factory
+    if isinstance(factory, type) and issubclass(factory, Cursor):
+        return issubclass(factory, EpisodeCursor)
+    return None
+
+
+@register("data_scheduler", "random")
+class RandomEpisodes(EpisodeCursor):
+    """Episodes of consecutive batches from one shuffled stream."""
+
+    def __init__(self, feed: Feed, outer_batches: Count = 1) -> None:
+        super().__init__(feed)
+        self._batches = 1 + outer_batches
+        self._stream = Stream(feed, range(len(feed.examples)), feed.batch_size)
+
+    @property
+    def episodes_per_epoch(self) -> float:
+        return self._stream.batches_per_epoch / self._batches
+
+    def rows(self, number: int) -> list[list[int]]:
+        first = number * self._batches
+        return [self._stream.batch(first + offset) for offset in range(self._batches)]
+
+
+@register("data_scheduler", "length")
+class LengthEpisodes(EpisodeCursor):
+    """Episodes whose shortest targets are the inner batch, and the longer ones the outer batches.
+
+    Examples that do not fill an epoch's last episode wait for another epoch's shuffle.
+    """
+
+    def __init__(self, feed: Feed, outer_batches: Count = 1) -> None:
+        super().__init__(feed)
+        needed, count = feed.batch_size * (1 + outer_batches), len(feed.examples)
+        if count < needed:
+            raise UserError(
+                f"an episode takes {needed} examples, and there are only {count}. "
+                "Lower batch_size or outer_batches."
+            )
+        self._stream = Stream(feed, range(count), needed, drop_last=True)
+
+    @property
+    def episodes_per_epoch(self) -> float:
+        return self._stream.batches_per_epoch
+
+    def rows(self, number: int) -> list[list[int]]:
+        examples, size = self.feed.examples, self.feed.batch_size
+        drawn = sorted(self._stream.batch(number), key=lambda row: len(examples[row].target))
+        return [drawn[start : start + size] for start in range(0, len(drawn), size)]
+
+
+def draw_by_score(generator: Any, scores: Any, count: int) -> Any:
+    """Positions along the last axis, drawn without replacement with p ∝ exp(score)."""
+    return (-scores - generator.gumbel(size=scores.shape)).argsort(-1)[..., :count]

@@ -1,0 +1,187 @@
+"""Running a decoder over many prompts: in batches by length, with progress, and resumably."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import torch
+
+from fw.base.errors import located
+from fw.config import Lazy, UserError
+from fw.config.construct import canonical
+from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed
+from fw.core.examples import Tokens
+from fw.core.model import describe_model
+from fw.core.runs import storage
+from fw.tracking import Progress
+
+log = logging.getLogger(__name__)
+
+BATCH_SIZE = 64
+JOURNAL = ".unfinished"
+
+
+@attrs.frozen
+class Prompt:
+    text: str
+    tokens: Tokens
+    origin: str
+    """Where it came from, for error messages."""
+    references: list[str] = attrs.field(factory=list)
+    rows: list[int] = attrs.field(factory=list)
+    """The positions of the data set's examples that have it."""
+    task: str | None = None
+
+
+@attrs.frozen
+class Output:
+    prompt: Prompt
+    tokens: Tokens
+    """With the end-of-text token, if it `finished`."""
+    text: str
+    finished: bool
+    """False if the length limit cut it off."""
+
+    def row(self) -> dict[str, Any]:
+        return {"prompt": self.prompt.text, "output": self.text, "finished": self.finished}
+
+
+Outputs = list[list[Output]]
+"""For each prompt, one output or several samples."""
+
+
+def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
+    """A data set's prompts in their order of first appearance, each with all its targets."""
+    groups: dict[Hashable, list[tuple[int, Example]]] = {}
+    for row, example in enumerate(context.examples(key)):
+        for turn in context.model.text.turns(example):
+            groups.setdefault((turn.task, turn.prompt_text or turn.prompt), []).append((row, turn))
+    prompts = []
+    for group in groups.values():
+        row, example = group[0]
+        text = context.model.text
+        references = [each.target_text or text.decode(each.target[:-1]) for _, each in group]
+        origin, rows = f"data.{key}, example {row + 1}", [row for row, _ in group]
+        tokens = example.uncut_prompt or example.prompt
+        prompts.append(Prompt(example.prompt_text, tokens, origin, references, rows, example.task))
+    return prompts
+
+
+def _check_prompts(model: Model, prompts: Sequence[Prompt]) -> None:
+    [empty] = model.text.encode_prompts([""])
+    for prompt in prompts:
+        if prompt.tokens == empty and not prompt.text:
+            raise UserError(
+                "the prompt is empty. Give the model a text to go on from.", prompt.origin
+            )
+        if model.text.room_after(prompt.tokens) < 1:
+            raise UserError(
+                f"the prompt has {len(prompt.tokens)} tokens, and the model only "
+                f"{model.text.max_length} positions. Shorten it.",
+                prompt.origin,
+            )
+
+
+@attrs.frozen
+class Generation:
+    """A prompt's outputs depend on `seed` and on its index, not on `batch_size`."""
+
+    model: Model
+    decoder: Lazy[Decoder]
+    prompts: Sequence[Prompt]
+    runtime: Runtime
+    seed: int = 0
+    batch_size: int = BATCH_SIZE
+    """Sequences in a forward pass. Each beam and each sample is one."""
+
+    @classmethod
+    def over(cls, context: Context, key: str, decoder: Lazy[Decoder], batch_size: int) -> Self:
+        prompts = _distinct_prompts(context, key)
+        return cls(
+            context.model, decoder, prompts, context.runtime, context.seeds.model, batch_size
+        )
+
+    def rehearse(self) -> None:
+        """Finds a fault in the prompts or the decoder now, and not after hours of training."""
+        _check_prompts(self.model, self.prompts)
+        brief = {"max_new_tokens": 2} if "max_new_tokens" in self.decoder.call.defaults else {}
+        first = self.prompts[0]
+        with torch.no_grad(), self.model.on_task(first.task), located(self.decoder.place):
+            self.decoder.replace(**brief).build()(self.model, [first.tokens], [0])
+
+    def run(self, label: str, journal: Path | None = None) -> Outputs:
+        """Each finished batch is added to `journal`, and what that already holds is skipped."""
+        _check_prompts(self.model, self.prompts)
+        decoder, ranks = self.decoder.build(), self.runtime.ranks
+        done: dict[int, Sequence[Tokens]] = {}
+        if journal and (entries := ranks.on_main(lambda: storage.read_journal(journal))):
+            done = {index: list(map(tuple, ids)) for _, batch in entries for index, ids in batch}
+            log.info(
+                "%s: resuming with %d of %d prompts done.", label, len(done), len(self.prompts)
+            )
+        batches, made = self._batches(max(1, self.batch_size // decoder.rows_per_prompt), done), 0
+
+        def decode(indices: list[int]) -> dict[int, Sequence[Tokens]]:
+            prompts = [self.prompts[index].tokens for index in indices]
+            seeds = [derive_seed(self.seed, index) for index in indices]
+            task = self.prompts[indices[0]].task
+            with torch.no_grad(), self.runtime.autocast(), self.model.on_task(task):
+                return dict(zip(indices, decoder(self.model, prompts, seeds), strict=True))
+
+        with Progress(label, len(self.prompts), len(done)) as progress, located(self.decoder.place):
+            for batch in self.runtime.share_out(decode, batches):
+                if journal and ranks.is_main:
+                    storage.append_to_journal(journal, list(batch.items()))
+                done |= batch
+                made += sum(len(tokens) for sequences in batch.values() for tokens in sequences)
+                progress.update(len(done), made)
+        outputs = [[self._output(p, ids) for ids in done[n]] for n, p in enumerate(self.prompts)]
+        if cut := sum(not output.finished for group in outputs for output in group):
+            total = sum(map(len, outputs))
+            log.info("%s: %d of %d outputs were cut off at the length limit.", label, cut, total)
+        return outputs
+
+    def write(
+        self,
+        label: str,
+        destination: Path,
+        rows: Callable[[Outputs], Iterable[Any]],
+        keep_journal: bool = False,
+    ) -> Outputs:
+        """Writes `rows(outputs)` as JSON Lines. Until then, a journal beside the file has them."""
+        model = describe_model(self.model)
+        work = [
+            [model[key] for key in ("shape", "stored", "pretrained")],
+            [canonical(self.decoder), self.seed, self.runtime.precision],
+            [(prompt.task, prompt.tokens) for prompt in self.prompts],
+        ]
+        # Named after the work, so that another model's or decoder's outputs are never taken up.
+        key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:12]
+        journal = destination.with_name(f"{destination.name}.{key}{JOURNAL}")
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        outputs = self.run(label, journal)
+
+        def write() -> None:
+            storage.write_lines(destination, rows(outputs))
+            if not keep_journal:
+                journal.unlink(missing_ok=True)
+
+        self.runtime.ranks.on_main(write)
+        return outputs
+
+    def _batches(self, size: int, done: Container[int]) -> list[list[int]]:
+        """Each of one task. The longest go first, so that a lack of memory shows at once."""
+        by_task: dict[str | None, list[int]] = {}
+        for index, prompt in sorted(enumerate(self.prompts), key=lambda pair: -len(pair[1].tokens)):
+            if index not in done:
+                by_task.setdefault(prompt.task, []).append(index)
+        return [own[at : at + size] for own in by_task.values() for at in range(0, len(own), size)]
+
+    def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
+        finished = tokens[-1] in self.model.stop_tokens()
+        text = self.model.text.decode(tokens[:-1] if finished else tokens, prompt.text)
+        return Output(prompt, tokens, text, finished)

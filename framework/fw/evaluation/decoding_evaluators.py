@@ -1,0 +1,111 @@
+"""Scoring what a model writes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fw.base.errors import located
+from fw.config import Count, DataKey, Lazy, UserError, register
+from fw.core import Context, Decoder, Example, Metric
+from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Output, Outputs
+
+
+@attrs.frozen(kw_only=True)
+class DecodingEvaluator:
+    """A base for evaluators that decode each distinct prompt of a data set, and save the outputs.
+
+    Scores should be named `<prefix>/...`.
+    """
+
+    data: DataKey = DataKey("val")
+    decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    label: str | None = None
+    batch_size: Count = BATCH_SIZE
+
+    def __attrs_post_init__(self) -> None:
+        if self.label is not None and not re.fullmatch(r"\w[\w-]*", self.label):
+            raise UserError(
+                "it becomes part of a file name. Use letters, digits, _ and -.", ".label"
+            )
+
+    @property
+    def prefix(self) -> str:
+        return self.label or self.data
+
+    def file(self, context: Context) -> Path:
+        return context.folder / "predictions" / f"{self.prefix}-step-{context.step:08d}.jsonl"
+
+    def rehearse(self, context: Context) -> None:
+        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+
+    def predict(self, context: Context) -> list[tuple[Example, str]]:
+        """Every example, in order, with each output for its prompt."""
+        examples = context.examples(self.data)
+        pairs = [(row, each.text) for each in self.outputs(context) for row in each.prompt.rows]
+        return [(examples[row], text.strip()) for row, text in sorted(pairs, key=lambda p: p[0])]
+
+    def outputs(self, context: Context) -> list[Output]:
+        """Those of each distinct prompt, in order of first appearance."""
+
+        def rows(groups: Outputs) -> list[dict[str, Any]]:
+            return [o.row() | {"references": o.prompt.references} for o in chain(*groups)]
+
+        generation = Generation.over(context, self.data, self.decoder, self.batch_size)
+        # The journal stays until every evaluator is through, in case a later one is interrupted.
+        groups = generation.write(self.prefix, self.file(context), rows, keep_journal=True)
+        return list(chain(*groups))
+
+
+@register("evaluator", "generation")
+@attrs.frozen(kw_only=True)
+class GenerationEvaluator(DecodingEvaluator):
+    """Decodes each distinct prompt, scores the outputs against all its targets, and saves them.
+
+    Scores are named `<label>/<metric>`. The label defaults to the data key, and `metrics` may be
+    an object whose keys name them.
+    """
+
+    metrics: Sequence[Lazy[Metric]] | Mapping[str, Lazy[Metric]]
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if not self.scores or len(self._named_metrics()) < len(self.metrics):
+            example = "{ cased: 'bleu', uncased: { name: 'bleu', lowercase: true } }"
+            raise UserError(
+                f"give one or more, each with a name of its own: {example}.", ".metrics"
+            )
+
+    @property
+    def scores(self) -> list[str]:
+        return [f"{self.prefix}/{name}" for name in self._named_metrics()]
+
+    def rehearse(self, context: Context) -> None:
+        super().rehearse(context)
+        ends = (context.model.text.end,)
+        unreferenced = all(example.target == ends for example in context.examples(self.data))
+        for metric in self._named_metrics().values():
+            if getattr(metric.build(), "needs_references", True) and unreferenced:
+                problem = f"data.{self.data} has no targets to compare with. Remove this metric."
+                raise UserError(problem, metric.place)
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        return self.score(context, self.outputs(context))
+
+    def score(self, context: Context, outputs: Sequence[Output]) -> dict[str, float]:
+        """A subclass adds its own scores here."""
+        predictions = [output.text.strip() for output in outputs]
+        references = [[text.strip() for text in output.prompt.references] for output in outputs]
+        scores = {}
+        for name, metric in self._named_metrics().items():
+            with located(metric.place):
+                scores[f"{self.prefix}/{name}"] = metric.build()(predictions, references)
+        return scores
+
+    def _named_metrics(self) -> Mapping[str, Lazy[Metric]]:
+        if isinstance(self.metrics, Mapping):
+            return self.metrics
+        return {metric.component.name: metric for metric in self.metrics}

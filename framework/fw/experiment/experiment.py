@@ -1,0 +1,61 @@
+"""The way in from Python: load an experiment, check it, train it."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from fw.base.paths import SearchPath
+from fw.config.jsonnet import evaluate_file
+from fw.core import Run
+from fw.experiment import dry_run
+from fw.experiment.plan import Plan, check_run_name
+from fw.experiment.runner import Runner
+from fw.tracking.console import show_messages
+
+
+class Experiment:
+    """A config in which every stage has been validated. Nothing has been read or downloaded."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        name: str = "experiment",
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Relative paths are looked for in the working directory, `folder`, then $FW_DATA."""
+        show_messages()
+        check_run_name(name)
+        self.name = name
+        # Sorted as Jsonnet sorts, so that a dict and a file give the same run.
+        text = json.dumps(config, default=os.fspath, sort_keys=True)
+        self.config: dict[str, Any] = json.loads(text)
+        self._plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        args: Mapping[str, Any] | str | None = None,
+        overrides: Mapping[str, Any] | Sequence[str] = (),
+        name: str | None = None,
+    ) -> Self:
+        """`args` and `overrides` are as --config-args and --set, or the same as dicts."""
+        if isinstance(args, Mapping):
+            args = json.dumps(args, default=os.fspath)
+        if isinstance(overrides, Mapping):
+            overrides = [f"{k}={json.dumps(v, default=os.fspath)}" for k, v in overrides.items()]
+        file = Path(path)
+        return cls(evaluate_file(file, args, overrides), name or file.stem, file.parent)
+
+    def check(self, examples: int = 3) -> str:
+        """Read the data and set every stage up. Returns counts and a few `examples` of each set."""
+        return dry_run.check(self._plan, examples)
+
+    def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
+        """Run in `logdir/<name>`, or resume there."""
+        path = Path(logdir).expanduser() / self.name
+        return Runner(Plan(self.config, attrs.evolve(self._plan.search, run=path)), path).run(redo)

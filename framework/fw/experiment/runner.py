@@ -1,0 +1,228 @@
+"""Running an experiment's stages in order, from wherever an earlier attempt stopped."""
+
+import errno
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from fw.base.errors import located, summarize
+from fw.core import Example, Model, Run, Runtime, StageContext
+from fw.core.model import build_model
+from fw.core.runs.checkpoints import Checkpoint
+from fw.core.runs.records import MetricsFile
+from fw.core.runs.run import StageFolder
+from fw.core.runtime.randomness import GlobalRandom, private_random
+from fw.experiment import config_changes, run_writing
+from fw.experiment.data_loading import Datasets
+from fw.experiment.plan import Plan, StagePlan
+from fw.experiment.resuming import Preparation, final_checkpoint
+from fw.tracking.console import copy_messages, format_values
+from fw.tracking.loggers import Loggers
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    """Every rank runs every stage. Only the main one writes to the run's folder."""
+
+    def __init__(self, plan: Plan, path: Path) -> None:
+        self.plan, self.path = plan, path
+        self.runtime = Runtime.start(plan.device, plan.precision, plan.parallel)
+        self.ranks = self.runtime.ranks
+        self.datasets = Datasets(plan.data, plan.seeds.data)
+        self.metrics = MetricsFile(path / "metrics.jsonl")
+        self.model: Model | None = None
+        self.handed_on: Checkpoint | None = None
+        """The last checkpoint of the stage before."""
+
+    def run(self, redo: str | None = None) -> Run:
+        signals = self.runtime.signals
+        with signals.installed(), private_random(self.runtime.device), ExitStack() as stack:
+            stack.enter_context(_advice_on_writing(self.path))
+
+            def prepare() -> tuple[int, list[str]]:
+                if not self.path.exists():  # so that a mistake in the data leaves no folder
+                    self.datasets.read(self.plan.given_data)
+                stack.enter_context(run_writing.locked(self.path))
+                return Preparation(self.plan, self.path, self.datasets).prepare(
+                    redo, self.runtime.device
+                )
+
+            finished, notices = self.ranks.on_main(prepare)
+            run = Run(self.path)
+            # Several ranks have to stop at the same point, so they agree on a signal first.
+            with copy_messages(self.path / "log.txt"), signals.held(self.ranks.size > 1):
+                for notice in notices:
+                    log.info("%s", notice)
+                for stage_id, results in list(run.results.items())[:finished]:
+                    log.info("%s: already finished.  %s", stage_id, format_values(results))
+                self._run_stages(run, self.plan.stages[finished:])
+        return run
+
+    def _run_stages(self, run: Run, stages: Sequence[StagePlan]) -> None:
+        loggers = Loggers(self.plan.loggers if stages and self.ranks.is_main else [], run)
+        status = "failed"
+        try:
+            for planned in stages:
+                self.runtime.stop_if_signalled()
+                self._run_stage(planned, run, loggers)
+            status = "finished"
+        except KeyboardInterrupt:
+            status = "interrupted"
+            log.info("Interrupted. To resume, run the same command, without any --redo.")
+            raise
+        except Exception:
+            log.exception("Rank %d failed.", self.ranks.rank, extra={"file_only": True})
+            raise
+        finally:
+            # A full disk must not hide the error that it caused first.
+            with suppress(*([] if status == "finished" else [OSError])):
+                if self.ranks.is_main:
+                    run_writing.summarize(run, status)
+            loggers.close(status)
+        self.ranks.gather(None)  # no rank may read the results before they are written
+
+    def _run_stage(self, planned: StagePlan, run: Run, loggers: Loggers) -> None:
+        folder = StageFolder(self.path / "stages" / planned.id)
+        resumed = self.ranks.on_main(lambda: _resume_point(folder))
+        earlier = run.stages()[: planned.position]
+        model = self._model_for(planned, resumed, earlier).eval()
+        context = self._context(planned, model, folder, resumed, loggers)
+
+        def begin() -> None:
+            precision, before = self.runtime.precision, folder.record.get("precision")
+            if before and before != precision:
+                log.warning("%s began in %s, and goes on in %s.", planned.id, before, precision)
+            folder.update(
+                position=planned.position,
+                settings=self.plan.settings(planned),
+                precision=precision,
+                data=folder.record.get("data", {}),
+            )
+            for key in planned.data_keys:
+                context.examples(key)
+            ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
+            self.metrics.keep(ends | {planned.id: (context.step, context.records)})
+            run_writing.summarize(run, "running")
+
+        def finish() -> None:
+            self._hand_on(context)
+            outputs = folder.outputs()
+            folder.update(
+                results=results, records=context.records, step=context.step, outputs=outputs
+            )
+
+        with located(planned.config.place), _advice_on_memory(context):
+            self.ranks.on_main(begin)
+            if not planned.stage.places_model:
+                model.to(self.runtime.device)
+            GlobalRandom(self.runtime.device).seed(context.seeds.init)
+            scores = planned.stage.run(context)
+        results = {"step": context.step, **scores}
+        self.model = context.model  # the stage may have wrapped it
+        self.model.zero_grad(set_to_none=True)
+        self.ranks.on_main(finish)
+        log.info("%s: finished.  %s", planned.id, format_values(results))
+
+    def _context(
+        self,
+        planned: StagePlan,
+        model: Model,
+        folder: StageFolder,
+        resumed: Checkpoint | None,
+        loggers: Loggers,
+    ) -> StageContext:
+        @functools.cache
+        def examples(key: str) -> Sequence[Example]:
+            encoded = self.datasets.encode(key, model)
+            if self.ranks.is_main:
+                described = self.datasets.describe(key)
+                config_changes.check_data(folder, key, described)
+                folder.update(data=folder.record["data"] | {key: described})
+            return encoded
+
+        return StageContext(
+            id=planned.id,
+            model=model,
+            examples=examples,
+            data_keys=self.plan.data.keys(),
+            folder=folder.path,
+            runtime=self.runtime,
+            seeds=self.plan.seeds.for_stage(planned.id),
+            resumed=resumed,
+            metrics=self.metrics,
+            publish=loggers.log,
+        )
+
+    def _model_for(
+        self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]
+    ) -> Model:
+        if resumed or planned.model:
+            self.model = self.handed_on = None  # free it before the next one is loaded
+        GlobalRandom(self.runtime.device).seed(self.plan.seeds.for_stage(planned.id).init)
+        if resumed:
+            return resumed.load_model()
+        if planned.model:
+            return build_model(planned.model)
+        if self.model is None:
+            self.handed_on = final_checkpoint(earlier[-1])
+            return self.handed_on.load_model()
+        return self.model
+
+    def _hand_on(self, context: StageContext) -> None:
+        """Every stage ends with a checkpoint that holds the very model that the next one gets."""
+        model, saved = context.model, context.checkpoints.all()
+        if saved and saved[-1].step == context.step:
+            if not saved[-1].holds(model):
+                raise RuntimeError(
+                    f'stage "{context.id}" changed the model after its last checkpoint, so a '
+                    "resumed run would differ. Make that change in a stage of its own."
+                )
+            self.handed_on = saved[-1]
+        else:
+            unchanged = self.handed_on if self.handed_on and self.handed_on.holds(model) else None
+            self.handed_on = context.checkpoints.save(context.step, unchanged or model)
+
+
+def _resume_point(folder: StageFolder) -> Checkpoint | None:
+    resumed = folder.checkpoints.recover()
+    if resumed and not resumed.resumable:  # the runner saved it, after the stage's work
+        resumed.remove()
+        return None
+    if resumed:
+        log.info("%s: resuming from step %d.", folder.id, resumed.step)
+    return resumed
+
+
+@contextmanager
+def _advice_on_writing(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            raise
+        raise OSError(
+            f"cannot write {error.filename or f'in {run}'}: {error.strerror}.\n"
+            "Saved work is intact. "
+            "Make room or restore access, then resume: the same command, without any --redo."
+        ) from error
+
+
+@contextmanager
+def _advice_on_memory(context: StageContext) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        raise MemoryError(
+            f'stage "{context.id}" ran out of memory. {summarize(error)}\n'
+            f"In training, try --set stages.{context.id}.micro_batch_size="
+            f"{max(1, context.batch_size // 2)}, which keeps the batch and resumes the run; then "
+            "activation_checkpointing, or an adapter. In generation, lower its batch_size."
+        ) from error

@@ -1,0 +1,147 @@
+"""MAML as a training objective (Wang et al., 2021; Conklin et al., 2021)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from fw.base.patterns import select
+from fw.config import Count, NonNegative, UserError, located, register
+from fw.core import Batch, Episode, InnerOptimizer
+from fw.meta import inner_optimizers
+from fw.meta.functional import Functional, Tensors, leaves
+from fw.train.algorithm_context import Training
+
+
+@register("meta_learner", "maml")
+class Maml:
+    """Minimises inner_weight * L(θ; inner) + mean L(θ'; outer), where θ' is θ after inner steps.
+
+    `inner_lr` (default 0.001) is for plain SGD. `adapt` names the parameters that the inner steps
+    move. With `learn_inner_lr`, each of the trainer's parameter groups learns its own step size.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        inner_lr: NonNegative | None = None,
+        inner_optimizer: InnerOptimizer | None = None,
+        inner_steps: Count = 1,
+        first_order: bool = False,
+        adapt: Sequence[str] | None = None,
+        learn_inner_lr: bool = False,
+        inner_weight: NonNegative = 1.0,
+        trusted_functions: Sequence[str] = (),
+    ) -> None:
+        self.training = training
+        self.optimizer = inner_optimizers.choose(inner_lr, inner_optimizer)
+        self.inner_steps, self.first_order = inner_steps, first_order
+        self.inner_weight, self.trusted_functions = inner_weight, trusted_functions
+        parameters = dict(training.model.named_parameters())
+        trainable = {name: each for name, each in parameters.items() if each.requires_grad}
+        with located(".adapt"):
+            matched = trainable if adapt is None else select(parameters, adapt)
+            if not (names := [name for name in matched if name in trainable]):
+                raise UserError("none of these parameters trains. Name some that do.")
+        labels = {p: label for label, group in training.updater.groups.items() for p in group}
+        self._rate_names = {
+            name: f"inner_{labels[trainable[name]] if learn_inner_lr else 'lr'}" for name in names
+        }
+        self.log_rates: dict[str, torch.nn.Parameter] = {}
+        """Logarithms, so that a step size stays positive, and moves in proportion to itself."""
+        if learn_inner_lr:
+            if not self.optimizer.lr:
+                raise UserError("a step size of 0 cannot grow. Start above it.", ".learn_inner_lr")
+            like = next(iter(trainable.values()))
+            for name in sorted(set(self._rate_names.values())):
+                start = like.new_full((), math.log(self.optimizer.lr))
+                self.log_rates[name] = torch.nn.Parameter(start)
+            training.updater.add_group("step_sizes", self.log_rates.values())
+
+    def __call__(self, episode: Episode) -> dict[str, torch.Tensor | float]:
+        """Adapts, then takes v, the outer gradient at θ', and only then goes back through to θ.
+
+        So each outer batch's graph is freed at once, and needs no second derivative.
+        """
+        model = Functional(self.training, self.trusted_functions)
+        rates = {name: each.exp() for name, each in self.log_rates.items()}
+        inner, gradient, adapted = self._adapt(model, episode.inner, rates)
+
+        # Each pair is something that depends on θ, and the derivative of the total by it.
+        pairs: list[tuple[Any, torch.Tensor]] = []
+        factor = model.scale * (episode.share * self.inner_weight)
+        if self.inner_weight and self.first_order:
+            pairs += [(model.weights[name], each * factor) for name, each in gradient.items()]
+        elif self.inner_weight and inner["loss"].requires_grad:
+            pairs.append((inner["loss"], factor.to(inner["loss"].dtype)))
+        del gradient
+        outer, outer_gradient = self._outer(model, leaves(adapted), episode)
+        pairs += [(get_gradient_edge(adapted[name]), each) for name, each in outer_gradient.items()]
+        del adapted  # its edges are enough, and take no memory
+        if pairs:
+            ends, derivatives = zip(*pairs, strict=True)
+            torch.autograd.backward(ends, derivatives, inputs=self.training.updater.parameters)
+        return {
+            "loss": self.inner_weight * inner["loss"].detach() + outer["loss"],
+            **{f"inner_{name}": value.detach() for name, value in inner.items()},
+            **{f"outer_{name}": value for name, value in outer.items()},
+            **(rates or {"inner_lr": self.optimizer.lr}),
+        }
+
+    def _adapt(
+        self, model: Functional, batch: Batch, rates: Tensors
+    ) -> tuple[Mapping[str, torch.Tensor], Tensors, Tensors]:
+        """The objective's values at θ, its gradient there, and θ'."""
+        weights = dict(model.weights)
+        states: dict[str, dict[str, Any]] = defaultdict(dict)
+        for step in range(self.inner_steps):
+            # First order keeps no graph, so the first pass gives the inner term's gradient too.
+            wanted = weights if self.first_order and not step else self._rate_names
+            values, gradient = model.gradient(
+                {name: weights[name] for name in wanted}, batch, keep_graph=not self.first_order
+            )
+            if not step:
+                first = values, gradient
+            for name in (name for name in self._rate_names if name in gradient):
+                weight = weights[name]
+                seen = weight.detach() if self.first_order else weight
+                direction = self.optimizer(seen, gradient[name], states[name])
+                if rates:
+                    weights[name] = weight - rates[self._rate_names[name]] * direction
+                else:
+                    weights[name] = weight.sub(direction, alpha=self.optimizer.lr)
+        return *first, weights
+
+    def _outer(
+        self, model: Functional, weights: Tensors, episode: Episode
+    ) -> tuple[Tensors, Tensors]:
+        """The mean of the objective's values over the outer batches, and the updater's gradient."""
+        means: Tensors = {}
+        total: Tensors = {}
+        for part in (part for batch in episode.outer for part in self._micro_batches(batch)):
+            share = part.share / len(episode.outer)
+            values, gradient = model.scaled_gradient(weights, part, share * episode.share)
+            means |= {n: each.detach() * share + means.get(n, 0) for n, each in values.items()}
+            while gradient:  # one at a time, so that there are never three copies
+                name, each = gradient.popitem()
+                total[name] = total[name] + each if name in total else each
+        return means, total
+
+    def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
+        size, weight = self.training.micro_batch_size or len(batch), self.training.objective.weight
+        total = sum(map(weight, batch.examples))
+        for start in range(0, len(batch), size):
+            part = batch.examples[start : start + size]
+            yield attrs.evolve(batch, examples=part, share=sum(map(weight, part)) / total)
+
+    def state_dict(self) -> Tensors:
+        return {name: each.detach() for name, each in self.log_rates.items()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        for name, each in self.log_rates.items():
+            each.copy_(state[name])

@@ -1,0 +1,87 @@
+"""The `meta` algorithm, and the `meta_trainer` stage that presets it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+
+from fw.config import Count, Lazy, UserError, register
+from fw.core import Algorithm, DataScheduler, Episode, MetaLearner, Stateful
+from fw.data import Feed
+from fw.data.schedulers.episodes import gives_episodes
+from fw.train.algorithm_context import Training
+from fw.train.trainer import Trainer
+
+
+@register("algorithm", "meta")
+class Meta:
+    """One update a step, from the mean of the meta-learner's gradients for the step's episodes."""
+
+    def __init__(
+        self, training: Training, meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")
+    ) -> None:
+        self.updater = training.updater
+        self.learner = meta_learner.build(training)
+        if isinstance(self.learner, Stateful):
+            training.keep("meta_learner", self.learner)
+
+    @staticmethod
+    def validate(trainer: Trainer) -> None:
+        if gives_episodes(trainer.data_scheduler) is False:
+            raise UserError(
+                f'"{trainer.data_scheduler.component.name}" gives plain batches, and meta-learning '
+                "needs episodes. Use random, length, domain or edit_distance.",
+                ".data_scheduler",
+            )
+        if trainer.activation_checkpointing:
+            raise UserError(
+                "recomputed blocks can see the original weights in place of the adapted ones, "
+                "which makes meta-gradients wrong. To save memory, lower batch_size and raise "
+                "episodes_per_step.",
+                ".activation_checkpointing",
+            )
+        if trainer.compile:
+            raise UserError(
+                "compiled blocks have no second derivative, so meta-learning does not use them. "
+                "Remove this.",
+                ".compile",
+            )
+
+    def step(
+        self, step: int, data: Mapping[str, Iterator[list[Episode]]]
+    ) -> Mapping[str, torch.Tensor | float]:
+        totals: dict[str, torch.Tensor | float] = defaultdict(float)
+        for episode in next(data["train"]):
+            for name, value in self.learner(episode).items():
+                detached = value.detach() if isinstance(value, torch.Tensor) else value
+                totals[name] += detached * episode.share
+        self.updater.step()
+        return totals
+
+
+def _meta_algorithm(trainer: "MetaTrainer") -> Lazy[Any]:
+    learner = trainer.meta_learner
+    config = {"name": "meta", "meta_learner": learner.config}
+    return Lazy("algorithm", config, learner.place.removesuffix(".meta_learner"), learner.search)
+
+
+@register("stage", "meta_trainer")
+@attrs.frozen(kw_only=True)
+class MetaTrainer(Trainer):
+    """A trainer whose steps are episodes. `batch_size` is that of each inner and outer batch."""
+
+    meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")
+    episodes_per_step: Count = 1
+    data_scheduler: Lazy[DataScheduler] = Lazy("data_scheduler", "random")
+    algorithm: Lazy[Algorithm] = attrs.field(
+        init=False, default=attrs.Factory(_meta_algorithm, takes_self=True)
+    )
+
+    def _feed(self) -> Feed:
+        return attrs.evolve(super()._feed(), episodes_per_step=self.episodes_per_step)
+
+    def _step_size(self) -> str:
+        episodes = f"{self.episodes_per_step} episode{'s' * (self.episodes_per_step > 1)}"
+        return f"{episodes} in batches of {self.batch_size}"

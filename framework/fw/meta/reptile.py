@@ -1,0 +1,57 @@
+"""Reptile (Nichol et al., 2018)."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from fw.config import Count, NonNegative, register
+from fw.core import Episode, InnerOptimizer
+from fw.meta import inner_optimizers
+from fw.meta.functional import Functional, leaves
+from fw.train.algorithm_context import Training
+
+
+@register("meta_learner", "reptile")
+class Reptile:
+    """Takes `inner_steps` steps on each of an episode's batches in turn, from θ to θ'.
+
+    The gradient is θ - θ', so SGD at a rate of 0.1 moves a tenth of the way.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        inner_lr: NonNegative | None = None,
+        inner_optimizer: InnerOptimizer | None = None,
+        inner_steps: Count = 1,
+    ) -> None:
+        self.training, self.inner_steps = training, inner_steps
+        self.optimizer = inner_optimizers.choose(inner_lr, inner_optimizer)
+
+    def __call__(self, episode: Episode) -> dict[str, torch.Tensor | float]:
+        model = Functional(self.training)
+        weights, losses = leaves(model.weights), []
+        states: dict[str, dict[str, Any]] = defaultdict(dict)
+        # Summed on its own, since θ - θ' would lose most digits of a small step.
+        moved: dict[str, torch.Tensor] = {}
+        for batch in (episode.inner, *episode.outer):
+            for step in range(self.inner_steps):
+                values, gradient = model.gradient(weights, batch)
+                if not step:
+                    losses.append(values["loss"].detach())
+                for name, each in gradient.items():
+                    direction = self.optimizer(weights[name].detach(), each, states[name])
+                    moved[name] = self.optimizer.lr * direction + moved.get(name, 0)
+                weights |= leaves({n: model.weights[n].detach() - moved[n] for n in gradient})
+        factor = model.scale * episode.share
+        if moved:
+            torch.autograd.backward(
+                [model.weights[name] for name in moved], [each * factor for each in moved.values()]
+            )
+        return {
+            "loss": torch.stack(losses).mean(),
+            "inner_loss": losses[0],
+            "outer_loss": torch.stack(losses[1:]).mean(),
+            "inner_lr": self.optimizer.lr,
+        }

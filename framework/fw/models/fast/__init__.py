@@ -1,0 +1,1 @@
+"""The fast path: less work for the same mathematics."""

@@ -1,0 +1,145 @@
+"""The fast path: examples joined into one row, and padded only inside attention.
+
+Every other layer treats tokens one by one, so it does no work on padding.
+"""
+
+import logging
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any
+from unittest import mock
+
+import attrs
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from fw.core import Batch
+from fw.core.runtime import cpu_kernels
+from fw.models.fast import varlen
+
+log = logging.getLogger(__name__)
+
+IMPLEMENTATION = "fw_packed"
+_LONG = 48
+"""From this length on, a CPU attends to each example alone, which is cheaper than padding."""
+
+
+@attrs.define(slots=False)
+class Packing:
+    slots: torch.Tensor
+    """Where each token of the joined row lies in the padded grid, flattened: [tokens]."""
+    bounds: torch.Tensor
+    """Where each example starts in the joined row, and where the last ends: [rows + 1]."""
+    lengths: Sequence[int]
+    width: int
+    variable_length: bool
+    """Whether to try the kernel that needs no padding."""
+
+    def attend(
+        self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
+    ) -> torch.Tensor:
+        if self.variable_length and varlen.applies(states, options):
+            return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
+        if states[0].is_cpu and self.width >= _LONG:
+            examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
+            return torch.cat([_causal(module, q, k, v, options) for q, k, v in examples], 1)
+        # The padding is on the right, where causal attention never looks, so no mask is needed.
+        query, key, value = map(self.pad, states)
+        return self.unpad(_causal(module, query, key, value, options))
+
+    def pad(self, states: torch.Tensor) -> torch.Tensor:
+        """[1, heads, tokens, size] to [rows, heads, width, size]."""
+        tokens = states[0].transpose(0, 1)
+        grid = tokens.new_zeros(len(self.lengths) * self.width, *tokens.shape[1:])
+        return (
+            grid.index_copy_(0, self.slots, tokens).unflatten(0, (-1, self.width)).transpose(1, 2)
+        )
+
+    def unpad(self, grid: torch.Tensor) -> torch.Tensor:
+        """[rows, width, heads, size] to [1, tokens, heads, size]."""
+        return grid.flatten(0, 1).index_select(0, self.slots)[None]
+
+
+def _causal(module: Any, query: Any, key: Any, value: Any, options: Any) -> torch.Tensor:
+    """Each [rows, heads, length, size], to [rows, length, heads, size]."""
+    plain = options.get("position_bias") is None and query.shape == key.shape
+    if not (options.get("dropout") and query.is_cpu and plain):
+        result: torch.Tensor = sdpa_attention_forward(module, query, key, value, None, **options)[0]
+        return result
+    # torch's fused kernel for a CPU has no dropout, and its stand-in draws masks slowly.
+    length, scale = query.shape[2], options.get("scaling") or query.shape[-1] ** -0.5
+    future = query.new_full((length, length), -torch.inf).triu_(1)
+    scores = torch.baddbmm(future, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=scale)
+    weights = cpu_kernels.dropout(scores.softmax(-1), options["dropout"])
+    return weights.bmm(value.flatten(0, 1)).unflatten(0, query.shape[:2]).transpose(1, 2)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    fw_packing: Packing | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if fw_packing is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return fw_packing.attend(module, (query, key, value), options), None
+
+
+transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+
+
+def packed_inputs(batch: Batch, rows: Sequence[Sequence[int]]) -> dict[str, Any]:
+    width = max(map(len, rows))
+    slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
+    bounds = batch.tensor([0, *accumulate(map(len, rows))], torch.int32)
+    lengths = list(map(len, rows))
+    packing = Packing(batch.tensor(slots), bounds, lengths, width, varlen.available(batch.device))
+    return {
+        "input_ids": batch.tensor([list(chain.from_iterable(rows))]),
+        "position_ids": (packing.slots % width)[None],
+        # Any four-dimensional mask stops transformers from building one of tokens x tokens.
+        "attention_mask": batch.tensor([[[[1]]]], torch.bool),
+        "fw_packing": packing,
+    }
+
+
+def attention_window(config: Any) -> int | None:
+    """The length beyond which the model's attention is no longer plainly causal."""
+    text = config.get_text_config()
+    windows = [getattr(text, key, None) for key in ("sliding_window", "attention_chunk_size")]
+    return min((window for window in windows if window), default=None)
+
+
+def enable_packing(network: Any) -> str | None:
+    """Switch the network to the fast path, or say why it cannot take it.
+
+    Architectures are too many to list, so this tries it: a model that mixes tokens outside
+    attention, or biases attention by position, gives other logits when its examples are joined.
+    """
+    original = network.config._attn_implementation
+    if original != "sdpa" or not network._supports_attention_backend:
+        return "its attention cannot be replaced"
+    rows = [[11, 5, 23, 42, 7], [19, 3], [8, 31, 2]]
+    batch = Batch([], network.device)
+    ids, mask = batch.padded(rows)
+    with torch.no_grad():
+        expected = network(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask.bool()]
+        network.set_attn_implementation(IMPLEMENTATION)
+        inputs = packed_inputs(batch, rows)
+        attend = inputs["fw_packing"].attend = mock.Mock(wraps=inputs["fw_packing"].attend)
+        try:
+            logits = network(**inputs, use_cache=False).logits[0]
+            layers = network.config.get_text_config().num_hidden_layers
+            tolerance = 1e-4 * float(expected.abs().max())
+            if attend.call_count >= layers and logits.allclose(expected, 0, tolerance):
+                return None
+        except Exception:  # whatever the model makes of these inputs, padding still works
+            log.debug("The fast path failed its trial.", exc_info=True)
+    network.set_attn_implementation(original)
+    return "joining examples would change its results"

@@ -1,0 +1,94 @@
+"""One table for the terminal, Markdown, LaTeX and CSV. In each, a user's text stays text."""
+
+import csv
+import io
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.cells import cell_len, set_cell_size
+
+from fw.report.tables import Score, Table
+
+MARK = "Written by fw report"
+_CSV_START = "run,seeds,status"
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # after \\, these are arguments
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+def is_report(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open(encoding="utf-8", errors="replace") as text:
+        start = text.read(100)
+    return MARK in start or start.startswith(_CSV_START)
+
+
+def _cells(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:
+    """A line break or a control character is spelt out."""
+
+    def visible(text: str) -> str:
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+    return [[escape(visible(str(cell))) for cell in row] for row in [table.header, *table.rows]]
+
+
+def terminal(table: Table) -> str:
+    """Columns that do not fit go on below, after the runs' names again."""
+    columns = [
+        [set_cell_size(cell, max(map(cell_len, column))) for cell in column]
+        for column in zip(*_cells(table), strict=True)
+    ]
+    blocks, room = [columns[:1]], shutil.get_terminal_size((120, 0)).columns
+    for column in columns[1:]:
+        if blocks[-1][1:] and sum(cell_len(c[0]) + 2 for c in [*blocks[-1], column]) > room:
+            blocks.append(columns[:1])
+        blocks[-1].append(column)
+    return "\n\n".join(
+        "\n".join("  ".join(row).rstrip() for row in zip(*block, strict=True)) for block in blocks
+    )
+
+
+def markdown(table: Table) -> str:
+    header, *rows = _cells(table, lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
+    lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
+    return "\n".join([f"<!-- {MARK} -->", "", *lines, ""])
+
+
+def latex(table: Table) -> str:
+    cells = _cells(table, lambda text: text.translate(str.maketrans(_LATEX)))
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    sides = "".join("r" if isinstance(cell, Score) else "l" for cell in table.rows[0])
+    body = [r"\hline", header, r"\hline", *rows, r"\hline"]
+    return "\n".join([f"% {MARK}", rf"\begin{{tabular}}{{{sides}}}", *body, r"\end{tabular}", ""])
+
+
+def comma_separated(table: Table) -> str:
+    """A score is three columns of plain numbers. Text that a spreadsheet would run gets a '."""
+
+    def text(cell: str) -> str:
+        is_formula = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"-[\d.]+(e-?\d+)?", cell)
+        return f"'{cell}" if is_formula else cell
+
+    def spread(cell: str | Score) -> list[object]:
+        return [*cell.numbers(), len(cell.values)] if isinstance(cell, Score) else [text(cell)]
+
+    header = [
+        text(name + suffix)
+        for name, cell in zip(table.header, table.rows[0], strict=True)
+        for suffix in (["", " deviation", " n"] if isinstance(cell, Score) else [""])
+    ]
+    output = io.StringIO()
+    rows = [[part for cell in row for part in spread(cell)] for row in table.rows]
+    csv.writer(output).writerows([header, *rows])
+    return output.getvalue()

@@ -1,0 +1,113 @@
+"""A stage that writes the model's outputs, and the data set that reads them back."""
+
+import hashlib
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import attrs
+
+from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, register
+from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext
+from fw.core.runs import storage
+from fw.data.readers.formats import read_rows
+from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs
+
+log = logging.getLogger(__name__)
+
+OUTPUTS = "outputs.jsonl"
+_VOCABULARY = "vocabulary.sha256"
+_OWN = {"prompt", "output", "prompt_tokens", "output_tokens"}
+
+
+@register("stage", "generate")
+@attrs.frozen(kw_only=True)
+class Generate(Stage):
+    """Decodes each distinct prompt of `data`. Later stages name this stage's id as their data."""
+
+    data: DataKey
+    decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    batch_size: Count = BATCH_SIZE
+
+    output_dataset = "generated"
+    keeps_shape = True
+
+    def adjustable(self, finished: bool) -> Collection[str]:
+        return ("batch_size",)
+
+    def rehearse(self, context: StageContext) -> bool:
+        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        generation = Generation.over(context, self.data, self.decoder, self.batch_size)
+        file, on_main = context.folder / OUTPUTS, context.runtime.ranks.on_main
+        if not on_main(file.exists):
+            generation.write(context.id, file, _rows)
+        on_main(lambda: storage.write_text(file.with_name(_VOCABULARY), _vocabulary(context.model)))
+        finished = [row.cells["finished"] for row in read_rows(file)]
+        return {
+            "prompts": len(generation.prompts),
+            "outputs": len(finished),
+            "cut_off": finished.count(False),
+        }
+
+
+def _rows(groups: Outputs) -> Iterator[dict[str, Any]]:
+    for output in chain(*groups):
+        yield output.row() | {"prompt_tokens": output.prompt.tokens, "output_tokens": output.tokens}
+
+
+@register("dataset", "generated")
+class Generated:
+    """The outputs of a `generate` stage, of this run or another, as the targets of their prompts.
+
+    An output that was cut off has no end-of-text token. Other columns become its `extra`.
+    """
+
+    def __init__(self, stage: str, run: RunFolder = THIS_RUN, limit: Count | None = None) -> None:
+        earlier = EarlierStage(stage, run)
+        self.rows = [row.cells for row in islice(read_rows(earlier.file(OUTPUTS)), limit)]
+        self.vocabulary = earlier.file(_VOCABULARY).read_text(encoding="utf-8")
+
+    @staticmethod
+    def write(context: StageContext, examples: Sequence[Example]) -> None:
+        """For a stage of your own, whose examples this data set is then to read."""
+        rows = (
+            {"prompt": each.prompt_text, "output": each.target_text, "finished": True}
+            | {**each.extra, "prompt_tokens": each.prompt, "output_tokens": each.target}
+            for each in examples
+        )
+
+        def write() -> None:
+            storage.write_text(context.folder / _VOCABULARY, _vocabulary(context.model))
+            storage.write_lines(context.folder / OUTPUTS, rows)
+
+        context.runtime.ranks.on_main(write)
+
+    def examples(self, model: Model) -> list[Example]:
+        text, rows = model.text, self.rows
+        # The sampled ids are kept, because a text can be tokenised in more than one way.
+        pairs = [(tuple(row["prompt_tokens"]), tuple(row["output_tokens"])) for row in rows]
+        if self.vocabulary != _vocabulary(model):
+            log.info("The outputs came from a model with other tokens, and are tokenised again.")
+            prompts = text.encode_prompts([row["prompt"] for row in rows])
+            outputs = text.tokenize([row["output"] for row in rows])
+            targets = [
+                ids + (text.end,) * row["finished"] for ids, row in zip(outputs, rows, strict=True)
+            ]
+            pairs = list(zip(prompts, targets, strict=True))
+        examples = (
+            Example(
+                *pair, row["prompt"], row["output"], extra={k: row[k] for k in row.keys() - _OWN}
+            )
+            for pair, row in zip(pairs, rows, strict=True)
+        )
+        return [text.fit(example, text.max_length) for example in examples]
+
+
+def _vocabulary(model: Model) -> str:
+    """Equal for two models if token ids mean the same to both."""
+    tokens = sorted(model.text.tokenizer.get_vocab().items())
+    return hashlib.sha256(ascii((model.text.joined, tokens)).encode()).hexdigest()

@@ -1,0 +1,118 @@
+"""Stages that change the model's shape: new tokens, and adapters."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+
+from fw.base.errors import located
+from fw.config import THIS_RUN, Lazy, NonNegative, RunFolder, UserError, register
+from fw.core import Adapter, Model, Stage, StageContext
+from fw.core.model import fingerprint, weights
+from fw.core.runs.checkpoints import Choice
+from fw.models import load_model
+from fw.models.language_models import LanguageModel
+
+log = logging.getLogger(__name__)
+
+_Choice = str | Mapping[str, float]
+
+
+def _language_model(model: Model) -> LanguageModel:
+    if not isinstance(model, LanguageModel):
+        raise UserError(
+            f"this stage needs a causal_lm or seq2seq_lm, not a {type(model).__name__}."
+        )
+    return model
+
+
+class _Quick(Stage):
+    def rehearse(self, context: StageContext) -> bool:
+        self.run(context)
+        return True
+
+
+@register("stage", "add_tokens")
+@attrs.frozen
+class AddTokens(_Quick):
+    """Adds tokens. Their rows start at N(center, std^2), and are the parameters `added_tokens`."""
+
+    tokens: Sequence[str]
+    special: bool = True
+    center: Literal["mean", "zero"] = "mean"
+    std: NonNegative = 0.02
+
+    def validate(self, data_keys: Collection[str]) -> None:
+        if not self.tokens:
+            raise UserError("give at least one.", ".tokens")
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        model = _language_model(context.model)
+        model.add_tokens(self.tokens, self.special, self.center, self.std)
+        return {"vocabulary": len(model.text.tokenizer)}
+
+
+def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
+    theirs, ours = weights(source), weights(model)
+    for key in (key for key in theirs if ".adapters." not in key):
+        if key not in ours or fingerprint(ours[key]) != fingerprint(theirs[key]):
+            log.warning(
+                'The adapter "%s" was trained beside other weights than this model has, such as '
+                "%s, and only the adapter is loaded. model: { name: 'saved' } loads everything.",
+                *(name, key),
+            )
+            return
+
+
+@attrs.frozen
+class SavedAdapter:
+    run: RunFolder = THIS_RUN
+    stage: str | None = None
+    checkpoint: Choice = "last"
+    adapter: str = "default"
+
+
+@register("stage", "adapters")
+@attrs.frozen(kw_only=True)
+class ChangeAdapters(_Quick):
+    """Removes adapters, adds fresh ones, loads saved ones, and chooses which to `use`.
+
+    `use` is a name, an object of weights, or a list of those by layer. It defaults to the new ones,
+    and with `keep_in_use` also to those that are in use already.
+    """
+
+    remove: Sequence[str] = ()
+    add: Mapping[str, Lazy[Adapter]] | None = None
+    load: Mapping[str, SavedAdapter] | None = None
+    use: _Choice | Sequence[_Choice | None] | None = None
+    keep_in_use: bool = False
+
+    def validate(self, data_keys: Collection[str]) -> None:
+        if self.keep_in_use and self.use is not None:
+            raise UserError("use names all that are in use. Remove one of the two.", ".keep_in_use")
+        if not (self.remove or self.add or self.load) and self.use is None:
+            raise UserError("give at least one of remove, add, load and use.")
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        model = _language_model(context.model)
+        adapters = model.adapters
+        add, load = self.add or {}, self.load or {}
+        with located(".remove"):
+            for name in self.remove:
+                adapters.remove(name)
+        for name, adapter in add.items():
+            with located(f".add.{name}"):
+                adapters.add(name, adapter)
+        for name, saved in load.items():
+            with located(f".load.{name}"):
+                source = _language_model(load_model(saved.run, saved.stage, saved.checkpoint))
+                adapters.copy(name, source.adapters, saved.adapter)
+                _warn_of_another_base(name, source, model)
+        before = adapters.route
+        if self.use is not None or add or load:
+            with located(".use"):
+                adapters.use(dict.fromkeys([*add, *load], 1.0) if self.use is None else self.use)
+        if self.keep_in_use:
+            adapters.use([{**old, **new} for old, new in zip(before, adapters.route, strict=True)])
+        return {"adapter_parameters": sum(each.numel() for each in adapters.parameters())}

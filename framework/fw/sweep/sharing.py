@@ -1,0 +1,73 @@
+"""Beginning a trial with the leading stages that another one has finished."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from fw.config import UserError
+from fw.config.construct import canonical
+from fw.core import Run
+from fw.core.runs import storage
+from fw.core.runs.records import MetricsFile
+from fw.core.runs.run import StageFolder
+from fw.experiment.config_changes import changed_data
+from fw.experiment.plan import Plan, StagePlan
+from fw.train.trainer import Trainer
+
+
+def _data_read(plan: Plan, planned: StagePlan) -> dict[str, Any]:
+    """A trainer scores `val` without naming it."""
+    unnamed = isinstance(planned.stage, Trainer) and planned.stage.evaluators is None
+    keys = [*planned.data_keys, *["val"] * (unnamed and "val" in plan.data)]
+    return {key: canonical(plan.data[key]) for key in keys}
+
+
+def signatures(plan: Plan) -> list[Any]:
+    """For each stage, what decides its result once the stages before it are given."""
+    described = [[s.id, plan.settings(s), _data_read(plan, s)] for s in plan.stages]
+    return list(json.loads(json.dumps(described)))
+
+
+def in_common(first: Plan, second: Plan) -> int:
+    pairs = zip(signatures(first), signatures(second), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _usable(plan: Plan, run: Path) -> list[StageFolder]:
+    usable: list[StageFolder] = []
+    with suppress(UserError):  # it is no run yet, or is damaged
+        for stage, (id_, settings, read) in zip(Run(run).stages(), signatures(plan), strict=False):
+            same_data = read.keys() <= stage.record["data"].keys() and all(
+                key in plan.data and used["config"] == canonical(plan.data[key])
+                for key, used in stage.record["data"].items()
+            )
+            same = (stage.id, stage.record["settings"]) == (id_, settings)
+            if not (stage.finished and same and same_data) or changed_data(stage, plan):
+                break
+            usable.append(stage)
+    return usable
+
+
+def finished_elsewhere(plan: Plan, runs: Iterable[Path]) -> list[StageFolder]:
+    return max((_usable(plan, run) for run in runs), key=len, default=[])
+
+
+def begin_with(stages: list[StageFolder], plan: Plan, run: Path) -> None:
+    """Weights are shared by hard links, so the run is whole without the other."""
+    source = stages[0].path.parents[1]
+
+    def copy(old: str, new: str) -> None:
+        (storage.link if old.endswith(".safetensors") else shutil.copyfile)(Path(old), Path(new))
+
+    with storage.folder_written_aside(run, replace=False) as aside:
+        for stage in stages:
+            shutil.copytree(stage.path, aside / "stages" / stage.id, copy_function=copy)
+        shutil.copyfile(source / "metrics.jsonl", aside / "metrics.jsonl")
+        ends = {stage.id: (stage.record["step"], stage.record["records"]) for stage in stages}
+        MetricsFile(aside / "metrics.jsonl").keep(ends)
+        storage.write_json(aside / "config.json", plan.config)
+        storage.write_json(aside / "run.json", Run(source).info | {"status": "interrupted"})

@@ -1,0 +1,203 @@
+"""A sweep's folder, and the order of its trials."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import attrs
+
+from fw.base.paths import SearchPath
+from fw.config import UserError, import_extra, suggest
+from fw.config.jsonnet import evaluate_file, joined_args
+from fw.config.secrets import redact
+from fw.core import Run
+from fw.core.model import FORMAT_VERSION, check_format
+from fw.core.runs import storage
+from fw.core.runs.records import Mode, cost_sign
+from fw.core.runtime.devices import choose_device
+from fw.core.runtime.signals import Signals
+from fw.experiment import dry_run, run_writing
+from fw.experiment.config_changes import changed_data
+from fw.experiment.data_loading import Datasets
+from fw.experiment.plan import Plan, check_run_name
+from fw.sweep import search, sharing
+from fw.sweep.axes import Axis, Point, settings, trial_name
+from fw.sweep.workers import Trial, run_trials
+from fw.tracking.console import hushed
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define(kw_only=True)
+class Sweep:
+    config: Path
+    path: Path
+    axes: Sequence[Axis]
+    seeds: Sequence[int] = ()
+    args: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    plugins: Sequence[str] = ()
+    devices: Sequence[str | None] = (None,)
+    runs: list[Path] = attrs.field(init=False, factory=list)
+    failed: list[Path] = attrs.field(init=False, factory=list)
+
+    def grid(self) -> None:
+        if ranges := [axis.path for axis in self.axes if axis.is_range]:
+            raise UserError(
+                "a range needs a search: add --trials and --metric.", f"--vary {ranges[0]}"
+            )
+        self._check()
+        paths = [axis.path for axis in self.axes]
+        points = [dict(zip(paths, v, strict=True)) for v in product(*(a.values for a in self.axes))]
+        trials = [trial for point in points for trial in self._trials(point)]
+        with self._opened():
+            self._run(trials)
+
+    def search(self, budget: int, metric: str, mode: Mode | None) -> Point | None:
+        """Returns the point with the best mean over the seeds."""
+        sign = cost_sign(metric, mode, advice="add --mode max or --mode min")
+        import_extra("optuna", "sweep")
+        if not self.axes:
+            raise UserError("a search needs something to --vary.")
+        self._check()
+        history: list[tuple[Point, float | None]] = []
+        with self._opened() as record:
+            space = json.loads(json.dumps(redact([*map(attrs.asdict, self.axes)])))
+            if record.setdefault("search", space) != space:
+                raise UserError(f"{self.path} searched other axes. Choose another --name.")
+            points = record.setdefault("points", [])
+            while len(history) < budget:
+                if len(history) == len(points):
+                    count = min(len(self.devices), budget - len(history))
+                    points += search.propose(self.axes, history, count)
+                    if len(history) == len(points):
+                        log.info("The search has tried all %d points.", len(points))
+                        break
+                    storage.write_json(self.path / "sweep.json", record)
+                batch = [(point, self._if_valid(point)) for point in points[len(history) : budget]]
+                self._run([trial for _, trials in batch for trial in trials])
+                for point, trials in batch:
+                    scores: list[Any] = [self._score(trial.path, metric) for trial in trials]
+                    failed = not scores or None in scores
+                    history.append((point, None if failed else sign * mean(scores)))
+        scored = [(cost, number) for number, (_, cost) in enumerate(history) if cost is not None]
+        return history[min(scored)[1]][0] if scored else None
+
+    def _if_valid(self, point: Point) -> list[Trial]:
+        """A search may combine values that do not go together."""
+        try:
+            return self._trials(point)
+        except UserError as error:
+            log.warning("%s It counts as the worst.", error)
+            return []
+
+    def _name(self, point: Point, seeded: Point) -> str:
+        """A trial from before there were --seeds keeps its folder."""
+        name = trial_name(seeded)
+        if point and self.seeds and not (self.path / name).exists():
+            with suppress(UserError):
+                if Run(self.path / trial_name(point)).config.get("seed", 0) == seeded["seed"]:
+                    return trial_name(point)
+        return name
+
+    def _trials(self, point: Point) -> list[Trial]:
+        trials = []
+        for own in [{**point, "seed": seed} for seed in self.seeds] or [dict(point)]:
+            args, overrides = settings(own)
+            args, overrides = [*self.args, *args], [*self.overrides, *overrides]
+            name = self._name(point, own)
+            try:
+                config = evaluate_file(self.config, joined_args(args), overrides)
+                plan = Plan(config, SearchPath((self.config.parent.resolve(),)))
+            except UserError as error:
+                raise UserError(str(error), f"trial {name}") from error
+            options: dict[str, Sequence[object]] = {
+                "config": [self.config],
+                "logdir": [self.path],
+                "name": [name],
+            }
+            options |= {"config-args": args, "set": overrides, "plugin": self.plugins}
+            words = [f"--{key}={value}" for key, values in options.items() for value in values]
+            trials.append(Trial(self.path / name, words, plan))
+        return trials
+
+    def _check(self) -> None:
+        """Every value must be valid and change something, and every file must be there."""
+        check_run_name(self.path.name)
+        paths = [*(axis.path for axis in self.axes), *["seed"] * bool(self.seeds)]
+        if not paths:
+            raise UserError("there is nothing to sweep. Give --vary PATH=A,B or --seeds 0,1,2.")
+        if repeated := [path for path in paths if paths.count(path) > 1]:
+            raise UserError(f"{repeated[0]} is varied twice. Give all its values at once.")
+        for device in self.devices:
+            if device is not None:
+                choose_device(device)
+        first = {axis.path: axis.values[0] for axis in self.axes}
+        alternatives = {
+            f"--vary {axis.path}": [self._trials(first | {axis.path: v})[0] for v in axis.values]
+            for axis in self.axes
+        } | {"--seeds": self._trials(first)}
+        for option, trials in alternatives.items():
+            plans = [trial.plan for trial in trials]
+            for plan in plans:
+                for key in plan.given_data:
+                    Datasets(plan.data, 0).files(key)
+            if plans[1:] and all(
+                sharing.signatures(p) == sharing.signatures(plans[0]) for p in plans
+            ):
+                raise UserError("its values all give the same run. Correct it.", option)
+        if not (trial := alternatives["--seeds"][0]).path.exists():
+            with hushed():  # some keys, such as those of model.config, only the model knows
+                dry_run.check(trial.plan, 0)
+
+    @contextmanager
+    def _opened(self) -> Iterator[dict[str, Any]]:
+        file = self.path / "sweep.json"
+        if not file.exists() and any(self.path.glob("[!.]*")):
+            raise UserError(
+                f"{self.path} holds other files, and is no sweep. Choose another --name."
+            )
+        with Signals().installed(), run_writing.held(self.path):
+            if not file.exists():
+                storage.write_json(file, {"format_version": FORMAT_VERSION})
+            check_format(self.path, record := storage.read_json(file))
+            yield record
+
+    def _run(self, trials: Sequence[Trial]) -> None:
+        new = {trial.path: trial for trial in trials if trial.path not in self.runs}
+        self.runs += new
+        pending = [trial for trial in new.values() if not _is_finished(trial)]
+        log.info("Trials: %d to run, %d already finished.", len(pending), len(new) - len(pending))
+        self.failed += [trial.path for trial in run_trials(pending, self.devices)]
+
+    def _score(self, path: Path, metric: str) -> float | None:
+        if path in self.failed:
+            return None
+        stages = Run(path).results.items()
+        scores = {n: v for id_, own in stages for k, v in own.items() for n in (k, f"{id_}:{k}")}
+        if metric not in scores:
+            raise UserError(f'no stage reports "{metric}". {suggest(metric, scores)}', "--metric")
+        return None if scores[metric] is None else float(scores[metric])
+
+
+def _is_finished(trial: Trial) -> bool:
+    """With another config, its own `fw train` decides whether it can go on."""
+    try:
+        run = Run(trial.path)
+        same = run.config | {"device": None} == trial.plan.config | {"device": None}
+        if not same or run.info["status"] != "finished":
+            return False
+        if any(changed_data(stage, trial.plan) for stage in run.stages()):
+            log.warning(
+                "The data has changed since %s finished, and its results are for the old data. "
+                "For the new, use another --name.",
+                trial.path.name,
+            )
+        return True
+    except UserError:
+        return False

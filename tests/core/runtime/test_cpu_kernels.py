@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torch.nn import functional
+
+import fw
+from fw.core.runtime import cpu_kernels
+from tests.helpers import LLAMA, NO_DROPOUT, gradients, load_plain, plain_loss, tiny_model
+
+WIDE = {
+    "gpt2": {"model_type": "gpt2", "n_layer": 1, "n_embd": 256, "n_head": 2} | NO_DROPOUT["gpt2"],
+    "llama": LLAMA | {"hidden_size": 256, "max_position_embeddings": 256},
+}
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """On any processor, so that every machine tests it."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: True)
+
+
+def two_derivatives(function, *inputs):
+    result = function(*inputs)
+    first = torch.autograd.grad(result.sin().sum(), inputs, create_graph=True)
+    second = torch.autograd.grad(sum(each.square().sum() for each in first), inputs)
+    return result, first, second, torch.autograd.grad(function(*inputs).sin().sum(), inputs)
+
+
+def assert_same_derivatives(ours, plain, *inputs):
+    inputs = [each.requires_grad_() for each in inputs]
+    assert ours(*inputs).grad_fn.name() != plain(*inputs).grad_fn.name()
+    expected = two_derivatives(plain, *(each.double() for each in inputs))
+    found = two_derivatives(ours, *inputs)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_linear_has_the_derivatives_of_a_matrix_product(onednn, transposed):
+    torch.manual_seed(0)
+    matrix = (torch.randn(300, 256).T if transposed else torch.randn(256, 300)) / 16
+    inputs = torch.randn(2, 130, 256) / 4, matrix, torch.randn(300)
+    assert_same_derivatives(cpu_kernels.linear, lambda x, w, b: x @ w + b, *inputs)
+
+
+def test_token_losses_have_the_derivatives_of_cross_entropy():
+    torch.manual_seed(0)
+    targets = torch.randint(999, (40,))
+    assert_same_derivatives(
+        lambda logits: cpu_kernels.token_losses(logits, targets),
+        lambda logits: functional.cross_entropy(logits, targets, reduction="none"),
+        torch.randn(40, 999) * 4,
+    )
+
+
+def test_dropout_has_its_rate_and_follows_the_seed():
+    def dropped(seed):
+        torch.manual_seed(seed)
+        return [cpu_kernels.dropout(torch.ones(999, 1001), 0.2) for _ in range(2)]
+
+    first, second = dropped(0)
+    assert first.unique().tolist() == [0, 1.25]
+    assert float((first == 0).float().mean()) == pytest.approx(0.2, abs=0.002)
+    assert float(((first == 0) & (second == 0)).float().mean()) == pytest.approx(0.04, abs=0.001)
+    assert torch.equal(dropped(0)[0], first) and not torch.equal(dropped(1)[0], first)
+
+
+@pytest.mark.parametrize("family", WIDE)
+@pytest.mark.parametrize("longest", [30, 150])
+def test_a_wide_model_has_the_gradients_of_plain_transformers(onednn, family, longest, tmp_path):
+    # A rate too small to drop anything, which still takes attention's path with dropout.
+    rare = {"attn_pdrop": 1e-12} if family == "gpt2" else {"tie_word_embeddings": True}
+    model = tiny_model(config=WIDE[family] | rare).train()
+    model.export(tmp_path / "plain")
+    plain = load_plain(tmp_path / "plain")
+    targets = [" abcdefg" * 20, " xyz" * 7, " mn" * 9] * 2
+    batch = fw.Batch(model.text.encode(["a =", "b c", "d"] * 2, targets, longest))
+    batch.token_losses(model(batch)).mean().backward()
+    plain_loss(plain, batch.examples).backward()
+    torch.testing.assert_close(gradients(model.network), gradients(plain), rtol=1e-4, atol=1e-6)

@@ -1,0 +1,245 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import fw
+import fw.testing
+from fw.cli import main
+from fw.evaluation import Output, Prompt
+from fw.optim import Updater
+from fw.testing.conditions import around
+from fw_continual import replay
+from fw_continual.report import summary
+from tests.helpers import assert_same_run, final_weights, train
+from tests.plugins.continual.sequences import (
+    backbone,
+    fresh_model,
+    learn,
+    logits_of,
+    run_stage,
+    sequence,
+    task,
+)
+
+THREE = ("up", "back", "twice")
+
+
+def changed(run, before, after):
+    old, new = (final_weights(run, stage=stage) for stage in (before, after))
+    return {name for name in old.keys() & new.keys() if not torch.equal(old[name], new[name])}
+
+
+def report(run):
+    return json.loads((run.stages()[-1].path / "report.json").read_text())
+
+
+def test_each_stage_changes_only_what_it_should():
+    settings = {"batch_size": 4, "optimizer": {"lr": 0.01}, "save_every_n": 2, "keep_last": 9}
+    run = train(sequence(trainer=settings, fit_epochs=1, decision={"optimizer": {"lr": 0.02}}))
+    assert all(".task_up." in name for name in changed(run, "up_begin", "back_score"))
+    decided = changed(run, "back_begin", "back_decide")
+    assert {"choices.0", "choices.1"} < decided
+    assert all(".task_back." in name or "choices" in name for name in decided)
+    warm = final_weights(run, stage="back_decide", checkpoint=2)
+    assert warm["choices.0"].tolist() == torch.tensor([0.15, -0.15]).tolist()
+    assert all(".task_back." in name for name in changed(run, "back_path", "back_fit"))
+    rates = [r["train/lr"] for r in run.metrics if r["stage"] == "back_decide"]
+    assert rates == [0.02]
+
+
+def test_a_replayed_step_leaves_what_is_off_its_path_and_the_rate_ends_near_zero():
+    config = sequence(reuse_bias=-1, decision_epochs=0, replay="all", replay_from="store")
+    steps = []
+
+    def watch(call, updater):
+        def snapshot():
+            return [
+                [p.clone(), *(each.clone() for each in updater.optimizer.state.get(p, {}).values())]
+                for p in updater.parameters
+            ]
+
+        before = snapshot()
+        call()
+        pairs = zip(before, snapshot(), strict=True)
+        steps.append([len(a) == len(b) and all(map(torch.equal, a, b)) for a, b in pairs])
+
+    with around(Updater, "step", watch):
+        run = train(config)
+    new, old, *later = steps[4:]
+    assert [not each for each in new] == old and sum(new) == sum(old) == 16
+    assert later == [new, old] * 3
+    last_rates = {r["stage"]: r["train/lr"] for r in run.metrics if "train/lr" in r}
+    assert last_rates == pytest.approx({"up_learn": 0.01 / 4, "back_learn": 0.01 / 8})
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"), [("gpt2", "houlsby"), ("llama", "houlsby"), ("llama", "lora")]
+)
+def test_adapter_cl_never_changes_an_earlier_tasks_logits(family, adapter):
+    run = train(sequence(THREE, method="adapter_cl", model=backbone(family), adapter=adapter))
+    first, last = run.load_model("up_score"), run.load_model()
+    assert torch.equal(logits_of(first, "up"), logits_of(last, "up"))
+    assert not torch.equal(logits_of(last, "up"), logits_of(last, "back"))
+    results = run.results
+    assert (
+        results["twice_score"]["adapter_parameters"]
+        == 3 * results["up_score"]["adapter_parameters"]
+    )
+
+
+def test_shared_modules_forget_without_replay_and_much_less_with_it():
+    def outcome(name, **changes):
+        settings = {"batch_size": 6, "optimizer": {"lr": 0.02}, "report_every_n": 999}
+        fixed = {"model": backbone(), "epochs": 120, "replay_ratio": 8}
+        fixed |= {"decision_epochs": 0, "reuse_bias": 1}
+        # A random frozen network makes a poor writer, so its writing gets more weight and care.
+        fixed |= {"generator_weight": 1, "replay_decoder": {"name": "sample", "top_p": 0.7}}
+        tasks = [task("up", question="!"), task("back", question="?")]
+        return report(train(sequence(**fixed, tasks=tasks, trainer=settings, **changes), name))
+
+    without, replayed = outcome("without", replay="none"), outcome("replayed")
+    assert without["matrix"]["up"]["up"] == 100 and without["backward_transfer"] <= -80
+    assert replayed["backward_transfer"] >= -20 and replayed["matrix"]["back"]["back"] >= 80
+    assert replayed["replay_kept"] + replayed["replay_rejected"] == 48
+    assert replayed["routes"] == {"up": ["up", "up"], "back": ["up", "up"]}
+
+
+@pytest.mark.parametrize(
+    ("method", "logged", "replays"),
+    [
+        ("finetune", set(), False),
+        ("ewc", {"penalty"}, False),
+        ("lamol", {"generator_loss"}, True),
+        ("stored_replay", set(), True),
+        ("multitask", set(), False),
+    ],
+)
+def test_the_baselines_that_train_the_whole_network(method, logged, replays):
+    run = train(sequence(method=method))
+    weights = final_weights(run)
+    trained = {name for name in weights if name.startswith(("network", "added_tokens"))}
+    assert trained <= changed(run, "up_begin", run.stages()[-1].id)
+    last = [record for record in run.metrics if "train/loss" in record][-1]
+    assert {name for name in ("penalty", "generator_loss") if f"train/{name}" in last} == logged
+    found = report(run)
+    assert found["adapter_parameters"] == 0 and list(found["matrix"]["back"]) == ["up", "back"]
+    assert (found["replay_kept"] + found["replay_rejected"] == 6) == replays
+    assert ("backward_transfer" in found) == (method != "multitask")
+
+
+def test_ewcs_importance_adds_up_and_its_penalty_holds_the_weights():
+    run = train(sequence(method="ewc"))
+    expected = 0
+    for name in ("up", "back"):
+        model = run.load_model(f"{name}_learn")
+        examples = fw.build("dataset", run.config["data"][f"{name}_train"]).examples(model)
+        for part in (fw.Batch(examples[:4]), fw.Batch(examples[4:])):
+            loss = torch.nn.functional.cross_entropy(model(part), part.targets) / len(part)
+            expected += torch.autograd.grad(loss, next(model.parameters()))[0] ** 2 / 6
+    model = run.load_model()
+    torch.testing.assert_close(model.anchors[0].importance, expected)
+    next(model.parameters()).data += 0.5
+    values = fw.build("objective", "task_likelihood")(model, fw.Batch(examples))
+    assert values["penalty"].item() == pytest.approx(1e6 * 0.25 * expected.sum().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["compositional", "stored_replay", "ewc"])
+def test_a_task_is_appended_without_the_earlier_training_data(method):
+    whole = train(sequence(THREE, method=method), "whole")
+    before = train(sequence(method=method)).metrics
+    longer = sequence(THREE, method=method)
+    for name in ("up", "back"):
+        Path(f"{name}-train.csv").unlink()
+    run = train(longer)
+    assert run.metrics[: len(before)] == before
+    assert_same_run(run, whole)
+
+
+def test_only_tasks_that_share_a_module_are_replayed_and_each_equally():
+    model = fresh_model()
+    for name, path in {"a": [], "b": [-1, -1], "c": [-1, 0], "d": [-1, 0]}.items():
+        learn(model, name, path)
+    results = run_stage(model, {"name": "replay", "data": "train"}, range(1001))
+    rows = [json.loads(line) for line in Path("samples.jsonl").read_text().splitlines()]
+    assert [row["task"] for row in rows] == ["a"] * 100 + ["c"] * 100
+    assert results["kept"] + results["rejected"] == 200
+
+
+@pytest.mark.parametrize(
+    ("text", "finished", "rejected"),
+    [
+        ("ab[ANS]c", True, None),
+        ("abc", True, "not_one_answer"),
+        ("a[ANS]b[ANS]c", True, "not_one_answer"),
+        ("ab[ANS]c", False, "cut_off"),
+        ("a[GEN_3]b[ANS]c", True, "stray_token"),
+    ],
+)
+def test_which_samples_are_rejected(text, finished, rejected):
+    model = fresh_model()
+    tokens = model.text.tokenize([text])[0] + (model.text.end,) * finished
+    output = Output(Prompt("", (), ""), tokens, text, finished)
+    assert replay._judged(model, output)["rejected"] == rejected
+
+
+def test_losing_every_sample_is_said_loudly(messages):
+    decoder = {"name": "sample", "banned_tokens": ["[ANS]"]}
+    run = train(sequence(method="adapter_lamol", replay_decoder=decoder))
+    (warning,) = (r.getMessage() for r in messages.records if r.levelname == "WARNING")
+    assert "EVERY REPLAY SAMPLE OF up WAS REJECTED" in warning
+    assert run.results["back_learn"]["step"] == 4 and report(run)["replay_rejected"] == 6
+
+
+def test_a_task_with_no_new_module_has_nothing_to_learn_partially(messages):
+    run = train(sequence(update="new", reuse_bias=9, fit_epochs=1))
+    assert not changed(run, "up_score", "back_score") and "back_replay" not in run.results
+    assert "back_fit: skipped" in messages.text and "back_learn: skipped" in messages.text
+
+
+def test_the_summary():
+    matrix = {"a": {"a": 50}, "b": {"a": 40, "b": 70}, "c": {"a": 30, "b": 74, "c": 16}}
+    assert summary(matrix) == {"mean": 40, "backward_transfer": -8}
+
+
+def test_the_commands_pick_a_tasks_path(capsys):
+    settings = {"batch_size": 6, "optimizer": {"lr": 0.02}, "report_every_n": 999}
+    tasks = [task("up", question="!"), task("back")]
+    config = sequence(
+        method="adapter_cl", model=backbone(), tasks=tasks, epochs=100, trainer=settings
+    )
+    run = train(config)
+    for picture in ("matrix.png", "routes.png"):
+        assert (run.path / "stages/back_score" / picture).read_bytes().startswith(b"\x89PNG")
+    fw.export(run, "exported")
+    for folder, name, answer in [(run.path, "up", "CA"), ("exported", "back", "ac")]:
+        assert main(["generate", str(folder), "--task", name, "--prompt", "ca"]) == 0
+        assert capsys.readouterr().out == f"{answer}\n"
+    assert main(["generate", str(run.path), "--prompt", "ca"]) == 2
+    assert main(["eval", str(run.path), "--task", "down"]) == 2
+    assert fw.evaluate(run) == {"step": 0, "up_test/exact_match": 100, "back_test/exact_match": 100}
+    assert fw.evaluate(run, "up_test", task="back")["up_test/exact_match"] == 0
+
+
+def test_rnnlg_is_read_as_published(real_data):
+    def pairs(domain, **options):
+        path = real_data / "rnnlg" / domain / "train.json"
+        return fw.build("dataset", {"name": "rnnlg", "path": path, **options}).pairs
+
+    sizes = {"restaurant": 3114, "hotel": 3223, "tv": 4221, "laptop": 7944}
+    assert {domain: len(pairs(domain)) for domain in sizes} == sizes
+    (act, human), (same_act, template) = pairs("tv", limit=1, templates=True)
+    assert act == same_act and human.startswith("sorry ,") and template.startswith("There are no")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ewc", "stored_replay"])
+def test_the_baselines_pass_every_check(method):
+    fw.testing.check(fw.Experiment(sequence(method=method, ewc_weight=10)))
+
+
+@pytest.mark.slow
+def test_a_sequence_runs_under_fsdp():
+    config = sequence(replay_from="store") | {"parallel": "fsdp"}
+    fw.testing.check(fw.Experiment(config), only=["ranks"])

@@ -1,0 +1,109 @@
+"""The algorithm and the evaluator as wholes, against plain loops."""
+
+import json
+from statistics import fmean
+
+import pytest
+import torch
+from torch.nn.functional import softplus
+
+import fw
+from fw.core import Runtime
+from fw.testing.conditions import around
+from fw_gan.quality import classifier_accuracy, mean_sentence_bleu
+from fw_gan.sampling import Sampling
+from tests.helpers import train
+from tests.plugins.gan.test_training import SAMPLING, SMOKE, on_text, smoke
+
+DIRECTION = torch.linspace(-1, 1, 257) ** 3 / 5
+
+
+@fw.register("discriminator", "toy_linear")
+class Linear(torch.nn.Module):
+    def __init__(self, vocabulary: int):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def embed(self, one_hots):
+        return one_hots
+
+    def score(self, embedded):
+        return (embedded @ DIRECTION * self.scale).sum(1, keepdim=True)
+
+
+def test_a_ppo_step_with_the_penalty_has_the_losses_and_gradients_of_the_formulas():
+    still = {"optimizer": {"name": "sgd", "lr": 0}, "clip_grad": None}
+    config = on_text(
+        2,
+        loss="ppo-gp",
+        discriminator="toy_linear",
+        likelihood_updates=None,
+        discriminator_updates=still | {"weight": 3},
+        generator_updates=still | {"weight": 7},
+        ppo=still | {"classifier": "toy_linear", "clip_ratio": 0.01},
+        sampling=SAMPLING | {"inverse_temperature": {"schedule": "lin", "max": 4}},
+    )
+    config["model"]["config"] |= {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    config["train"]["report_every_n"] = 1
+    draws = []
+
+    def note(call, sampling, model, crops, seeds, *_):
+        draws.append((sampling, crops, seeds))
+        return call()
+
+    with around(Sampling, "__call__", note):
+        run = train(config)
+    model, record = run.load_model(), run.metrics[-1]
+    scale = torch.ones((), requires_grad=True)
+
+    def scores(draw, beta):
+        """Real and fake: [spans, rows]."""
+        spans = list(draw[0](model.requires_grad_(), *draw[1:], beta, Runtime(), True))
+        return [
+            torch.stack([(s[side] @ DIRECTION).sum(1) * scale for s in spans]) for side in (1, 2)
+        ]
+
+    def check(name, loss, parameters, weight):
+        gradients = torch.autograd.grad(weight * loss, parameters)
+        norm = torch.cat([each.flatten() for each in gradients]).norm()
+        assert record[f"train/{name}_loss"] == pytest.approx(loss.item(), 1e-4)
+        assert record[f"{name}/grad_norm"] == pytest.approx(norm.item(), 1e-4)
+
+    real, fake = scores(draws[-3], 4)
+    penalty = 10 * (scale * DIRECTION.norm() * 3**0.5 - 1) ** 2
+    check("discriminator", (2 * fake.detach().softmax(1) * fake - real).mean() + penalty, scale, 3)
+    real, fake = scores(draws[-2], 4)
+    check("classifier", (softplus(-real) + softplus(fake)).mean(), scale, 1)
+    stored, fake = scores(draws[-4], 1)[1].detach(), scores(draws[-1], 4)[1]
+    ratio = (stored - fake).exp()
+    assert ratio.min() < 1.01 < ratio.max()
+    check("generator", (-fake * ratio.clamp(max=1.01)).mean(), list(model.parameters()), 7)
+
+
+@torch.no_grad()
+def test_the_sample_scores_are_those_of_the_saved_samples():
+    run = smoke(method="likelihood").train("runs")
+    model, judge, scores = run.load_model(), run.load_model("bert").network, run.results["after"]
+    lines = next((run.path / "stages/after/predictions").glob("samples*.jsonl")).read_text()
+    drawn = model.text.tokenize([json.loads(line)["output"] for line in lines.splitlines()])
+    val = {"name": "midi", "path": str(SMOKE.parent / "scales"), "limit": 2}
+    real = [each.target for each in fw.build("dataset", val).examples(model)]
+
+    def pseudo_log_likelihood(tokens):
+        ids = torch.tensor(tokens[:16])
+        logits = judge(input_ids=ids.repeat(16, 1).fill_diagonal_(310)).logits
+        return fmean(logits[at, at].log_softmax(-1)[token] for at, token in enumerate(ids))
+
+    def features(pieces):
+        blocks = [each[at : at + 8] for each in pieces for at in range(0, len(each) - 7, 8)]
+        return judge(input_ids=torch.tensor(blocks)).logits.amax(1).double().numpy()
+
+    evenly = [0, 1, 2, 4, 5, 6]
+    expected = {
+        "bleu_3": mean_sentence_bleu(drawn[:2], real, [3])[3],
+        "self_bleu_3": mean_sentence_bleu(drawn[:2], drawn[2:], [3])[3],
+        "classifier_accuracy": classifier_accuracy(features(real), features(drawn)[evenly]),
+        "pseudo_log_likelihood": pseudo_log_likelihood(drawn[0]),
+        "real_pseudo_log_likelihood": pseudo_log_likelihood(real[0]),
+    }
+    assert {name: scores[f"val/{name}"] for name in expected} == pytest.approx(expected, 1e-5)

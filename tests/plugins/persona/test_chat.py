@@ -1,0 +1,181 @@
+import io
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import fw
+from fw.cli import main
+from fw.core import wrap_model
+from fw.models import StreamingDecoder
+from fw_persona.conversation import Conversation
+from fw_persona.formatter import CONTROL_TOKENS
+from tests.helpers import FW
+from tests.plugins.persona.dialogues import END, PARLAI, persona_model, read, smoke
+
+SAMPLE = {"name": "sample", "max_new_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return str(smoke().train(tmp_path_factory.mktemp("runs")).path)
+
+
+@pytest.fixture
+def chat(run, monkeypatch, capsys):
+    def talk(*lines, flags=("--persona", "i bake."), status=0):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
+        assert main(["chat", run, *flags]) == status
+        return capsys.readouterr()[bool(status)]
+
+    return talk
+
+
+@pytest.mark.parametrize("limit", [None, 34])
+def test_the_chat_prompt_is_the_training_context(limit):
+    model, history = persona_model(), ["hi", "hello", "any pets ?", "no , a job", "so"]
+    chat = Conversation(model, ["i bake."], SAMPLE, limit)
+    example = read(PARLAI, model=model, joined=False, max_length=limit)[-1]
+    assert chat.prompt(history)[0] == example.prompt
+    if limit is None:
+        example = read(PARLAI, model=model, name="stand_in_actions")[0]
+        assert chat.prompt(history[:2], "ask about pets.")[0] == example.prompt
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        persona_model,
+        lambda: persona_model("llama"),
+        lambda: persona_model("llama", model_type="mistral", sliding_window=6),
+        lambda: wrap_model(persona_model(), {"name": "dinado", "adapter": "lora"}),
+        lambda: wrap_model(persona_model(), {"name": "dinado", "variant": "soft"}),
+    ],
+    ids=["gpt2", "llama", "sliding", "merge", "soft"],
+)
+def test_a_kept_cache_and_streaming_change_no_output(make):
+    model, decoder = make(), fw.build("decoder", SAMPLE)
+    streaming = StreamingDecoder(model, decoder)
+    texts = ["one prompt", "one prompt and more", "one prompt and more", "one other", "z"]
+    for seed, prompt in enumerate(model.text.encode_prompts(texts)):
+        pieces = []
+        text = streaming(prompt, seed, pieces.append)
+        with torch.no_grad():
+            [[expected]] = decoder(model, [prompt], [seed])
+        assert "".join(pieces) == text == model.text.decode(expected).removesuffix(END)
+        assert len(pieces) == len(expected)
+
+
+def test_a_turn_reads_only_what_is_new():
+    model, read_lengths = persona_model(), []
+    model.network.register_forward_pre_hook(
+        lambda _, __, inputs: read_lengths.append(inputs["input_ids"].shape[1]), with_kwargs=True
+    )
+    letters = set(model.text.tokenize(["abcdefgh"])[0])
+    banned = [token for token in range(257) if token not in letters]
+    chat = Conversation(model, ["i bake."], SAMPLE | {"banned_tokens": banned})
+    chat.reply("hi", len)
+    read_lengths.clear()
+    chat.reply("so", len)
+    assert read_lengths == [len("hEsoE")] + [1] * 7
+
+
+def test_the_bot_writes_no_control_token_and_no_empty_turn():
+    model = persona_model()
+    liked = torch.tensor([model.text.end, *model.added_tokens.ids])
+    model.network.lm_head.register_forward_hook(lambda *call: call[-1].index_fill(-1, liked, 99))
+    reply = Conversation(model, ["a"], SAMPLE).reply("hi", len)
+    assert len(reply) == 1
+    assert not any(token in reply for token in CONTROL_TOKENS)
+
+
+def test_a_saved_conversation_reads_back_as_training_data(chat):
+    Path("facts.txt").write_text("i bake.\n\ni ski.\n")
+    lines = ["forget me", "/reset", f"<|act|> {END}", "/save c.jsonl", "//x", "/save c.jsonl"]
+    chat(*lines, flags=["--persona-file", "facts.txt"])
+    saved = [each["content"] for each in json.loads(Path("c.jsonl").read_text())["messages"]]
+    assert (saved[0], saved[1::2]) == ("i bake.\ni ski.", [f"<|act|> {END}", "/x"])
+    assert len(read(Path("c.jsonl").read_text(), "c.jsonl", joined=False)) == 2
+    assert "c.jsonl exists" in chat("hi", "/save c.jsonl")
+    assert json.loads(Path("c.jsonl").read_text())["messages"][1]["content"] == saved[1]
+
+
+def test_action_mode_asks_again_and_shares_the_history(chat):
+    said = chat("hi", "/action", "99", "Talk about work", "2", "/persona", "so", "/save c.jsonl")
+    assert "keyword stand-in" in said
+    assert (said.count("That is no action"), said.count("bot> ")) == (1, 4)
+    assert "Saved 8 turns" in said
+
+
+def test_a_full_context_drops_old_turns_and_an_overlong_turn_is_refused(chat):
+    said = chat(
+        "x" * 200, *["hello there"] * 8, "/sav", "/save no/such/file.jsonl", "/save c.jsonl"
+    )
+    assert "too long for the model" in said
+    assert said.count("The context is full") == 1
+    assert 'Did you mean "/save"' in said
+    assert "Cannot write no/such/file" in said
+    assert "Saved 16 turns" in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "needs a persona"),
+        (["--persona-file", "gone"], "--persona-file: there is no file"),
+        (["--persona", "x" * 90], "over the limit"),
+        (["--persona", "a", "--decoder", "beam"], "no beams"),
+        (["--persona", "a", "--decoder", "{top_kk: 1}"], 'Did you mean "top_k"'),
+        (["--persona", "a", "--mode", "action", "--stage", "persona"], "no actions are listed"),
+    ],
+)
+def test_a_mistake_in_the_command_is_told_before_the_chat(chat, flags, message):
+    assert message in chat(flags=flags, status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("key", "status"), [(b"\x04", 0), (b"\x03", 128 + signal.SIGINT)])
+def test_through_a_real_terminal(run, key, status):
+    ours, theirs = pty.openpty()
+
+    def take_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.login_tty(theirs)
+
+    command = [*FW, "chat", run, "--persona", "i bake."]
+    process = subprocess.Popen(command, preexec_fn=take_terminal, pass_fds=[theirs])
+
+    def until(end):
+        screen = b""
+        while end not in screen:
+            assert select.select([ours], [], [], 120)[0], screen
+            screen += os.read(ours, 4096)
+        return screen
+
+    try:
+        until(b"you> ")
+        os.write(ours, "héllo <|act|>\n".encode())
+        assert b"bot> " in until(b"you> ")
+        os.write(ours, b"/save c.jsonl\n")
+        until(b"you> ")
+        os.write(ours, key)
+        assert process.wait(60) == status
+        assert b"Traceback" not in os.read(ours, 4096)
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
+    assert json.loads(Path("c.jsonl").read_text())["messages"][1]["content"] == "héllo <|act|>"
+
+
+def test_odd_file_names_lose_no_conversation(chat):
+    said = chat("hi", "/save c.txt", "/save ~chat.jsonl", '/save "my chat.jsonl"')
+    assert "end the name with .jsonl" in said
+    assert Path("~chat.jsonl").read_text() == Path("my chat.jsonl").read_text() != ""
