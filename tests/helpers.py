@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import fw
-from fw.core.model import build_model, weights
+from fw.core.runs.stored_models import build_model
+from fw.core.weights import weights
 
 ROOT = Path(__file__).parents[1]
 FW = [sys.executable, "-m", "fw"]

@@ -2,7 +2,7 @@ import pytest
 
 import fw
 import fw.testing
-from fw.base.paths import PublicFile
+from fw.base.downloads import PublicFile
 from fw.config.jsonnet import evaluate_file
 from tests.helpers import ROOT
 

@@ -2,14 +2,15 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 _NEW_PLACES = {
     "fw.config.errors": ["fw.base.errors"],
-    "fw.config.paths": ["fw.base.paths"],
+    "fw.config.paths": ["fw.base.paths", "fw.base.downloads"],
     "fw.core.checkpoints": ["fw.core.runs.checkpoints"],
     "fw.core.patterns": ["fw.base.patterns"],
     "fw.core.randomness": ["fw.core.runtime.randomness"],
@@ -60,6 +61,17 @@ class _OldModules(MetaPathFinder, Loader):
                 # A submodule is imported by its own old name.
                 if not name.startswith("_") and not isinstance(value, ModuleType):
                     setattr(module, name, value)
+
+
+def forwarding(module: str, places: Mapping[str, str]) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that has lost some names. Each is imported on first use."""
+
+    def find(name: str) -> Any:
+        if name not in places:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(places[name]), name)
+
+    return find
 
 
 def keep_importable() -> None:

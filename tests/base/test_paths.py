@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import fw
-from fw.base.paths import PublicFile, SearchPath, file_sha256
+from fw.base.downloads import PublicFile
+from fw.base.paths import SearchPath, file_sha256
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import fw
-from fw.base.paths import PublicFile, file_sha256
+from fw.base.downloads import PublicFile
+from fw.base.paths import file_sha256
 from tests.helpers import FW, experiment, pretrained_config, write_config
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import attrs
 
-from fw.base.paths import PublicFile
+from fw.base.downloads import PublicFile
 from fw.config.jsonnet import evaluate_file
 from fw.data.readers.formats import read_rows
 from tools import make_starter_data

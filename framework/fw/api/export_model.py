@@ -7,9 +7,10 @@ from typing import Literal
 
 from fw.base.errors import suggest
 from fw.config import UserError
-from fw.core.model import NotExportable, write_model
+from fw.core.model import NotExportable
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
+from fw.core.runs.stored_models import write_model
 from fw.models import load_model
 from fw.tracking.console import show_messages
 

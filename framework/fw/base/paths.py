@@ -4,13 +4,12 @@ import functools
 import hashlib
 import logging
 import os
-import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import attrs
 
-from fw.base.errors import UserError, suggest, summarize
+from fw.base.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -58,50 +57,6 @@ class SearchPath:
         if name.startswith((".", "/", "~")):
             return str(self.find(name))
         return next((str(path) for path in self.candidates(name) if path.is_dir()), name)
-
-
-@attrs.frozen
-class PublicFile:
-    """`$FW_DATA/<file>` if that exists, else a checked download into the user's cache."""
-
-    url: str
-    sha256: str
-    file: str
-
-    def __attrs_post_init__(self) -> None:
-        if not re.fullmatch(r"[0-9a-fA-F]{64}", self.sha256):
-            raise UserError("expected the 64 hex digits that sha256sum prints.", ".sha256")
-        path = PurePosixPath(self.file)
-        if path.is_absolute() or ".." in path.parts or not path.name:
-            raise UserError('expected a path inside $FW_DATA, such as "e2e/dev.csv".', ".file")
-
-    def fetch(self) -> Path:
-        shared = os.environ.get("FW_DATA")
-        local = Path(shared).expanduser() / self.file if shared else None
-        if local is None or not local.is_file():
-            return self._download()
-        if (found := file_sha256(local)) != self.sha256.lower():
-            raise UserError(
-                f"{local} has sha256 {found}, not {self.sha256}. "
-                "Restore the published file, or name yours by its path."
-            )
-        return local
-
-    def _download(self) -> Path:
-        import pooch
-
-        target = cache_folder() / "downloads" / self.sha256.lower() / PurePosixPath(self.file).name
-        if not target.exists():
-            log.info("Downloading %s", self.url)
-        pooch.get_logger().setLevel(logging.WARNING)
-        try:
-            pooch.retrieve(self.url, f"sha256:{self.sha256}", target.name, target.parent)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"cannot download {self.url} ({summarize(error)})\n"
-                f"Check the url and the sha256, or put the file at $FW_DATA/{self.file}."
-            ) from error
-        return target
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import attrs
 
+from fw.base.downloads import PublicFile
 from fw.base.errors import UserError, located, suggest
-from fw.base.paths import PublicFile, SearchPath
+from fw.base.paths import SearchPath
 from fw.config.annotations import THIS_RUN, DataKey, HubName, Range, RunFolder
 from fw.config.registry import Component, registry
 from fw.config.secrets import redact

@@ -21,9 +21,10 @@ from fw.core.kinds import (
     Stage,
     Stateful,
 )
-from fw.core.model import Continuation, Model, NotExportable, SoftContinuation, wrap_model
+from fw.core.model import Continuation, Model, NotExportable, SoftContinuation
 from fw.core.runs.run import EarlierStage, Run
 from fw.core.runs.storage import write_bytes, write_json, write_lines
+from fw.core.runs.stored_models import wrap_model
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import derive_seed
 from fw.core.runtime.signals import Interrupted

@@ -15,8 +15,8 @@ from fw.config import Lazy, UserError
 from fw.config.construct import canonical
 from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed
 from fw.core.examples import Tokens
-from fw.core.model import describe_model
 from fw.core.runs import storage
+from fw.core.runs.stored_models import describe_model
 from fw.tracking import Progress
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import attrs
 from fw.base.paths import SearchPath
 from fw.config.jsonnet import evaluate_file
 from fw.core import Run
-from fw.experiment import dry_run
+from fw.experiment.check import check
 from fw.experiment.plan import Plan, check_run_name
 from fw.experiment.runner import Runner
 from fw.tracking.console import show_messages
@@ -53,7 +53,7 @@ class Experiment:
 
     def check(self, examples: int = 3) -> str:
         """Read the data and set every stage up. Returns counts and a few `examples` of each set."""
-        return dry_run.check(self._plan, examples)
+        return check(self._plan, examples)
 
     def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
         """Run in `logdir/<name>`, or resume there."""

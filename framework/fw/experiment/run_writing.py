@@ -11,15 +11,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from fw.base.process import launched_ranks
 from fw.config import UserError
 from fw.core import Run
-from fw.core.model import FORMAT_VERSION, check_format
 from fw.core.runs import storage
+from fw.core.runs.locking import held
 from fw.core.runs.run import STAGE_KEYS, StageFolder
+from fw.core.runs.stored_models import FORMAT_VERSION, check_format
 from fw.experiment.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -36,27 +36,6 @@ def locked(path: Path) -> Iterator[None]:
         Run(path)  # other tools write a run.json too
     with held(path):
         yield
-
-
-@contextmanager
-def held(path: Path) -> Iterator[None]:
-    """The system holds the lock, so it ends with the process, however that ends."""
-    lock = filelock.FileLock(path / ".lock")
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(
-            f"another process is training in {path}. Wait for it, or choose another --name."
-        ) from error
-    except OSError as error:
-        raise UserError(
-            f"cannot write to {path} ({error.strerror}). Choose another --logdir."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _has_stages(path: Path) -> bool:

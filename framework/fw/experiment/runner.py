@@ -11,10 +11,10 @@ import torch
 
 from fw.base.errors import located, summarize
 from fw.core import Example, Model, Run, Runtime, StageContext
-from fw.core.model import build_model
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
+from fw.core.runs.stored_models import build_model
 from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.experiment import config_changes, run_writing
 from fw.experiment.data_loading import Datasets

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fw.config import UserError
-from fw.core.model import NotExportable, describe_model, structural_copy
+from fw.core.model import NotExportable
 from fw.core.runs import storage
+from fw.core.runs.stored_models import describe_model
+from fw.core.weights import structural_copy
 from fw.models import loading
 from fw.models.adapters.lora import LowRank
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fw.config import THIS_RUN, RunFolder, UserError, register
 from fw.core import Model, Run
-from fw.core.model import read_model, structural_copy
 from fw.core.runs.checkpoints import Choice
+from fw.core.runs.stored_models import read_model
+from fw.core.weights import structural_copy
 
 StandIns = Mapping[tuple[Path, str | None], Model]
 """By run and stage."""

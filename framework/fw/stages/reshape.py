@@ -9,8 +9,8 @@ import attrs
 from fw.base.errors import located
 from fw.config import THIS_RUN, Lazy, NonNegative, RunFolder, UserError, register
 from fw.core import Adapter, Model, Stage, StageContext
-from fw.core.model import fingerprint, weights
 from fw.core.runs.checkpoints import Choice
+from fw.core.weights import fingerprint, weights
 from fw.models import load_model
 from fw.models.language_models import LanguageModel
 

@@ -16,12 +16,13 @@ from fw.config import UserError, import_extra, suggest
 from fw.config.jsonnet import evaluate_file, joined_args
 from fw.config.secrets import redact
 from fw.core import Run
-from fw.core.model import FORMAT_VERSION, check_format
 from fw.core.runs import storage
-from fw.core.runs.records import Mode, cost_sign
+from fw.core.runs.locking import held
+from fw.core.runs.stored_models import FORMAT_VERSION, check_format
 from fw.core.runtime.devices import choose_device
 from fw.core.runtime.signals import Signals
-from fw.experiment import dry_run, run_writing
+from fw.core.scores import Mode, cost_sign
+from fw.experiment.check import check
 from fw.experiment.config_changes import changed_data
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, check_run_name
@@ -153,7 +154,7 @@ class Sweep:
                 raise UserError("its values all give the same run. Correct it.", option)
         if not (trial := alternatives["--seeds"][0]).path.exists():
             with hushed():  # some keys, such as those of model.config, only the model knows
-                dry_run.check(trial.plan, 0)
+                check(trial.plan, 0)
 
     @contextmanager
     def _opened(self) -> Iterator[dict[str, Any]]:
@@ -162,7 +163,7 @@ class Sweep:
             raise UserError(
                 f"{self.path} holds other files, and is no sweep. Choose another --name."
             )
-        with Signals().installed(), run_writing.held(self.path):
+        with Signals().installed(), held(self.path):
             if not file.exists():
                 storage.write_json(file, {"format_version": FORMAT_VERSION})
             check_format(self.path, record := storage.read_json(file))

@@ -1,9 +1,7 @@
 """The trainer, its loop and engines, the supervised algorithm, and objectives."""
 
-import importlib
-from typing import Any
-
-from fw.train import supervised  # noqa: F401 (registers its components)
+from fw._moved import forwarding
+from fw.train import objectives, supervised  # noqa: F401 (registers their components)
 from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
 
@@ -18,18 +16,15 @@ __all__ = [
     "generate",
 ]
 
-_ELSEWHERE = {
-    "Experiment": "fw.experiment",
-    "Generated": "fw.stages",
-    "MetaTrainer": "fw.meta",
-    "evaluate": "fw.api",
-    "export": "fw.api",
-    "generate": "fw.api",
-}
-"""Released from this package. They are imported on first use, since most of them import it."""
-
-
-def __getattr__(name: str) -> Any:
-    if name in _ELSEWHERE:
-        return getattr(importlib.import_module(_ELSEWHERE[name]), name)
-    raise AttributeError(f"module 'fw.train' has no attribute {name!r}")
+# Released from this package. Most of them import it, so they cannot be imported here.
+__getattr__ = forwarding(
+    __name__,
+    {
+        "Experiment": "fw.experiment",
+        "Generated": "fw.stages",
+        "MetaTrainer": "fw.meta",
+        "evaluate": "fw.api",
+        "export": "fw.api",
+        "generate": "fw.api",
+    },
+)

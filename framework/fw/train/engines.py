@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 from fw.config import UserError
 from fw.core import Batch, Model, Objective, Runtime
-from fw.core.model import structural_copy
+from fw.core.weights import structural_copy
 from fw.optim import Updater
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from fw.core import Algorithm, Evaluator, Interrupted
-from fw.core.runs.records import Averages, finite_mean
 from fw.core.runtime.randomness import TrainingRandom
 from fw.evaluation.scoring import score
 from fw.tracking import Progress
 from fw.train.algorithm_context import MAIN, Training
+from fw.train.averages import Averages, finite_mean
 from fw.train.best import BestSoFar
 from fw.train.blocks import wrapped_blocks
 from fw.train.skips import Skips

@@ -1,38 +1,17 @@
-"""Ordinary training: the `supervised` algorithm and the likelihood objective."""
+"""Ordinary training: the `supervised` algorithm."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
 
-import attrs
 import torch
 
+from fw._moved import forwarding
 from fw.config import UserError, register
-from fw.core import Batch, Example, Model
+from fw.core import Batch
 from fw.data.schedulers.episodes import gives_episodes
 from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
 
-
-@register("objective", "likelihood")
-@attrs.frozen
-class Likelihood:
-    """Negative log-likelihood of the targets, in nats.
-
-    `per: 'token'` averages over all scored tokens, `'example'` averages each example's own mean,
-    and `'sequence'` averages each example's sum. Each turn counts as an example.
-    """
-
-    per: Literal["token", "example", "sequence"] = "token"
-
-    def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
-        losses = batch.token_losses(model(batch))
-        if self.per == "example":
-            turns = [scored for example in batch.examples for _, scored in example.parts()]
-            losses = losses / batch.tensor([len(turn) for turn in turns for _ in turn])
-        return {"loss": losses.sum() / sum(map(self.weight, batch.examples))}
-
-    def weight(self, example: Example) -> float:
-        return len(example.target) if self.per == "token" else 1 + len(example.between)
+__getattr__ = forwarding(__name__, {"Likelihood": "fw.train.objectives"})
 
 
 @register("algorithm", "supervised")

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fw
-from fw.core.runs import storage
-from fw.core.model import fingerprint
 from fw.base.patterns import select
+from fw.core.runs import storage
+from fw.core.weights import fingerprint
 
 
 def test_state_survives_without_pickle():

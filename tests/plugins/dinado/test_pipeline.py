@@ -8,7 +8,7 @@ import torch
 
 import fw
 import fw.testing
-from fw.core.model import weights
+from fw.core.weights import weights
 from tests.helpers import ROOT, load_plain, plain_logits
 from tests.plugins.dinado.test_loss import labelled, steered_model
 

@@ -6,7 +6,7 @@ import torch
 
 import fw
 import fw.testing
-from fw.core.model import weights
+from fw.core.weights import weights
 from fw.optim import Updater
 from fw.testing.conditions import around
 from fw_gan.algorithm import Adversarial

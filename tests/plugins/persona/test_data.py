@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fw
-from fw.train.supervised import Likelihood
+from fw.train.objectives import Likelihood
 from fw_persona.formatter import CONTROL_TOKENS, Formatter
 from fw_persona.readers import read_dialogues
 from fw_persona.rules import RULES, action_of

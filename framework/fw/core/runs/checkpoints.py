@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from fw.config import Natural, UserError
 from fw.base.paths import file_sha256
+from fw.config import Natural, UserError
+from fw.core.model import Model
 from fw.core.runs import storage
-from fw.core.model import MODEL_FILES, Model, describe_model, read_model, write_model
+from fw.core.runs.stored_models import MODEL_FILES, describe_model, read_model, write_model
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,14 @@ from typing import Any
 
 import attrs
 
-from fw.config import THIS_RUN, RunFolder, UserError
 from fw.base.errors import suggest
 from fw.base.paths import file_sha256
+from fw.config import THIS_RUN, RunFolder, UserError
+from fw.core.model import Model
 from fw.core.runs import storage
-from fw.core.runs.checkpoints import Checkpoint
-from fw.core.runs.checkpoints import Checkpoints
-from fw.core.runs.checkpoints import Choice
+from fw.core.runs.checkpoints import Checkpoint, Checkpoints, Choice
 from fw.core.runs.records import MetricsFile
-from fw.core.model import Model, check_format
+from fw.core.runs.stored_models import check_format
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,30 @@
+"""One process at a time in a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from fw.config import UserError
+
+
+@contextmanager
+def held(path: Path) -> Iterator[None]:
+    """The system holds the lock, so it ends with the process, however that ends."""
+    lock = filelock.FileLock(path / ".lock")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise UserError(
+            f"another process is training in {path}. Wait for it, or choose another --name."
+        ) from error
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {path} ({error.strerror}). Choose another --logdir."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,149 @@
+"""Building a model so that it knows its origin, storing it, and rebuilding it from that."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import safetensors
+import torch
+
+from fw.base.paths import SearchPath
+from fw.config import HubName, Lazy, UserError
+from fw.config.construct import Reference
+from fw.config.secrets import redact
+from fw.core.model import Model
+from fw.core.runs.storage import damaged, read_json, write_json, write_tensors
+from fw.core.weights import fingerprint, weights
+
+FORMAT_VERSION = 1
+
+
+MODEL_FILES = ("model.json", "model.safetensors")
+
+
+def build_model(lazy: Lazy[Model]) -> Model:
+    model = lazy.build()
+    if not isinstance(model, Model):
+        raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
+    if model._source is None:  # a model read from a checkpoint already knows its origin
+        model._source = {
+            "config": lazy.config | _local_folders(lazy) | model.pinned_arguments(),
+            "search": [str(root) for root in lazy.search.roots()],
+        }
+    return model
+
+
+def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:
+    """The model of `config`, with this very model as its argument `base`.
+
+    A stage may put it in the place of `context.model`. Its checkpoints rebuild `base` as those of
+    `base` would, so they need no other stage. Its `shape` must include that of `base`.
+    """
+    if base._source is None:
+        raise UserError("only a model that an experiment built or a run saved can be wrapped.")
+    source = base._source | {"config": {**config, "base": base._source["config"]}}
+    search = SearchPath.recorded(source["search"], None)
+    call = Lazy[Model]("model", source["config"], search=search).call
+    model: Model = attrs.evolve(call, arguments=call.arguments | {"base": base}, place="").build()
+    model._source = source
+    return model
+
+
+def _pretrained_prints(model: Model) -> dict[str, str]:
+    """Of the model, and of the models inside it."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): print_
+        for prefix, part in model.named_modules()
+        if isinstance(part, Model)
+        for name, print_ in part._pretrained.items()
+    }
+
+
+def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
+    """Written as paths, so that a folder that has since moved is not taken for a hub name."""
+    return {
+        key: f"./{name.value}"
+        for key, name in lazy.call.arguments.items()
+        if isinstance(name, Reference)
+        and name.annotation is HubName
+        and name.resolve() != name.value
+        if not name.value.startswith((".", "/", "~"))
+    }
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """The content of `model.json`. Two models with the same description are the same."""
+    prints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
+    loaded = _pretrained_prints(model)
+    pretrained = {n: print_ for n, print_ in prints.items() if loaded.get(n) == print_}
+    return {
+        "format_version": FORMAT_VERSION,
+        "source": redact(model._source),
+        "shape": model.shape(),
+        "stored": {name: print_ for name, print_ in prints.items() if name not in pretrained},
+        "pretrained": pretrained,
+    }
+
+
+def write_model(folder: Path, model: Model) -> None:
+    description, tensors = describe_model(model), weights(model)
+    write_json(folder / "model.json", description)
+    write_tensors(folder / "model.safetensors", {n: tensors[n] for n in description["stored"]})
+
+
+def check_format(folder: Path, description: dict[str, Any]) -> None:
+    if not isinstance(version := description.get("format_version"), int):
+        raise UserError(f"{folder} has no format version: fw did not write it, or it is damaged.")
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {version}, and this fw reads version {FORMAT_VERSION}. "
+            "Upgrade fw."
+        )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise damaged(path, error) from error
+
+
+def read_model(folder: Path) -> Model:
+    description = read_json(folder / "model.json")
+    check_format(folder, description)
+    source, place = description["source"], f"{folder / 'model.json'}: model"
+    run = next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
+    # The run's own list grows when it is resumed from elsewhere.
+    later = read_json(run / "run.json").get("search", []) if run else []
+    search = SearchPath.recorded([*source["search"], *later], run)
+    model = build_model(Lazy("model", source["config"], place, search))
+    model._source = source
+    model.reshape(description["shape"])
+
+    tensors = weights(model)
+    if unmatched := sorted(tensors.keys() ^ {*description["stored"], *description["pretrained"]}):
+        raise UserError(
+            f"the saved and the rebuilt model differ in {len(unmatched)} weights, such as "
+            f"{unmatched[0]}. Has its code changed, or do shape() and reshape() miss a part?",
+            place,
+        )
+    loaded = _pretrained_prints(model)
+    for name, print_ in description["pretrained"].items():
+        if loaded.get(name) != print_:
+            raise UserError(
+                f"the pretrained weight {name} is not the one that this run began with, and a "
+                f"checkpoint holds only what changed. Restore the original of {source['config']}.",
+                place,
+            )
+    with _opened(folder / "model.safetensors") as file, torch.no_grad():
+        for name in description["stored"]:
+            saved = file.get_tensor(name)
+            if saved.shape != tensors[name].shape:
+                shapes = f"{list(saved.shape)}, but is rebuilt as {list(tensors[name].shape)}"
+                raise UserError(f"{name} was saved as {shapes}.", place)
+            tensors[name].copy_(saved)
+    return model

@@ -1,0 +1,79 @@
+"""`fw check`: a dry run of every stage, and a report on the data."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from fw.base import text_files
+from fw.config import Lazy
+from fw.config.construct import walk
+from fw.core import Example, Model
+from fw.core.runtime.devices import choose_device
+from fw.experiment.data_loading import Datasets
+from fw.experiment.dry_run import rehearse
+from fw.experiment.plan import Plan, StagePlan, data_references
+from fw.train.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def check(plan: Plan, shown: int) -> str:
+    """For `fw check`: rehearses every stage, and returns a report on the data sets."""
+    choose_device(plan.device)
+    datasets = Datasets(plan.data, plan.seeds.data)
+    text_files.log.setLevel(logging.DEBUG)
+    try:
+        datasets.read(plan.given_data)
+    finally:
+        text_files.log.setLevel(logging.NOTSET)
+    reports: dict[str, str] = {}
+    sets: dict[str, Sequence[Example]] = {}
+
+    def examples(_stage: StagePlan, model: Model, key: str) -> Sequence[Example]:
+        encoded = sets[key] = datasets.encode(key, model)
+        reports[key] = _report(key, encoded, model, shown)  # early stages may add tokens
+        return encoded
+
+    model = rehearse(plan, plan.stages, examples)
+    for key in plan.given_data:
+        if model and key not in reports:
+            examples(plan.stages[-1], model, key)
+    _warn_of_overlap(plan, sets)
+    return "\n".join(reports[key] for key in sorted(reports))
+
+
+def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
+    """Between what evaluators read and what stages train on."""
+    judged, trained = {"val", "test"} & sets.keys(), set()
+    for planned in plan.stages:
+        parts = (p for p in walk(planned.config) if isinstance(p, Lazy) and p.kind == "evaluator")
+        own = {each.value for each in data_references(list(parts))}
+        judged |= own & sets.keys()
+        if isinstance(planned.stage, Trainer):
+            trained |= (set(planned.data_keys) - own | {planned.stage.data}) & sets.keys()
+    for training in sorted(trained):
+        seen = {hash((each.prompt, each.target)) for each in sets[training]}
+        for key in sorted(judged - trained):
+            both = [n for n, e in enumerate(sets[key], 1) if hash((e.prompt, e.target)) in seen]
+            if both:
+                log.warning(
+                    "data.%s: %d of %d examples are also in data.%s, first example %d. "
+                    "Its scores will look better than they are.",
+                    *(key, len(both), len(sets[key]), training, both[0]),
+                )
+
+
+def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> str:
+    def decode(ids: Sequence[int], prompt: str) -> str:
+        return model.text.decode(ids, prompt) if hasattr(model, "text") else " ".join(map(str, ids))
+
+    counts = f"{len(examples):,} examples, {sum(example.cut > 0 for example in examples):,} cut"
+    if domains := {example.domain for example in examples} - {None}:
+        counts += f", in {len(domains):,} domain{'s' * (len(domains) > 1)}"
+    lines = [f"data.{key}: {counts}. Scored tokens are in «».", ""]
+    for example in examples[:shown]:
+        prompt = example.prompt_text
+        text = "".join(
+            f"{decode(read, prompt)}«{decode(scored, prompt)}»" for read, scored in example.parts()
+        )
+        lines.insert(-1, "  " + text.replace("\n", "\\n"))
+    return "\n".join(lines)
