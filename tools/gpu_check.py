@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -29,10 +28,12 @@ from fw.optim.gradients import LossScale
 from fw.testing.conditions import around, comparable
 from fw.testing.two_ranks import train_on_two_ranks
 from fw.train import Trainer
+from fw.train.engines import uses_engine
 from fw.train.loop import Loop
 from tools.bench.cases import CASES
 from tools.bench.comparing import compare, table
 from tools.bench.workload import Workload
+from tools.patching import replaced
 
 SMOKE = {
     file.parent.name: file
@@ -84,7 +85,7 @@ def agrees_with_cpu(
     stage, _ = first_trainer(file)
     start, *_, expected = reference_losses(file, stage)
     # A smoke run would be over before the usual loss scale had fallen far enough.
-    with comparable(), mock.patch.object(LossScale, "INITIAL", 2.0**8):
+    with comparable(), replaced(LossScale, "INITIAL", 2.0**8):
         if compiled:
             keys = ("compile", "activation_checkpointing")
             overrides |= {f"stages.{stage}.{key}": True for key in keys}
@@ -148,8 +149,9 @@ def checks(
         _, trainer = first_trainer(file)
         if not isinstance(trainer, MetaTrainer):  # which refuses both settings
             yield f"{name}, compiled", partial(agrees_with_cpu, file, device=device, compiled=True)
-        shards = getattr(trainer.algorithm.component.factory, "uses_engine", False)
-        for parallel in ["ddp", *["fsdp"] * shards] if torch.cuda.device_count() > 1 else ():
+        shards = uses_engine(trainer.algorithm)
+        engines = ["ddp", "fsdp"] if shards else ["ddp"]
+        for parallel in engines if torch.cuda.device_count() > 1 else ():
             yield (
                 f"{name}, {parallel}",
                 partial(agrees_with_cpu, file, device=device, parallel=parallel),

@@ -24,7 +24,7 @@ from fw.base.paths import file_sha256
 
 SMOKE = sorted((Path(__file__).parents[1] / "experiments").glob("*/smoke.jsonnet"))
 MOMENTS = ("any moment", "a save", "a change of stage")
-_PATIENCE = 600
+_TIMEOUT = 600
 
 
 def outcome(path: Path) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _trigger(moment: str, run: Path, delay: float) -> Callable[[], bool]:
     return due
 
 
-def torment(
+def kill_repeatedly(
     config: Path, kills: int, folder: Path, seed: int = 0
 ) -> tuple[Counter[str], list[str]]:
     """Runs it to its end until it has been killed that often. Returns the kills and the faults."""
@@ -98,7 +98,7 @@ def torment(
                 except FileNotFoundError:  # it renamed a folder meanwhile
                     continue
                 time.sleep(0.001)
-            process.join(_PATIENCE)
+            process.join(_TIMEOUT)
             if process.exitcode not in (128 + how, -how):
                 break
             done[f"{how.name} at {moment}"] += 1
@@ -123,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     failed = False
     for config in arguments.experiments:
         with tempfile.TemporaryDirectory() as folder:
-            kills, faults = torment(config, arguments.kills, Path(folder), arguments.seed)
+            kills, faults = kill_repeatedly(config, arguments.kills, Path(folder), arguments.seed)
         verdict = f"DIFFERS: {', '.join(faults)}" if faults else "no difference"
         print(f"{config.parent.name}/{config.name}: {kills.total()} kills, {verdict}", flush=True)
         total, failed = total + kills, failed or bool(faults)

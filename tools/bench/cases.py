@@ -23,6 +23,8 @@ class Side:
     needs: Sequence[str] = ()
     is_peer: bool = True
     """If not, it is only shown for comparison."""
+    as_command: bool = False
+    """Whether it runs fw's own code, and so gets the allocator's setting as `fw train` would."""
 
 
 @attrs.frozen
@@ -38,16 +40,19 @@ class Case:
 
 def _tuning(aim: float, lora: bool, **changes: Any) -> Case:
     forms = {"Trainer": "padded", "Trainer, flattened": "flattened", "TRL": "trl"}
+    for_lora = ["peft"] if lora else []
     others = {
         name: Side(
             partial(training.with_transformers, lora=lora, form=form),
-            needs=["accelerate", *["peft"] * lora, *["trl"] * (form == "trl")],
+            needs=["accelerate", "trl" if form == "trl" else "transformers", *for_lora],
         )
         for name, form in forms.items()
     }
     ours = partial(training.with_fw, lora=lora)
     if prefers_onednn():
-        others["fw without oneDNN"] = Side(partial(ours, onednn=False), is_peer=False)
+        others["fw without oneDNN"] = Side(
+            partial(ours, onednn=False), is_peer=False, as_command=True
+        )
     return Case(Side(ours), others, aim, changes=changes)
 
 
@@ -63,7 +68,8 @@ def _decoding(name: str, peer: str, aim: float) -> Case:
 
 def _cached(run: Any, aim: float | None, result: str) -> Case:
     ours, theirs = (partial(run, cached=cached) for cached in (True, False))
-    return _pair(ours, "recomputing the memory", theirs, aim, result=result)
+    peers = {"recomputing the memory": Side(theirs, as_command=True)}
+    return Case(Side(ours), peers, aim, result)
 
 
 _lora = partial(training.with_fw, lora=True)
@@ -99,6 +105,8 @@ CASES = {
     "persona": _pair(persona.with_fw, "a padded row a turn", persona.turn_by_turn, 4.0),
     "gan_sample": _cached(gan.sample, 5.0, "mean id"),
     "gan": _cached(gan.step, None, "mean loss"),
-    "ranks": Case(Side(_lora, 2), {"one rank": Side(_lora, 1)}),
-    "fsdp": Case(Side(partial(_unsaved, parallel="fsdp"), 2), {"DDP": Side(_unsaved, 2)}),
+    "ranks": Case(Side(_lora, 2), {"one rank": Side(_lora, 1, as_command=True)}),
+    "fsdp": Case(
+        Side(partial(_unsaved, parallel="fsdp"), 2), {"DDP": Side(_unsaved, 2, as_command=True)}
+    ),
 }

@@ -12,6 +12,7 @@ from statistics import median
 
 import attrs
 
+from fw.cli.allocator import keep_freed_memory
 from tools.bench import limit
 from tools.bench.cases import CASES, Case, Figures, Side
 from tools.bench.workload import Workload, peak_gib
@@ -36,6 +37,8 @@ def _side(case: str, name: str) -> Side:
 
 def do_job(job: str) -> None:
     case, side, work, folder = json.loads(job)
+    if _side(case, side).as_command or side in (OURS, LIMIT):
+        keep_freed_memory(work["device"])
     figures = _side(case, side).run(Workload(**work), Path(folder))
     if os.environ.get("RANK", "0") == "0":
         figures.setdefault("gib", peak_gib(work["device"]))
@@ -83,7 +86,8 @@ def _obstacle(case: Case, work: Workload) -> str | None:
 
 
 def _row(*cells: str) -> str:
-    return f"| {' | '.join([*cells, *[''] * (len(_COLUMNS) - len(cells))])} |"
+    padding = [""] * (len(_COLUMNS) - len(cells))
+    return f"| {' | '.join([*cells, *padding])} |"
 
 
 def compare(name: str, work: Workload, repeats: int) -> str:
@@ -98,7 +102,7 @@ def compare(name: str, work: Workload, repeats: int) -> str:
         for _ in range(repeats):
             rounds.append({OURS: _measure(name, OURS, work)})
             has_limit = "flops" in rounds[0][OURS] and not case.ours.ranks
-            for side in [LIMIT] * has_limit + others:
+            for side in [LIMIT, *others] if has_limit else others:
                 rounds[-1][side] = _measure(name, side, work)
     except subprocess.CalledProcessError as error:
         print(error.stderr, file=sys.stderr)
@@ -122,9 +126,15 @@ def compare(name: str, work: Workload, repeats: int) -> str:
         if other != peer
     ]
     return _row(
-        *(name, peer, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"),
-        *(str(case.aim or ""), both("seconds"), both("gib"), share),
-        *(f"{case.result} {both('result')}", "; ".join(rest)),
+        name,
+        peer,
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        str(case.aim or ""),
+        both("seconds"),
+        both("gib"),
+        share,
+        f"{case.result} {both('result')}",
+        "; ".join(rest),
     )
 
 

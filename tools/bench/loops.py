@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 import fw
+from fw.core import pad_rows
 from tools.bench.training import RATE, WEIGHT_DECAY
 from tools.bench.workload import Workload
 
@@ -60,8 +61,8 @@ def padded(
     pairs: Sequence[tuple[Sequence[int], Sequence[int]]], device: str
 ) -> tuple[dict[str, Any], torch.Tensor]:
     """A network's arguments and labels, from what each row reads and what is scored in it."""
-    batch = fw.Batch([], torch.device(device))
-    ids, mask = batch.padded([[*read, *scored][:-1] for read, scored in pairs])
-    labels, _ = batch.padded([[-100] * (len(read) - 1) + [*scored] for read, scored in pairs])
+    place = torch.device(device)
+    ids, mask = pad_rows([[*read, *scored][:-1] for read, scored in pairs], place)
+    labels, _ = pad_rows([[-100] * (len(read) - 1) + [*scored] for read, scored in pairs], place)
     inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
     return inputs, labels.masked_fill(mask == 0, -100)

@@ -13,7 +13,8 @@ from statistics import median
 from typing import Any
 
 import fw
-from tools.bench import loops
+from fw.cli.allocator import keep_freed_memory
+from tools.bench import kernels, loops
 from tools.bench.workload import Workload
 
 FW = [sys.executable, "-m", "fw"]
@@ -115,9 +116,11 @@ MEASURES: dict[str, Callable[[Workload, Path, int], Iterator[str]]] = {
     "overhead": overhead,
     "startup": startup,
     "scale": scale,
+    "kernels": kernels.gains,
 }
 
 
 def measure(name: str, work: Workload, repeats: int) -> str:
+    keep_freed_memory(work.device)
     with tempfile.TemporaryDirectory() as folder:
         return "\n".join(MEASURES[name](work, Path(folder), repeats))

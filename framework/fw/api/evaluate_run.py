@@ -37,31 +37,14 @@ def evaluate(
     """
     show_messages()
     run = Run(run)
-    folder, config = run.stage(stage, checkpoint), run.config
+    folder = run.stage(stage, checkpoint)
     chosen = run.checkpoint(stage, checkpoint)
     search = SearchPath.recorded(run.info.get("search", []), run.path)
-    settings = {each["id"]: (place, each) for place, each in stage_configs(config)}
-    ids = [folder.id] if stage else _stages_of_last_model(run)
-    if unknown := [id_ for id_ in ids if id_ not in settings]:
-        raise storage.damaged(run.path / "config.json", f'it has no stage "{unknown[0]}"')
-    has_val = bool((config.get("data") or {}).get("val"))
-    evaluators = _choose_evaluators([settings[id_] for id_ in ids], data, has_val, search)
-    # Stages record the data that they read, which includes the outputs of earlier stages.
-    outputs = {
-        key: used["config"] for each in run.stages() for key, used in each.record["data"].items()
-    }
-    named = (outputs | (config.get("data") or {})).items()
-    recorded: dict[str, Any] = folder.record["settings"]
-    seeds = Seeds(**recorded["seed"])
-    lazies = {key: Lazy[Dataset]("dataset", c, f"data.{key}", search) for key, c in named if c}
-    datasets = Datasets(lazies, seeds.data)
-    for key in (reference.value for reference in data_references(evaluators)):
-        if key not in lazies:
-            raise UserError(
-                f'the run has no data set "{key}"; --data names one. {suggest(key, lazies)}'
-            )
-        check_name(key, "data")
-        datasets.read([key])
+    stages = _configs_of(run, [folder.id] if stage else _stages_of_last_model(run))
+    has_val = bool((run.config.get("data") or {}).get("val"))
+    evaluators = _choose_evaluators(stages, data, has_val, search)
+    seeds = Seeds(**folder.record["settings"]["seed"])
+    datasets = _read_datasets(run, evaluators, search, seeds)
 
     def examples(key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
@@ -70,26 +53,62 @@ def evaluate(
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 
-    runtime = Runtime.start(device, recorded["precision"])
+    runtime = Runtime.start(device, folder.record["settings"]["precision"])
     model = chosen.load_model().to(runtime.device)
-    outputs_folder = run.path / "eval" / folder.id
-    if not os.access(run.path, os.W_OK):
-        outputs_folder = Path(tempfile.mkdtemp(prefix="fw-eval-"))
-        log.info("The run is read-only, so any predictions go to %s.", outputs_folder)
     context = Context(
         model=model,
         examples=examples,
         data_keys=datasets.configs.keys(),
-        folder=outputs_folder,
+        folder=_outputs_folder(run, folder.id),
         runtime=runtime,
         seeds=seeds.for_stage(folder.id),
         step=chosen.step,
     )
-    _, own = settings[ids[0]]
-    if size := own.get("micro_batch_size") or own.get("batch_size"):
+    _, trainer = stages[0]
+    if size := trainer.get("micro_batch_size") or trainer.get("batch_size"):
         context.batch_size = size
     with model.on_task(task):
         return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
+
+
+def _configs_of(run: Run, stage_ids: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
+    """The place and the config of each stage."""
+    by_id = {config["id"]: (place, config) for place, config in stage_configs(run.config)}
+    if unknown := [stage_id for stage_id in stage_ids if stage_id not in by_id]:
+        raise storage.damaged(run.path / "config.json", f'it has no stage "{unknown[0]}"')
+    return [by_id[stage_id] for stage_id in stage_ids]
+
+
+def _read_datasets(
+    run: Run, evaluators: Sequence[Lazy[Evaluator]], search: SearchPath, seeds: Seeds
+) -> Datasets:
+    # Stages record the data that they read, which includes the outputs of earlier stages.
+    configs = {
+        key: used["config"] for each in run.stages() for key, used in each.record["data"].items()
+    }
+    configs |= run.config.get("data") or {}
+    known = {
+        key: Lazy[Dataset]("dataset", config, f"data.{key}", search)
+        for key, config in configs.items()
+        if config
+    }
+    datasets = Datasets(known, seeds.data)
+    for key in (reference.value for reference in data_references(evaluators)):
+        if key not in known:
+            raise UserError(
+                f'the run has no data set "{key}"; --data names one. {suggest(key, known)}'
+            )
+        check_name(key, "data")
+        datasets.read([key])
+    return datasets
+
+
+def _outputs_folder(run: Run, stage_id: str) -> Path:
+    if os.access(run.path, os.W_OK):
+        return run.path / "eval" / stage_id
+    folder = Path(tempfile.mkdtemp(prefix="fw-eval-"))
+    log.info("The run is read-only, so any predictions go to %s.", folder)
+    return folder
 
 
 def _stages_of_last_model(run: Run) -> list[str]:

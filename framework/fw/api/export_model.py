@@ -40,19 +40,21 @@ def export(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
     model = load_model(run, stage, checkpoint)
-    with storage.folder_written_aside(target, replace=False) as aside:
+    with storage.atomic_folder(target, replace=False) as partial:
         try:
             if format == "fw":
-                write_model(aside, model)
+                write_model(partial, model)
             else:
-                model.export(aside, format)
+                model.export(partial, format)
         except NotExportable as reason:
             if format != "transformers":
                 raise
-            write_model(aside, model)
+            write_model(partial, model)
             log.warning(
                 "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
                 "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
-                *(reason, out, out),
+                reason,
+                out,
+                out,
             )
     return target

@@ -1,14 +1,15 @@
-"""The one error type for mistakes that the user can mend, and helpers that word it."""
+"""The errors for a mistake that the user can fix and for a signal, and helpers that word them."""
 
 import difflib
 import importlib
 import shlex
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from types import ModuleType
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class UserError(Exception):
@@ -24,6 +25,12 @@ class UserError(Exception):
 
     def __str__(self) -> str:
         return f"{self.place}: {self.message}" if self.place else self.message
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
+        self.signal_number = signal_number
 
 
 @contextmanager
@@ -45,8 +52,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f'Did you mean "{by_folded[nearest[0]]}"?'
     if not options:
         return "There are none to choose from."
-    more = f", and {len(options) - _MOST_LISTED} more" if len(options) > _MOST_LISTED else ""
-    return f"Choose from: {', '.join(options[:_MOST_LISTED])}{more}."
+    more = f", and {len(options) - _MAX_LISTED} more" if len(options) > _MAX_LISTED else ""
+    return f"Choose from: {', '.join(options[:_MAX_LISTED])}{more}."
 
 
 def summarize(error: BaseException) -> str:

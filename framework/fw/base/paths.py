@@ -39,7 +39,7 @@ class SearchPath:
     def find(self, name: str) -> Path:
         candidates = self.candidates(name)
         if found := [candidate for candidate in candidates if candidate.exists()]:
-            _warn_of_namesakes(*found)
+            _warn_of_shadowed(*found)
             return found[0]
         looked = ", ".join(str(candidate) for candidate in candidates)
         siblings = [
@@ -82,7 +82,7 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _warn_of_namesakes(used: Path, *others: Path) -> None:
+def _warn_of_shadowed(used: Path, *others: Path) -> None:
     for other in others:
         if not other.samefile(used):
             log.warning("Using %s, and not %s. A full path would choose.", used, other)

@@ -22,11 +22,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def own_rank() -> int:
+def current_rank() -> int:
     return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
 
 
-def end_with_launcher() -> None:
+def exit_with_launcher() -> None:
     """If `fw train --nproc` is killed, its ranks must not train on and keep the run locked."""
     if os.environ.pop(LAUNCHED, None) and sys.platform == "linux":
         set_parent_death_signal = 1  # from prctl.h

@@ -18,9 +18,9 @@ from fw.base.errors import UserError
 log = logging.getLogger("fw.files")
 """Tells what was detected at the level DEBUG, which `fw check` shows."""
 
-MOST_CHARACTERS = 2**24
+MAX_CHARACTERS = 2**24
 """In one record: a line, a cell, a JSON object, a document, or an experiment file."""
-MOST_NESTING = 100
+MAX_NESTING = 100
 
 WINDOWS = "cp1252"
 _CHUNK = 2**20
@@ -31,12 +31,12 @@ _NOT_WESTERN = re.compile(
 
 
 def too_long(origin: str, advice: str = "Split it, or look for a missing line break.") -> UserError:
-    return UserError(f"{origin} has over {MOST_CHARACTERS:,} characters in one record. {advice}")
+    return UserError(f"{origin} has over {MAX_CHARACTERS:,} characters in one record. {advice}")
 
 
 def too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MOST_NESTING):
+    for _ in range(MAX_NESTING):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
             return False
@@ -76,14 +76,14 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """With their endings."""
         with self.open() as text:
-            for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS + 1), ""), 1):
-                if len(line) > MOST_CHARACTERS:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_CHARACTERS:
                     raise too_long(f"{self.path}:{number}")
                 yield line.removeprefix("\ufeff")  # files that were joined keep their marks
 
     def read(self) -> str:
         with self.open() as text:
-            if len(content := text.read(MOST_CHARACTERS + 1)) > MOST_CHARACTERS:
+            if len(content := text.read(MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
                 raise too_long(str(self.path), "Split it.")
         return content
 
@@ -132,7 +132,8 @@ class TextFile:
         log.warning(
             "%s is not UTF-8, so it is read as Windows-1252, in which line %d has %r. "
             "If that is wrong, save it as UTF-8.",
-            *(self.path, *(first or (1, ""))),
+            self.path,
+            *(first or (1, "")),
         )
 
     def _first_undecodable(self) -> str:
@@ -143,7 +144,7 @@ class TextFile:
 
     def _raw_lines(self) -> Iterator[tuple[int, bytes]]:
         with self.binary() as file, io.TextIOWrapper(file, "latin-1") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS), ""), 1):
+            for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS), ""), 1):
                 yield number, line.encode("latin-1")
 
     def _stored(self) -> IO[bytes]:

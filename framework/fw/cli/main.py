@@ -12,30 +12,37 @@ from contextlib import nullcontext, redirect_stdout
 from importlib import metadata
 from types import ModuleType
 
-from fw.base.errors import suggest, summarize
-from fw.base.process import end_with_launcher, launched_ranks, own_rank
+from fw.base.errors import Interrupted, suggest, summarize
+from fw.base.process import current_rank, exit_with_launcher, launched_ranks
+from fw.cli.allocator import keep_freed_memory
 from fw.config import UserError
 from fw.config.secrets import scrub
 
 BUILT_IN = ("train", "check", "eval", "generate", "export", "sweep", "report", "list", "init")
+_SIGPIPE = 13
+"""Windows has no signal.SIGPIPE."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    end_with_launcher()
+    exit_with_launcher()
     try:
         arguments = _parse(words)
-        with redirect_stdout(None) if own_rank() else nullcontext():
+        if arguments.runs_model:
+            keep_freed_memory(arguments.device)
+        with redirect_stdout(None) if current_rank() else nullcontext():
             return int(arguments.run(arguments) or 0)
     except UserError as error:
-        if own_rank():
+        if current_rank():
             # If the main rank has the same error, it tells it, and torchrun ends this wait.
             time.sleep(3)
         return _fail(f"error: {error}", 2, "--debug" in words)
     except KeyboardInterrupt as interruption:
-        return 128 + int(getattr(interruption, "signal_number", signal.SIGINT))
+        if isinstance(interruption, Interrupted):
+            return 128 + interruption.signal_number
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `fw list | head`
-        return 128 + 13
+        return 128 + _SIGPIPE
     except (OSError, FloatingPointError, MemoryError) as error:  # their messages say it all
         return _fail(f"failed: {error}", 1, "--debug" in words)
     except Exception as error:
@@ -45,8 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int, show_traceback: bool) -> int:
-    rank = f"rank {own_rank()}: " if launched_ranks() > 1 else ""
-    print(scrub(f"{traceback.format_exc() * show_traceback}{rank}{message}"), file=sys.stderr)
+    rank = f"rank {current_rank()}: " if launched_ranks() > 1 else ""
+    trace = traceback.format_exc() if show_traceback else ""
+    print(scrub(f"{trace}{rank}{message}"), file=sys.stderr)
     return status
 
 
@@ -81,4 +89,4 @@ def _parse(words: list[str]) -> argparse.Namespace:
                 raise UserError(f"{point.value} failed to load: {summarize(error)}") from error
     if wanted and wanted not in commands.choices:
         raise UserError(f'unknown command "{wanted}". {suggest(wanted, commands.choices)}')
-    return parser.parse_args(words, argparse.Namespace(words=words))
+    return parser.parse_args(words, argparse.Namespace(words=words, runs_model=False))

@@ -34,7 +34,7 @@ def _add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 def load_plugins(arguments: argparse.Namespace) -> None:
-    if getattr(arguments, "trust_model", False):
+    if vars(arguments).get("trust_model"):  # not every command has the flag
         os.environ[TRUST] = "1"
     for plugin in arguments.plugin:
         fw.load_plugin(plugin)
@@ -93,6 +93,7 @@ def add_task(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(runs_model=True)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 

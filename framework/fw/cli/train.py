@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from fw.base.process import launched_ranks
 from fw.cli import options
+from fw.cli.allocator import keep_freed_memory
 from fw.config import UserError
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         from fw.core.runtime.launch import launch
 
         return launch(arguments.nproc, "fw", arguments.words)
+    keep_freed_memory(experiment.config.get("device", "auto"))
     finished = experiment.train(arguments.logdir, arguments.redo)
     print(f"The run is in {finished.path}")
     _show_outputs(finished)

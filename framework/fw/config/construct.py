@@ -13,6 +13,7 @@ from fw.base.downloads import PublicFile
 from fw.base.errors import UserError, located, suggest
 from fw.base.paths import SearchPath
 from fw.config.annotations import THIS_RUN, DataKey, HubName, Range, RunFolder
+from fw.config.near_misses import warn_of_near_misses
 from fw.config.registry import Component, registry
 from fw.config.secrets import redact
 from fw.config.signature import (
@@ -92,6 +93,7 @@ class Lazy(Generic[T]):
             if member not in dir(built):
                 problem = f"{self.component.provider} lacks {member}, which a {self.kind} needs."
                 raise UserError(problem, self.place)
+        warn_of_near_misses(type(built), self.component.kind.abilities)
         return typing.cast(T, built)
 
     def replace(self, **changes: Any) -> "Lazy[T]":
@@ -218,20 +220,9 @@ def _json_types(annotation: Any) -> tuple[type, ...]:
 def _check(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
     if annotation is Any:
         return value
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     value = str(value) if isinstance(value, Path) else value
-
-    def mismatch(hint: str = "") -> UserError:
-        shown = json.dumps(value, ensure_ascii=False, default=str)
-        shown = shown if len(shown) < 80 else f"{shown[:76]} ..."
-        return UserError(f"expected {describe(annotation)}; got {shown}. {hint}".strip(), place)
-
-    with located(place):
-        accepted = _json_types(annotation)
-    if type(value) not in accepted:
-        if isinstance(value, str) and (float in accepted or bool in accepted):
-            raise mismatch("Write the value without quotes.")
-        raise mismatch("Put it in [ ]." if list in accepted else "")
+    _check_json_type(annotation, value, place)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in UNIONS:
         members = [member for member in arguments if type(value) in _json_types(member)]
         if len(members) > 1 and set(members) != {int, float}:
@@ -240,39 +231,64 @@ def _check(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
     if origin is Annotated:
         checked = _check(arguments[0], value, place, search)
         if any(isinstance(bounds, Range) and checked not in bounds for bounds in arguments[1:]):
-            raise mismatch()
+            raise _mismatch(annotation, value, place)
         return checked
     if origin is Literal:
         if value not in arguments:
-            raise mismatch(suggest(str(value), map(str, arguments)))
+            raise _mismatch(annotation, value, place, suggest(str(value), map(str, arguments)))
         return value
     if origin in LISTS:
-        fixed = origin is tuple and arguments[-1] is not ...
-        if fixed and len(value) != len(arguments):
-            raise mismatch()
-        items = [
-            _check(arguments[index if fixed else 0], item, f"{place}.{index}", search)
-            for index, item in enumerate(value)
-        ]
-        return tuple(items) if origin is tuple else items
+        return _check_list(annotation, value, place, search)
     if origin in MAPS:
         return {k: _check(arguments[1], v, f"{place}.{k}", search) for k, v in value.items()}
-    if annotation is Path and isinstance(value, dict):
-        return Reference(Path, check_call(PublicFile, value, place, search).build(), place, search)
-    if annotation in (Path, DataKey, HubName, RunFolder):
-        if not value:
-            raise mismatch()
-        return Reference(annotation, value, place, search)
-    if annotation in (int, float):  # Jsonnet has one type of number
-        if annotation is int and value % 1:
-            raise mismatch()
-        return annotation(value)
     if annotation in _JSON_TYPES:
-        return value
+        return _check_scalar(annotation, value, place, search)
     if kind := registry.kind_of(arguments[0] if origin is Lazy else annotation):
         lazy = Lazy[Any](kind.name, value, place, search).check()
         return lazy if origin is Lazy else _Eager(lazy)
     return check_call(annotation, value, place, search)
+
+
+def _mismatch(annotation: Any, value: Any, place: str, hint: str = "") -> UserError:
+    shown = json.dumps(value, ensure_ascii=False, default=str)
+    shown = shown if len(shown) < 80 else f"{shown[:76]} ..."
+    return UserError(f"expected {describe(annotation)}; got {shown}. {hint}".strip(), place)
+
+
+def _check_json_type(annotation: Any, value: Any, place: str) -> None:
+    with located(place):
+        accepted = _json_types(annotation)
+    if type(value) in accepted:
+        return
+    if isinstance(value, str) and (float in accepted or bool in accepted):
+        raise _mismatch(annotation, value, place, "Write the value without quotes.")
+    raise _mismatch(annotation, value, place, "Put it in [ ]." if list in accepted else "")
+
+
+def _check_list(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    has_fixed_length = origin is tuple and arguments[-1] is not ...
+    if has_fixed_length and len(value) != len(arguments):
+        raise _mismatch(annotation, value, place)
+    items = [
+        _check(arguments[index if has_fixed_length else 0], item, f"{place}.{index}", search)
+        for index, item in enumerate(value)
+    ]
+    return tuple(items) if origin is tuple else items
+
+
+def _check_scalar(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
+    if annotation is Path and isinstance(value, dict):
+        return Reference(Path, check_call(PublicFile, value, place, search).build(), place, search)
+    if annotation in (Path, DataKey, HubName, RunFolder):
+        if not value:
+            raise _mismatch(annotation, value, place)
+        return Reference(annotation, value, place, search)
+    if annotation in (int, float):  # Jsonnet has one type of number
+        if annotation is int and value % 1:
+            raise _mismatch(annotation, value, place)
+        return annotation(value)
+    return value
 
 
 def _resolve(checked: Any) -> Any:

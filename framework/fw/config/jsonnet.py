@@ -11,12 +11,12 @@ from typing import Any
 import _jsonnet
 
 from fw.base.errors import UserError, suggest
-from fw.base.text_files import MOST_NESTING, TextFile, too_deep
+from fw.base.text_files import MAX_NESTING, TextFile, too_deep
 
 _OVERRIDES = Path(__file__).with_name("overrides.libsonnet")
 _WRAPPER = "<fw>"
 _MAX_STACK = 5000  # the default of 500 is too small for a library that expands many stages
-_MOST_FRAMES = 4
+_MAX_FRAMES = 4
 _NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 # Jsonnet is lazy, so `read` is called for just those arguments that the file reads.
@@ -38,7 +38,7 @@ def evaluate_file(path: Path, args: str | None = None, overrides: Sequence[str] 
     try:
         output = program.evaluate(args)
     except RuntimeError as error:
-        raise UserError(_tidy(error), str(path)) from error
+        raise UserError(_format_error(error), str(path)) from error
     words = set(re.findall(r"[\w-]+", program.sources))
     # A key that is never read may still be tested for, and a merge reads even a misspelt one.
     for key in [key for key in keys if key not in program.read or key not in words]:
@@ -52,7 +52,7 @@ def evaluate_file(path: Path, args: str | None = None, overrides: Sequence[str] 
     except RecursionError:
         config = None
     if config is None or too_deep(config):
-        raise UserError(f"it is nested over {MOST_NESTING} levels deep. Flatten it.", str(path))
+        raise UserError(f"it is nested over {MAX_NESTING} levels deep. Flatten it.", str(path))
     return config
 
 
@@ -143,7 +143,7 @@ def evaluate_code(code: str, place: str) -> Any:
     try:
         return json.loads(_jsonnet.evaluate_snippet(place, code))
     except RuntimeError as error:
-        raise UserError(_tidy(error), place) from error
+        raise UserError(_format_error(error), place) from error
 
 
 def evaluate_value(text: str, place: str) -> Any:
@@ -180,7 +180,7 @@ def _check_readable(path: Path) -> None:
         raise UserError(f"{path} is a folder. Name a .jsonnet file.")
 
 
-def _tidy(error: RuntimeError) -> str:
+def _format_error(error: RuntimeError) -> str:
     """Jsonnet's message with the user's own frames, and the line that it points at."""
     first, *frames = str(error).strip().splitlines()
     message = re.sub(r"^(STATIC|RUNTIME) ERROR: ", "", first)
@@ -192,7 +192,7 @@ def _tidy(error: RuntimeError) -> str:
         for frame in frames
         if re.search(r":\(?\d+:\d+", frame) and not frame.strip().startswith(ours)
     ]
-    lines = [message, *(f"  at {frame}" for frame in list(dict.fromkeys(theirs))[:_MOST_FRAMES])]
+    lines = [message, *(f"  at {frame}" for frame in list(dict.fromkeys(theirs))[:_MAX_FRAMES])]
     spot = re.search(r"^(?:  at )?(.+?):\(?(\d+):\d+", "\n".join(lines), re.MULTILINE)
     if spot and Path(spot[1]).is_file():
         source = TextFile(Path(spot[1])).read().split("\n")

@@ -25,6 +25,7 @@ class Kind:
     name: str
     protocol: type
     runtime_arguments: tuple[str, ...]
+    abilities: tuple[type, ...] = ()
 
 
 @attrs.frozen
@@ -47,16 +48,21 @@ class Registry:
         self._discovering = False
 
     def declare_kind(
-        self, name: str, protocol: type, runtime_arguments: Sequence[str] = ()
+        self,
+        name: str,
+        protocol: type,
+        runtime_arguments: Sequence[str] = (),
+        abilities: Sequence[type] = (),
     ) -> None:
         """Add a kind. An argument annotated `protocol` or `Lazy[protocol]` then takes one.
 
         Its constructors get `runtime_arguments` first, from the caller; the config gives the rest.
+        `abilities` are the protocols of its optional members. A misspelt one gets a warning.
         """
         known = self._kinds.get(name)
         if known and repr(known.protocol) != repr(protocol):
             raise UserError(f'kind "{name}" is declared by both {known.protocol} and {protocol}.')
-        self._kinds[name] = Kind(name, protocol, tuple(runtime_arguments))
+        self._kinds[name] = Kind(name, protocol, tuple(runtime_arguments), tuple(abilities))
 
     def register(self, kind: str, name: str) -> Callable[[Factory], Factory]:
         """A decorator that makes a class or function available as `{ name: ... }`."""

@@ -17,7 +17,7 @@ _LIKE_A_KEY = re.compile(r"(?=.*\d)(?![/.])[\w.=+/-]{20,}")
 _LIKE_A_TOKEN = re.compile(r"(?![/.])[\w.=+/-]{12,}")
 _IN_A_QUERY = re.compile(r"(?<=[?&])([\w-]+)=([^&\s\"'{}]+)")
 _IN_TEXT = re.compile(r"(?<=://)[^/\s@{}]+(?=@)|\bhf_[A-Za-z0-9]{30,}")
-_SHORTEST_SOUGHT = 6
+_MIN_SEARCHED_LENGTH = 6
 """A shorter secret is hidden in its own place only, since it may be part of any text."""
 
 _seen: set[str] = set()
@@ -35,7 +35,7 @@ def _from_environment() -> list[str]:
     return [
         value
         for name, value in os.environ.items()
-        if len(value) >= 2 * _SHORTEST_SOUGHT and value[0] not in "/~"
+        if len(value) >= 2 * _MIN_SEARCHED_LENGTH and value[0] not in "/~"
         if name.endswith("TOKEN") or _is_secret(name, value)
     ]
 
@@ -63,6 +63,6 @@ def redact(value: Any, name: str = "") -> Any:
         return value
     if not _is_secret(name, value):
         return scrub(value)
-    if len(value) >= _SHORTEST_SOUGHT:
+    if len(value) >= _MIN_SEARCHED_LENGTH:
         _seen.add(value)
     return HIDDEN

@@ -1,8 +1,10 @@
 """The kinds' protocols, and what all parts share: examples, runs, checkpoints and devices."""
 
+from fw.base.errors import Interrupted
 from fw.base.patterns import select
+from fw.core.abilities import ReadsText, Restartable, Stateful
 from fw.core.context import Context, StageContext
-from fw.core.examples import Batch, Carried, Episode, Example
+from fw.core.examples import Batch, Carried, Episode, Example, Tokens
 from fw.core.kinds import (
     Adapter,
     Algorithm,
@@ -18,8 +20,8 @@ from fw.core.kinds import (
     MetaLearner,
     Metric,
     Objective,
+    QuickStage,
     Stage,
-    Stateful,
 )
 from fw.core.model import Continuation, Model, NotExportable, SoftContinuation
 from fw.core.runs.run import EarlierStage, Run
@@ -27,7 +29,7 @@ from fw.core.runs.storage import write_bytes, write_json, write_lines
 from fw.core.runs.stored_models import wrap_model
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import derive_seed
-from fw.core.runtime.signals import Interrupted
+from fw.core.tensors import pad_rows, to_tensor
 from fw.core.text_format import TextFormat
 
 __all__ = [
@@ -55,6 +57,9 @@ __all__ = [
     "Model",
     "NotExportable",
     "Objective",
+    "QuickStage",
+    "ReadsText",
+    "Restartable",
     "Run",
     "Runtime",
     "SoftContinuation",
@@ -62,8 +67,11 @@ __all__ = [
     "StageContext",
     "Stateful",
     "TextFormat",
+    "Tokens",
     "derive_seed",
+    "pad_rows",
     "select",
+    "to_tensor",
     "wrap_model",
     "write_bytes",
     "write_json",

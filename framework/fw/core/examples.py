@@ -9,6 +9,7 @@ import torch
 
 from fw.config import UserError
 from fw.core.runtime import cpu_kernels
+from fw.core.tensors import pad_rows, to_tensor
 
 Tokens = tuple[int, ...]
 
@@ -69,11 +70,9 @@ class Example:
     @property
     def tokens(self) -> Tokens:
         """The whole sequence."""
-        return (
-            tuple(token for part in self.parts() for piece in part for token in piece)
-            if self.between
-            else self.prompt + self.target
-        )
+        if not self.between:
+            return self.prompt + self.target
+        return tuple(token for read, scored in self.parts() for token in (*read, *scored))
 
     def parts(self) -> list[tuple[Tokens, Tokens]]:
         """The whole sequence, turn by turn: what is only read, and then what is scored."""
@@ -101,16 +100,11 @@ class Batch:
         return len(self.examples)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
-        pinned = self.device.type == "cuda"  # only then can the copy overlap the GPU's work
-        on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
-        return on_host.to(self.device, non_blocking=pinned)
+        return to_tensor(values, self.device, dtype)
 
     def padded(self, rows: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids padded on the right, and a mask of the real ones; both [rows, longest]."""
-        width = max(map(len, rows))
-        ids = [[*row, *[0] * (width - len(row))] for row in rows]
-        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
-        return self.tensor(ids), self.tensor(mask)
+        return pad_rows(rows, self.device)
 
     @cached_property
     def targets(self) -> torch.Tensor:

@@ -1,23 +1,17 @@
 """The built-in kinds of component: each one's protocol and run-time arguments."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol
 
 import torch
 
+from fw.base.renamed import link_method_names
 from fw.config import declare_kind
+from fw.core import abilities
+from fw.core.abilities import Stateful
 from fw.core.context import Context, StageContext
 from fw.core.examples import Batch, Episode, Example, Tokens
 from fw.core.model import Continuation, Model
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    """Anything that training changes. Checkpoints save and restore it."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 class Adapter(Protocol):
@@ -25,7 +19,7 @@ class Adapter(Protocol):
         """New modules, by the name of the part of `network` that each adapts.
 
         Each is called with that part's input and output, and returns what to add to the output.
-        If it has `weight_change()`, an export merges that into the part's weight.
+        If it is `Mergeable`, an export merges it into the part's weight.
         """
 
 
@@ -68,8 +62,6 @@ class DataScheduler(Stateful, Protocol):
 
 
 class LRScheduler(Protocol):
-    """One that also has `observe(scores)` is told the scores of each periodic evaluation."""
-
     def __call__(self, step: int, peak: float) -> float:
         """The rate of the update that follows `step` finished steps."""
 
@@ -83,12 +75,7 @@ class Objective(Protocol):
 
 
 class Algorithm(Protocol):
-    """Everything inside one step. If it is `Stateful`, checkpoints include it.
-
-    One whose only backward pass is `training.accumulate` may set `uses_engine = True` on its class.
-    DDP or FSDP2 then reduces its gradients; otherwise each updater does. With a static method
-    `validate(trainer)`, it can refuse the trainer's settings before anything runs.
-    """
+    """Everything inside one step. If it is `Stateful`, checkpoints include it."""
 
     def step(
         self, step: int, data: Mapping[str, Iterator[Any]]
@@ -126,8 +113,6 @@ class InnerOptimizer(Protocol):
 
 
 class Evaluator(Protocol):
-    """It may also have `rehearse(context)`, a quick trial that is made before any training."""
-
     @property
     def scores(self) -> Sequence[str]:
         """The names that it reports, such as "val/loss"."""
@@ -154,7 +139,11 @@ class Stage:
     """Whether it moves the model to the device itself. If not, the runner does."""
 
     keeps_shape: ClassVar[bool] = False
-    """Whether later stages can be rehearsed even if this one has to wait for earlier work."""
+    """Whether later stages get a dry run even if this one has to wait for earlier work."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        link_method_names(cls, "dry_run", "rehearse")
 
     def run(self, context: StageContext) -> Mapping[str, Any]:
         """Do the work and return the final scores. The model is then saved and passed on."""
@@ -163,12 +152,14 @@ class Stage:
     def validate(self, data_keys: Collection[str]) -> None:
         """Raise `UserError` for what a signature cannot check."""
 
-    def rehearse(self, context: StageContext) -> bool:
+    def dry_run(self, context: StageContext) -> bool:
         """For `fw check`: set up as `run` would, and change the model's shape, but do no work.
 
-        Returns whether it could. Later stages are rehearsed only if so.
+        Returns whether it could. Later stages get a dry run only if so.
         """
         return False
+
+    rehearse = dry_run
 
     def adjustable(self, finished: bool) -> Collection[str]:
         """The arguments that cannot alter the mathematics, and so may change on a resume."""
@@ -179,20 +170,38 @@ class Stage:
         return ()
 
 
-declare_kind("model", Model)
+class QuickStage(Stage):
+    """A stage whose work is so quick that its dry run simply runs it, such as adding tokens."""
+
+    def dry_run(self, context: StageContext) -> bool:
+        self.run(context)
+        return True
+
+
+declare_kind("model", Model, abilities=[Model])
 declare_kind("adapter", Adapter)
 declare_kind("guide", Guide)
 declare_kind("decoder", Decoder)
-declare_kind("metric", Metric)
+declare_kind("metric", Metric, abilities=[abilities.MayOmitReferences])
 declare_kind("dataset", Dataset)
 declare_kind("data_scheduler", DataScheduler, ["feed"])
-declare_kind("optimizer", torch.optim.Optimizer, ["params"])
-declare_kind("lr_scheduler", LRScheduler, ["max_steps"])
+declare_kind("optimizer", torch.optim.Optimizer, ["params"], [abilities.MayRefuseShards])
+declare_kind(
+    "lr_scheduler",
+    LRScheduler,
+    ["max_steps"],
+    [abilities.ObservesScores, abilities.WatchesMetric, Stateful],
+)
 declare_kind("objective", Objective)
-declare_kind("algorithm", Algorithm, ["training"])
-declare_kind("meta_learner", MetaLearner, ["training"])
+declare_kind(
+    "algorithm",
+    Algorithm,
+    ["training"],
+    [abilities.ValidatesTrainer, abilities.MayUseEngine, Stateful],
+)
+declare_kind("meta_learner", MetaLearner, ["training"], [Stateful])
 declare_kind("discriminator", Discriminator, ["vocabulary"])
 declare_kind("inner_optimizer", InnerOptimizer)
-declare_kind("evaluator", Evaluator)
+declare_kind("evaluator", Evaluator, abilities=[abilities.DryRunnable, abilities.Rehearsable])
 declare_kind("logger", Logger, ["run"])
-declare_kind("stage", Stage)
+declare_kind("stage", Stage, abilities=[Stage])

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from fw._moved import forwarding
+from fw.base.renamed import link_method_names
 from fw.config import UserError
 from fw.core.examples import Batch, Tokens
 from fw.core.text_format import TextFormat
@@ -19,7 +20,7 @@ __getattr__ = forwarding(__name__, {"wrap_model": "fw.core.runs.stored_models"})
 class Continuation(Protocol):
     """A batch of sequences that a model extends, one token at a time.
 
-    One that has a single row may offer `restart(prompt)`, to reuse its cache for another prompt.
+    One that has a single row may also be `Restartable`.
     """
 
     @property
@@ -56,6 +57,10 @@ class Model(torch.nn.Module):
 
     text: TextFormat
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        link_method_names(cls, "recompute_context", "as_now")
+
     def __init__(self) -> None:
         super().__init__()
         self._source: dict[str, Any] | None = None
@@ -81,10 +86,12 @@ class Model(torch.nn.Module):
         inner = [child for child in self.children() if isinstance(child, Model)]
         return [block for model in inner for block in model.blocks()]
 
-    def as_now(self) -> AbstractContextManager[Any]:
+    def recompute_context(self) -> AbstractContextManager[Any]:
         """Restores the present switches, such as a route, while a block is recomputed later."""
-        inner = [child.as_now() for child in self.children() if isinstance(child, Model)]
+        inner = [child.recompute_context() for child in self.children() if isinstance(child, Model)]
         return _all_of(inner)
+
+    as_now = recompute_context
 
     def on_task(self, task: str | None) -> AbstractContextManager[Any]:
         """Inside, it works as it does for that task. If these nest, the outermost task holds."""

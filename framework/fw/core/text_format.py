@@ -84,7 +84,7 @@ class TextFormat:
         return [w for w, ids in zip(words, self.tokenize(words), strict=True) if unknown in ids]
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
-        before, after = self._frame
+        before, after = self._special_affixes
         encoded = self.tokenize([text and self.prompt_prefix + text for text in texts])
         return [(before + ids + after) or (self.start,) for ids in encoded]
 
@@ -125,7 +125,7 @@ class TextFormat:
         """
         if limit is None or len(example) <= limit:
             return example
-        prompt, (before, after) = example.prompt, self._frame
+        prompt, (before, after) = example.prompt, self._special_affixes
         room = max(limit - len(example.target), limit // 2) if self.joined else limit
         if len(prompt) > room and self.joined:
             prompt = before + prompt[len(prompt) - room + len(before) :]
@@ -137,7 +137,7 @@ class TextFormat:
         return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
 
     @cached_property
-    def _frame(self) -> tuple[Tokens, Tokens]:
+    def _special_affixes(self) -> tuple[Tokens, Tokens]:
         """The special tokens that the tokenizer puts before and after a text."""
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         ids, special = tuple(encoded["input_ids"]), encoded["special_tokens_mask"]

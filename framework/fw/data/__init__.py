@@ -1,9 +1,10 @@
 """Readers, data sets and data schedulers."""
 
 from fw.data import datasets  # noqa: F401 (registers its components)
+from fw.data.disk_cache import cached_arrays
 from fw.data.readers import Format, detect_format, read_hub, read_lines, read_rows
 from fw.data.readers.rows import Row
-from fw.data.schedulers import Cursor, Feed, Stream
+from fw.data.schedulers import Cursor, Feed, Stream, micro_batches
 from fw.data.schedulers.episodes import EpisodeCursor
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "Format",
     "Row",
     "Stream",
+    "cached_arrays",
     "detect_format",
+    "micro_batches",
     "read_hub",
     "read_lines",
     "read_rows",

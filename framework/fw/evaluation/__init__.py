@@ -6,7 +6,7 @@ from fw.evaluation import (
 )
 from fw.evaluation.batch_decoding import Generation, Output, Prompt
 from fw.evaluation.decoding_evaluators import DecodingEvaluator, GenerationEvaluator
-from fw.evaluation.scoring import rehearse, score
+from fw.evaluation.scoring import dry_run, rehearse, score
 
 __all__ = [
     "DecodingEvaluator",
@@ -14,6 +14,7 @@ __all__ = [
     "GenerationEvaluator",
     "Output",
     "Prompt",
+    "dry_run",
     "rehearse",
     "score",
 ]

@@ -105,13 +105,15 @@ class Generation:
             context.model, decoder, prompts, context.runtime, context.seeds.model, batch_size
         )
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Finds a fault in the prompts or the decoder now, and not after hours of training."""
         _check_prompts(self.model, self.prompts)
         brief = {"max_new_tokens": 2} if "max_new_tokens" in self.decoder.call.defaults else {}
         first = self.prompts[0]
         with torch.no_grad(), self.model.on_task(first.task), located(self.decoder.place):
             self.decoder.replace(**brief).build()(self.model, [first.tokens], [0])
+
+    rehearse = dry_run
 
     def run(self, label: str, journal: Path | None = None) -> Outputs:
         """Each finished batch is added to `journal`, and what that already holds is skipped."""

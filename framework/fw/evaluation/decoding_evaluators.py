@@ -9,8 +9,10 @@ from typing import Any
 import attrs
 
 from fw.base.errors import located
+from fw.base.renamed import link_method_names
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.core import Context, Decoder, Example, Metric
+from fw.core.abilities import MayOmitReferences
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Output, Outputs
 
 
@@ -26,6 +28,10 @@ class DecodingEvaluator:
     label: str | None = None
     batch_size: Count = BATCH_SIZE
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        link_method_names(cls, "dry_run", "rehearse")
+
     def __attrs_post_init__(self) -> None:
         if self.label is not None and not re.fullmatch(r"\w[\w-]*", self.label):
             raise UserError(
@@ -39,8 +45,10 @@ class DecodingEvaluator:
     def file(self, context: Context) -> Path:
         return context.folder / "predictions" / f"{self.prefix}-step-{context.step:08d}.jsonl"
 
-    def rehearse(self, context: Context) -> None:
-        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+    def dry_run(self, context: Context) -> None:
+        Generation.over(context, self.data, self.decoder, self.batch_size).dry_run()
+
+    rehearse = dry_run
 
     def predict(self, context: Context) -> list[tuple[Example, str]]:
         """Every example, in order, with each output for its prompt."""
@@ -83,12 +91,14 @@ class GenerationEvaluator(DecodingEvaluator):
     def scores(self) -> list[str]:
         return [f"{self.prefix}/{name}" for name in self._named_metrics()]
 
-    def rehearse(self, context: Context) -> None:
-        super().rehearse(context)
+    def dry_run(self, context: Context) -> None:
+        super().dry_run(context)
         ends = (context.model.text.end,)
         unreferenced = all(example.target == ends for example in context.examples(self.data))
         for metric in self._named_metrics().values():
-            if getattr(metric.build(), "needs_references", True) and unreferenced:
+            built = metric.build()
+            needs_references = not isinstance(built, MayOmitReferences) or built.needs_references
+            if needs_references and unreferenced:
                 problem = f"data.{self.data} has no targets to compare with. Remove this metric."
                 raise UserError(problem, metric.place)
 

@@ -1,10 +1,12 @@
 """Held-out loss."""
 
 import math
+from typing import Any
 
 import attrs
 import torch
 
+from fw.base.renamed import link_method_names
 from fw.config import Count, DataKey, register
 from fw.core import Batch, Context
 
@@ -21,13 +23,21 @@ class Loss:
     batch_size: Count | None = None
     per_sequence: bool = False
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        link_method_names(cls, "dry_run", "rehearse")
+
     @property
     def scores(self) -> list[str]:
-        names = ["loss", "perplexity", *["sequence_loss"] * self.per_sequence]
+        names = ["loss", "perplexity"]
+        if self.per_sequence:
+            names.append("sequence_loss")
         return [f"{self.data}/{name}" for name in names]
 
-    def rehearse(self, context: Context) -> None:
+    def dry_run(self, context: Context) -> None:
         context.examples(self.data)
+
+    rehearse = dry_run
 
     def __call__(self, context: Context) -> dict[str, float]:
         examples = sorted(context.examples(self.data), key=len)  # alike lengths pad least

@@ -1,5 +1,6 @@
 """Running evaluators without leaving a trace on training."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,7 @@ import torch
 
 from fw.config import UserError
 from fw.core import Context, Evaluator, derive_seed
+from fw.core.abilities import DryRunnable, Rehearsable
 from fw.core.runtime.randomness import private_random
 from fw.evaluation.batch_decoding import JOURNAL
 
@@ -23,7 +25,7 @@ def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
     scores: dict[str, float] = {}
     for evaluator in evaluators:
-        with _apart_from_training(context):
+        with _evaluation_mode(context):
             scores |= {name: float(value) for name, value in evaluator(context).items()}
     if context.runtime.ranks.is_main:
         for journal in context.folder.glob(f"predictions/*{JOURNAL}"):
@@ -32,15 +34,21 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
     return context.runtime.ranks.gather(scores)[0]
 
 
-def rehearse(evaluators: Iterable[Evaluator], context: Context) -> None:
+def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:
     for evaluator in evaluators:
-        if hasattr(evaluator, "rehearse"):
-            with _apart_from_training(context):
+        with _evaluation_mode(context):
+            # The old name goes first, since an evaluator may have an argument called dry_run.
+            if isinstance(evaluator, Rehearsable):
                 evaluator.rehearse(context)
+            elif isinstance(evaluator, DryRunnable) and inspect.ismethod(evaluator.dry_run):
+                evaluator.dry_run(context)
+
+
+rehearse = dry_run
 
 
 @contextmanager
-def _apart_from_training(context: Context) -> Iterator[None]:
+def _evaluation_mode(context: Context) -> Iterator[None]:
     modes = {module: module.training for module in context.model.modules()}
     context.model.eval()
     seed = derive_seed(context.seeds.model, "evaluation")

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from fw.base import text_files
 from fw.config import Lazy
 from fw.config.construct import walk
-from fw.core import Example, Model
+from fw.core import Example, Model, ReadsText
 from fw.core.runtime.devices import choose_device
 from fw.experiment.data_loading import Datasets
-from fw.experiment.dry_run import rehearse
+from fw.experiment.dry_run import dry_run
 from fw.experiment.plan import Plan, StagePlan, data_references
 from fw.train.trainer import Trainer
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def check(plan: Plan, shown: int) -> str:
-    """For `fw check`: rehearses every stage, and returns a report on the data sets."""
+    """For `fw check`: makes a dry run of every stage, and returns a report on the data sets."""
     choose_device(plan.device)
     datasets = Datasets(plan.data, plan.seeds.data)
     text_files.log.setLevel(logging.DEBUG)
@@ -33,7 +33,7 @@ def check(plan: Plan, shown: int) -> str:
         reports[key] = _report(key, encoded, model, shown)  # early stages may add tokens
         return encoded
 
-    model = rehearse(plan, plan.stages, examples)
+    model = dry_run(plan, plan.stages, examples)
     for key in plan.given_data:
         if model and key not in reports:
             examples(plan.stages[-1], model, key)
@@ -43,32 +43,38 @@ def check(plan: Plan, shown: int) -> str:
 
 def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
     """Between what evaluators read and what stages train on."""
-    judged, trained = {"val", "test"} & sets.keys(), set()
+    held_out, trained = {"val", "test"} & sets.keys(), set()
     for planned in plan.stages:
         parts = (p for p in walk(planned.config) if isinstance(p, Lazy) and p.kind == "evaluator")
         own = {each.value for each in data_references(list(parts))}
-        judged |= own & sets.keys()
+        held_out |= own & sets.keys()
         if isinstance(planned.stage, Trainer):
             trained |= (set(planned.data_keys) - own | {planned.stage.data}) & sets.keys()
     for training in sorted(trained):
         seen = {hash((each.prompt, each.target)) for each in sets[training]}
-        for key in sorted(judged - trained):
+        for key in sorted(held_out - trained):
             both = [n for n, e in enumerate(sets[key], 1) if hash((e.prompt, e.target)) in seen]
             if both:
                 log.warning(
                     "data.%s: %d of %d examples are also in data.%s, first example %d. "
                     "Its scores will look better than they are.",
-                    *(key, len(both), len(sets[key]), training, both[0]),
+                    key,
+                    len(both),
+                    len(sets[key]),
+                    training,
+                    both[0],
                 )
 
 
 def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> str:
     def decode(ids: Sequence[int], prompt: str) -> str:
-        return model.text.decode(ids, prompt) if hasattr(model, "text") else " ".join(map(str, ids))
+        if isinstance(model, ReadsText):
+            return model.text.decode(ids, prompt)
+        return " ".join(map(str, ids))
 
     counts = f"{len(examples):,} examples, {sum(example.cut > 0 for example in examples):,} cut"
     if domains := {example.domain for example in examples} - {None}:
-        counts += f", in {len(domains):,} domain{'s' * (len(domains) > 1)}"
+        counts += ", in 1 domain" if len(domains) == 1 else f", in {len(domains):,} domains"
     lines = [f"data.{key}: {counts}. Scored tokens are in «».", ""]
     for example in examples[:shown]:
         prompt = example.prompt_text

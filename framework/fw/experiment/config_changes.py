@@ -34,7 +34,7 @@ class Change:
 
 
 @attrs.define
-class Verdict:
+class AcceptedChanges:
     notices: list[str] = attrs.field(factory=list)
     extended: bool = False
     """Whether the last stage that has begun is now to do more work."""
@@ -51,9 +51,9 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Chan
         yield Change(path, old, new)
 
 
-def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
+def review(begun: Sequence[StageFolder], plan: Plan) -> AcceptedChanges:
     """Refuses, with the differences, any change that would alter work already done."""
-    verdict = Verdict()
+    accepted = AcceptedChanges()
     refused: dict[str, int] = {}  # each difference, with the position of the stage to redo
     for position, folder in enumerate(begun):
         planned = plan.stages[position] if position < len(plan.stages) else None
@@ -66,9 +66,9 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
             now = f'is "{planned.id}"' if planned else "is gone"
             refused.setdefault(f'stage {position + 1} was "{folder.id}", and now {now}', position)
             break
-        for line, is_growth in _review_stage(folder, planned, plan, folder is begun[-1], verdict):
+        for line, is_growth in _review_stage(folder, planned, plan, folder is begun[-1], accepted):
             # A stage can go on from where it ended once the ones after it are set aside.
-            refused.setdefault(line, position + is_growth)
+            refused.setdefault(line, position + 1 if is_growth else position)
     if refused:
         first = begun[min(refused.values())].id
         raise UserError(
@@ -77,7 +77,7 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> Verdict:
             + f"Undo the change, start another run with --name, or pass --redo {first} "
             "to set that stage and the later ones aside."
         )
-    return verdict
+    return accepted
 
 
 def check_data(folder: StageFolder, key: str, now: dict[str, Any]) -> None:
@@ -98,19 +98,19 @@ def changed_data(folder: StageFolder, plan: Plan) -> list[str]:
 
 
 def _review_stage(
-    folder: StageFolder, planned: StagePlan, plan: Plan, is_last: bool, verdict: Verdict
+    folder: StageFolder, planned: StagePlan, plan: Plan, is_last: bool, accepted: AcceptedChanges
 ) -> Iterator[tuple[str, bool]]:
-    """Yields what is refused, and whether it is just more work. The rest goes to `verdict`."""
+    """Yields what is refused, and whether it is just more work. The rest goes to `accepted`."""
     old, new = dict(folder.record["settings"]), plan.settings(planned)
     place = planned.config.place
     for change in differences(old.pop("stage"), new.pop("stage")):
         if change.path[0] in planned.stage.adjustable(folder.finished):
-            verdict.notices.append(f"Changed {change.at(place)}, for any steps still to come.")
+            accepted.notices.append(f"Changed {change.at(place)}, for any steps still to come.")
             continue
         is_growth = change.path[0] in planned.stage.extendable() and change.grows
         if is_growth and is_last:
-            verdict.extended = True
-            verdict.notices.append(
+            accepted.extended = True
+            accepted.notices.append(
                 f"Extending {change.at(place)}. A decaying rate now follows the new length."
             )
         else:

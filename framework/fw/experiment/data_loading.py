@@ -41,14 +41,20 @@ class Datasets:
         summary = self._summaries[key] = summarize(examples, model)
         log.info(
             "data.%s: %s examples, %s tokens (%s scored), the longest %d.",
-            *(key, f"{summary.examples:,}", f"{summary.tokens:,}", f"{summary.scored:,}"),
+            key,
+            f"{summary.examples:,}",
+            f"{summary.tokens:,}",
+            f"{summary.scored:,}",
             summary.longest,
         )
         if summary.cut_examples:
             log.warning(
                 "data.%s: %d of %d examples were over the length limit, and lost %d tokens in all. "
                 "Raise max_length to keep them whole.",
-                *(key, summary.cut_examples, summary.examples, summary.cut_tokens),
+                key,
+                summary.cut_examples,
+                summary.examples,
+                summary.cut_tokens,
             )
         if lost := summary.unwritable:
             log.warning(

@@ -15,61 +15,80 @@ from fw.core.runs.stored_models import build_model
 from fw.core.runtime.randomness import private_random
 from fw.core.weights import structural_copy
 from fw.experiment.plan import Plan, StagePlan
-from fw.models.saved import saved, standing_in
+from fw.models.saved import saved, using_placeholders
 
 log = logging.getLogger(__name__)
 
 Examples = Callable[[StagePlan, Model, str], Sequence[Example]]
 
 
-def rehearse(
+def dry_run(
     plan: Plan, stages: Sequence[StagePlan], examples: Examples, start: Checkpoint | None = None
 ) -> Model | None:
     """On the CPU, from `start` if given. Returns the last model that it built."""
-    runtime = Runtime(parallel=plan.parallel)
-    stand_ins: dict[tuple[Path, str | None], Model] = {}
-    wanted = {
-        _saved_stage(reader)
-        for reader in readers_of_this_run([[each.model, each.config] for each in stages])
-        if reader.factory is saved
-    }
-
-    def waits(parts: object) -> bool:
-        readers = (each for each in readers_of_this_run(parts) if each.factory is not EarlierStage)
-        return any(r.factory is not saved or _saved_stage(r) not in stand_ins for r in readers)
-
+    dry = _DryRun(plan, stages, examples)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        private_random(runtime.device, plan.seeds.init),
-        standing_in(stand_ins),
+        private_random(dry.runtime.device, plan.seeds.init),
+        using_placeholders(dry.placeholders),
     ):
-        model, shape_known = (start.load_model(), True) if start else (None, False)
-        for planned in stages:
-            if planned.model and not (start and planned is stages[0]):
-                shape_known = not waits(planned.model)
-                model = build_model(planned.model) if shape_known else model
-            if model is None or waits([planned.config, plan.data_of(planned)]) or not shape_known:
-                shape_known &= planned.stage.keeps_shape
+        return dry.run(start, Path(scratch))
+
+
+class _DryRun:
+    def __init__(self, plan: Plan, stages: Sequence[StagePlan], examples: Examples) -> None:
+        self.plan, self.stages, self.examples = plan, stages, examples
+        self.runtime = Runtime(parallel=plan.parallel)
+        self.placeholders: dict[tuple[Path, str | None], Model] = {}
+        """Untrained models, for the stages that a later `saved` model names."""
+        readers = readers_of_this_run([[each.model, each.config] for each in stages])
+        self.named_stages = {_saved_stage(each) for each in readers if each.factory is saved}
+
+    def run(self, start: Checkpoint | None, folder: Path) -> Model | None:
+        model = start.load_model() if start else None
+        shape_known = start is not None
+        for planned in self.stages:
+            is_resumed = start is not None and planned is self.stages[0]
+            if planned.model and not is_resumed:
+                shape_known = not self.needs_earlier_work(planned.model)
+                if shape_known:
+                    model = build_model(planned.model)
+            parts = [planned.config, self.plan.data_of(planned)]
+            if model is None or not shape_known or self.needs_earlier_work(parts):
+                shape_known = shape_known and planned.stage.keeps_shape
                 log.info("%s: its config is valid. The rest depends on earlier work.", planned.id)
-                continue
-            context = StageContext(
-                id=planned.id,
-                model=model,
-                examples=functools.cache(functools.partial(examples, planned, model)),
-                data_keys=plan.data.keys(),
-                folder=Path(scratch),
-                runtime=runtime,
-                seeds=plan.seeds.for_stage(planned.id),
-                metrics=MetricsFile(Path(scratch) / "metrics.jsonl"),
-            )
-            with located(planned.config.place):
-                for key in planned.data_keys:
-                    context.examples(key)
-                shape_known = planned.stage.rehearse(context)
-            model = context.model
-            if shape_known:
-                stand_ins |= {key: structural_copy(model) for key in wanted if key[1] == planned.id}
-    return model
+            else:
+                model, shape_known = self.run_stage(planned, model, folder)
+        return model
+
+    def run_stage(self, planned: StagePlan, model: Model, folder: Path) -> tuple[Model, bool]:
+        """Returns the model that it passes on, and whether that has the shape of a real run's."""
+        context = StageContext(
+            id=planned.id,
+            model=model,
+            examples=functools.cache(functools.partial(self.examples, planned, model)),
+            data_keys=self.plan.data.keys(),
+            folder=folder,
+            runtime=self.runtime,
+            seeds=self.plan.seeds.for_stage(planned.id),
+            metrics=MetricsFile(folder / "metrics.jsonl"),
+        )
+        with located(planned.config.place):
+            for key in planned.data_keys:
+                context.examples(key)
+            # `dry_run`, by its old name: a released stage may have an argument called dry_run.
+            shape_known = planned.stage.rehearse(context)
+        for run, stage_id in self.named_stages:
+            if shape_known and stage_id == planned.id:
+                self.placeholders[run, stage_id] = structural_copy(context.model)
+        return context.model, shape_known
+
+    def needs_earlier_work(self, parts: object) -> bool:
+        for reader in readers_of_this_run(parts):
+            has_placeholder = reader.factory is saved and _saved_stage(reader) in self.placeholders
+            if not has_placeholder and reader.factory is not EarlierStage:
+                return True
+        return False
 
 
 def _saved_stage(reader: Call) -> tuple[Path, str]:

@@ -13,6 +13,7 @@ from fw.config import DataKey, Lazy, Natural, UserError
 from fw.config.construct import Reference, canonical, check_call, readers_of_this_run, walk
 from fw.config.secrets import redact
 from fw.core import Dataset, Logger, Model, Stage
+from fw.core.abilities import KeepsBest
 from fw.core.runtime.devices import Parallel, Precision
 from fw.core.runtime.randomness import Seeds
 
@@ -160,9 +161,9 @@ class Plan:
                 raise UserError(
                     f'there is no earlier stage "{wanted}". {hint}', f"{call.place}.stage"
                 )
-            if call.arguments.get("checkpoint") == "best" and not getattr(
-                earlier[wanted], "best", True
-            ):
+            stage = earlier[wanted]
+            has_no_best = isinstance(stage, KeepsBest) and not stage.best
+            if call.arguments.get("checkpoint") == "best" and has_no_best:
                 problem = f'stage "{wanted}" keeps no best checkpoint. Give it best: {{}}.'
                 raise UserError(problem, f"{call.place}.checkpoint")
 

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
@@ -14,102 +14,152 @@ from fw.core import Example, Model, Run
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.run import StageFolder
-from fw.experiment import config_changes, dry_run, run_writing
+from fw.experiment import config_changes, run_writing
 from fw.experiment.data_loading import Datasets
+from fw.experiment.dry_run import dry_run
 from fw.experiment.plan import Plan, StagePlan
-from fw.tracking.console import hushed
+from fw.tracking.console import quiet
 
 log = logging.getLogger(__name__)
 
 
 @attrs.frozen
-class Preparation:
-    plan: Plan
-    path: Path
-    datasets: Datasets
+class _ResumePoint:
+    """What becomes of each stage that has a folder."""
 
-    def prepare(self, redo: str | None, device: torch.device) -> tuple[int, list[str]]:
-        """Returns how many stages are finished, and what to announce.
+    kept: list[StageFolder]
+    """Those with work that stays, of which only the last can be unfinished."""
+    replaced: list[StageFolder]
+    """Those that --redo archives."""
+    empty: list[StageFolder]
+    accepted: config_changes.AcceptedChanges
+    reopens_last: bool
+    """Whether the last one that is kept had finished, and now has more to do."""
 
-        Nothing on disk changes until every check has passed.
-        """
-        run_writing.mend(self.path)
-        stages = Run(self.path).stages() if (self.path / "run.json").exists() else []
-        begun = [stage for stage in stages if stage.finished or stage.has_work]
-        kept = begun[: self._redo_position(redo, stages)]
-        verdict = config_changes.review(kept, self.plan)
-        reopen = bool(kept) and kept[-1].finished and _must_reopen(kept[-1], verdict.extended)
-        done = [stage for stage in (kept[:-1] if reopen else kept) if stage.finished]
-        replaced, remaining = begun[len(kept) :], self.plan.stages[len(done) :]
-        self._warn_of_changes(done)
+    @property
+    def done(self) -> list[StageFolder]:
+        closed = self.kept[:-1] if self.reopens_last else self.kept
+        return [stage for stage in closed if stage.finished]
 
-        needed = {key for planned in remaining for key in planned.data_keys}
-        spent = {key for stage in done for key in stage.record["data"]} - needed
-        if remaining:
-            self.datasets.read(key for key in self.plan.given_data if key not in spent)
-            for key in sorted(needed):
-                self.datasets.files(key)  # of those, too, that wait for an earlier stage
-        is_new = True
-        with suppress(UserError):  # config.json is written anew below
-            is_new = not stages or Run(self.path).config != self.plan.config
-        if remaining and (replaced or reopen or verdict.extended or (is_new and remaining[1:])):
-            self._rehearse(kept, done)
+    @property
+    def changes_saved_work(self) -> bool:
+        return bool(self.replaced) or self.reopens_last or self.accepted.extended
 
-        if replaced:
-            run_writing.set_aside(Run(self.path), replaced)
-        for stage in stages:
-            if stage not in begun:
-                storage.remove_folder(stage.path)
-        if reopen:
-            kept[-1].update(results=None)
-        run_writing.begin(self.path, self.plan, device)
-        storage.write_json(self.path / "config.json", self.plan.config)
-        if kept and (added := [p.id for p in self.plan.stages[len(kept) :]]):
-            verdict.notices.append(f"Stages still to begin: {', '.join(added)}.")
-        return len(done), verdict.notices
 
-    def _warn_of_changes(self, done: Sequence[StageFolder]) -> None:
-        for stage in done:
-            if not stage.checkpoints.all():
-                log.warning(
-                    'Stage "%s" has no checkpoint left. To get its model back, pass --redo %s.',
-                    *(stage.id, stage.id),
-                )
-            for key in config_changes.changed_data(stage, self.plan):
-                log.warning(
-                    'data.%s has changed since stage "%s" finished, and its results are for '
-                    "the old data. For the new, use another --name, or --redo %s.",
-                    *(key, stage.id, stage.id),
-                )
+def prepare_run(
+    plan: Plan, path: Path, datasets: Datasets, redo: str | None, device: torch.device
+) -> tuple[int, list[str]]:
+    """Returns how many stages are finished, and what to announce.
 
-    def _rehearse(self, kept: Sequence[StageFolder], done: Sequence[StageFolder]) -> None:
-        """So that a mistake shows before saved work is moved, and before earlier stages train."""
-        log.info("Checking the stages.")
-        remaining, folders = self.plan.stages[len(done) :], {stage.id: stage for stage in kept}
-        start = kept[-1].checkpoints.newest(model_only=True) if kept[len(done) :] else None
-        if not (start and start.resumable):
-            start = None if remaining[0].model else final_checkpoint(done[-1])
+    Nothing on disk changes until every check has passed.
+    """
+    run_writing.repair(path)
+    stages = Run(path).stages() if (path / "run.json").exists() else []
+    point = _find_resume_point(plan, stages, redo)
+    _warn_of_changes(plan, point.done)
+    if remaining := plan.stages[len(point.done) :]:
+        _read_data(plan, datasets, point.done)
+        is_new_config = not stages or _stored_config(path) != plan.config
+        if point.changes_saved_work or (is_new_config and len(remaining) > 1):
+            _dry_run_remaining(plan, datasets, point)
 
-        def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
-            encoded = self.datasets.encode(key, model)
-            if planned.id in folders:
-                config_changes.check_data(folders[planned.id], key, self.datasets.describe(key))
-            return encoded
+    _rearrange_stages(path, point)
+    run_writing.begin(path, plan, device)
+    storage.write_json(path / "config.json", plan.config)
+    notices = list(point.accepted.notices)
+    if point.kept and (added := [planned.id for planned in plan.stages[len(point.kept) :]]):
+        notices.append(f"Stages still to begin: {', '.join(added)}.")
+    return len(point.done), notices
 
-        with hushed():
-            dry_run.rehearse(self.plan, remaining, examples, start)
 
-    def _redo_position(self, redo: str | None, stages: Sequence[StageFolder]) -> int | None:
-        if redo is None:
-            return None
-        positions = {planned.id: planned.position for planned in self.plan.stages}
-        for stage in stages:
-            positions[stage.id] = min(
-                stage.record["position"], positions.get(stage.id, len(stages))
+def _find_resume_point(plan: Plan, stages: Sequence[StageFolder], redo: str | None) -> _ResumePoint:
+    begun = [stage for stage in stages if stage.finished or stage.has_work]
+    kept = begun if redo is None else begun[: _redo_position(plan, stages, redo)]
+    accepted = config_changes.review(kept, plan)
+    return _ResumePoint(
+        kept=kept,
+        replaced=begun[len(kept) :],
+        empty=[stage for stage in stages if stage not in begun],
+        accepted=accepted,
+        reopens_last=bool(kept) and kept[-1].finished and _must_reopen(kept[-1], accepted.extended),
+    )
+
+
+def _redo_position(plan: Plan, stages: Sequence[StageFolder], redo: str) -> int:
+    positions = {planned.id: planned.position for planned in plan.stages}
+    for stage in stages:
+        positions[stage.id] = min(stage.record["position"], positions.get(stage.id, len(stages)))
+    if redo not in positions:
+        raise UserError(f'there is no stage "{redo}". {suggest(redo, positions)}', "--redo")
+    return positions[redo]
+
+
+def _stored_config(path: Path) -> dict[str, Any] | None:
+    try:
+        return Run(path).config
+    except UserError:  # it is about to be written anew
+        return None
+
+
+def _warn_of_changes(plan: Plan, done: Sequence[StageFolder]) -> None:
+    for stage in done:
+        if not stage.checkpoints.all():
+            log.warning(
+                'Stage "%s" has no checkpoint left. To get its model back, pass --redo %s.',
+                stage.id,
+                stage.id,
             )
-        if redo not in positions:
-            raise UserError(f'there is no stage "{redo}". {suggest(redo, positions)}', "--redo")
-        return positions[redo]
+        for key in config_changes.changed_data(stage, plan):
+            log.warning(
+                'data.%s has changed since stage "%s" finished, and its results are for '
+                "the old data. For the new, use another --name, or --redo %s.",
+                key,
+                stage.id,
+                stage.id,
+            )
+
+
+def _read_data(plan: Plan, datasets: Datasets, done: Sequence[StageFolder]) -> None:
+    """All but the data sets that only finished stages used."""
+    needed = {key for planned in plan.stages[len(done) :] for key in planned.data_keys}
+    spent = {key for stage in done for key in stage.record["data"]} - needed
+    datasets.read(key for key in plan.given_data if key not in spent)
+    for key in sorted(needed):
+        datasets.files(key)  # of those, too, that wait for an earlier stage
+
+
+def _dry_run_remaining(plan: Plan, datasets: Datasets, point: _ResumePoint) -> None:
+    """So that a mistake shows before saved work is moved, and before earlier stages train."""
+    log.info("Checking the stages.")
+    remaining = plan.stages[len(point.done) :]
+    folders = {stage.id: stage for stage in point.kept}
+
+    def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
+        encoded = datasets.encode(key, model)
+        if planned.id in folders:
+            config_changes.check_data(folders[planned.id], key, datasets.describe(key))
+        return encoded
+
+    start = _starting_checkpoint(point, remaining[0])
+    with quiet():
+        dry_run(plan, remaining, examples, start)
+
+
+def _starting_checkpoint(point: _ResumePoint, first: StagePlan) -> Checkpoint | None:
+    if len(point.kept) > len(point.done):
+        newest = point.kept[-1].checkpoints.newest(model_only=True)
+        if newest and newest.resumable:
+            return newest
+    return None if first.model else final_checkpoint(point.done[-1])
+
+
+def _rearrange_stages(path: Path, point: _ResumePoint) -> None:
+    if point.replaced:
+        run_writing.archive_stages(Run(path), point.replaced)
+    for stage in point.empty:
+        storage.remove_folder(stage.path)
+    if point.reopens_last:
+        point.kept[-1].update(results=None)
 
 
 def final_checkpoint(stage: StageFolder) -> Checkpoint:

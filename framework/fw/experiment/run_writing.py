@@ -17,7 +17,7 @@ from fw.base.process import launched_ranks
 from fw.config import UserError
 from fw.core import Run
 from fw.core.runs import storage
-from fw.core.runs.locking import held
+from fw.core.runs.locking import exclusive_lock
 from fw.core.runs.run import STAGE_KEYS, StageFolder
 from fw.core.runs.stored_models import FORMAT_VERSION, check_format
 from fw.experiment.plan import Plan
@@ -34,7 +34,7 @@ def locked(path: Path) -> Iterator[None]:
         if not (path / "run.json").exists():
             raise UserError(f"{path} holds other files, and is not a run. Choose another --name.")
         Run(path)  # other tools write a run.json too
-    with held(path):
+    with exclusive_lock(path):
         yield
 
 
@@ -46,7 +46,7 @@ def _has_stages(path: Path) -> bool:
     return False
 
 
-def mend(path: Path) -> None:
+def repair(path: Path) -> None:
     """`run.json` only describes the stages, so a lost one is begun anew."""
     try:
         storage.read_json(path / "run.json", ["format_version"])
@@ -98,16 +98,16 @@ def summarize(run: Run, status: str) -> None:
     storage.write_json(run.path / "run.json", run.info | {"status": status, "data": data})
 
 
-def set_aside(run: Run, stages: Sequence[StageFolder]) -> None:
-    aside = storage.unused_path(run.path / "replaced" / "attempt")
-    (aside / "stages").mkdir(parents=True)
+def archive_stages(run: Run, stages: Sequence[StageFolder]) -> None:
+    archive = storage.unused_path(run.path / "replaced" / "attempt")
+    (archive / "stages").mkdir(parents=True)
     for name in ("run.json", "config.json", "metrics.jsonl", "results.json"):
         with suppress(FileNotFoundError):
-            shutil.copyfile(run.path / name, aside / name)
+            shutil.copyfile(run.path / name, archive / name)
     # From the end, so that a kill never leaves a stage without the ones before it.
     for stage in reversed(stages):
-        stage.path.rename(aside / "stages" / stage.id)
-    log.info("Moved %s to %s.", ", ".join(stage.id for stage in stages), aside)
+        stage.path.rename(archive / "stages" / stage.id)
+    log.info("Moved %s to %s.", ", ".join(stage.id for stage in stages), archive)
 
 
 def _git_state(folder: Path) -> dict[str, Any] | None:

@@ -3,9 +3,10 @@
 import errno
 import functools
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.experiment import config_changes, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
-from fw.experiment.resuming import Preparation, final_checkpoint
+from fw.experiment.resuming import final_checkpoint, prepare_run
 from fw.tracking.console import copy_messages, format_values
 from fw.tracking.loggers import Loggers
 
@@ -36,21 +37,19 @@ class Runner:
         self.datasets = Datasets(plan.data, plan.seeds.data)
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.model: Model | None = None
-        self.handed_on: Checkpoint | None = None
+        self.previous_checkpoint: Checkpoint | None = None
         """The last checkpoint of the stage before."""
 
     def run(self, redo: str | None = None) -> Run:
         signals = self.runtime.signals
         with signals.installed(), private_random(self.runtime.device), ExitStack() as stack:
-            stack.enter_context(_advice_on_writing(self.path))
+            stack.enter_context(_explaining_write_errors(self.path))
 
             def prepare() -> tuple[int, list[str]]:
                 if not self.path.exists():  # so that a mistake in the data leaves no folder
                     self.datasets.read(self.plan.given_data)
                 stack.enter_context(run_writing.locked(self.path))
-                return Preparation(self.plan, self.path, self.datasets).prepare(
-                    redo, self.runtime.device
-                )
+                return prepare_run(self.plan, self.path, self.datasets, redo, self.runtime.device)
 
             finished, notices = self.ranks.on_main(prepare)
             run = Run(self.path)
@@ -80,7 +79,7 @@ class Runner:
             raise
         finally:
             # A full disk must not hide the error that it caused first.
-            with suppress(*([] if status == "finished" else [OSError])):
+            with nullcontext() if status == "finished" else suppress(OSError):
                 if self.ranks.is_main:
                     run_writing.summarize(run, status)
             loggers.close(status)
@@ -93,31 +92,8 @@ class Runner:
         model = self._model_for(planned, resumed, earlier).eval()
         context = self._context(planned, model, folder, resumed, loggers)
 
-        def begin() -> None:
-            precision, before = self.runtime.precision, folder.record.get("precision")
-            if before and before != precision:
-                log.warning("%s began in %s, and goes on in %s.", planned.id, before, precision)
-            folder.update(
-                position=planned.position,
-                settings=self.plan.settings(planned),
-                precision=precision,
-                data=folder.record.get("data", {}),
-            )
-            for key in planned.data_keys:
-                context.examples(key)
-            ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
-            self.metrics.keep(ends | {planned.id: (context.step, context.records)})
-            run_writing.summarize(run, "running")
-
-        def finish() -> None:
-            self._hand_on(context)
-            outputs = folder.outputs()
-            folder.update(
-                results=results, records=context.records, step=context.step, outputs=outputs
-            )
-
-        with located(planned.config.place), _advice_on_memory(context):
-            self.ranks.on_main(begin)
+        with located(planned.config.place), _explaining_memory_errors(context):
+            self.ranks.on_main(lambda: self._record_beginning(planned, folder, context, earlier))
             if not planned.stage.places_model:
                 model.to(self.runtime.device)
             GlobalRandom(self.runtime.device).seed(context.seeds.init)
@@ -125,8 +101,38 @@ class Runner:
         results = {"step": context.step, **scores}
         self.model = context.model  # the stage may have wrapped it
         self.model.zero_grad(set_to_none=True)
-        self.ranks.on_main(finish)
+        self.ranks.on_main(lambda: self._record_end(folder, context, results))
         log.info("%s: finished.  %s", planned.id, format_values(results))
+
+    def _record_beginning(
+        self,
+        planned: StagePlan,
+        folder: StageFolder,
+        context: StageContext,
+        earlier: Sequence[StageFolder],
+    ) -> None:
+        precision, before = self.runtime.precision, folder.record.get("precision")
+        if before and before != precision:
+            log.warning("%s began in %s, and goes on in %s.", planned.id, before, precision)
+        folder.update(
+            position=planned.position,
+            settings=self.plan.settings(planned),
+            precision=precision,
+            data=folder.record.get("data", {}),
+        )
+        for key in planned.data_keys:
+            context.examples(key)
+        ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
+        self.metrics.keep(ends | {planned.id: (context.step, context.records)})
+        run_writing.summarize(Run(self.path), "running")
+
+    def _record_end(
+        self, folder: StageFolder, context: StageContext, results: Mapping[str, Any]
+    ) -> None:
+        self._save_final_checkpoint(context)
+        folder.update(
+            results=results, records=context.records, step=context.step, outputs=folder.outputs()
+        )
 
     def _context(
         self,
@@ -162,18 +168,18 @@ class Runner:
         self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]
     ) -> Model:
         if resumed or planned.model:
-            self.model = self.handed_on = None  # free it before the next one is loaded
+            self.model = self.previous_checkpoint = None  # free it before the next one is loaded
         GlobalRandom(self.runtime.device).seed(self.plan.seeds.for_stage(planned.id).init)
         if resumed:
             return resumed.load_model()
         if planned.model:
             return build_model(planned.model)
         if self.model is None:
-            self.handed_on = final_checkpoint(earlier[-1])
-            return self.handed_on.load_model()
+            self.previous_checkpoint = final_checkpoint(earlier[-1])
+            return self.previous_checkpoint.load_model()
         return self.model
 
-    def _hand_on(self, context: StageContext) -> None:
+    def _save_final_checkpoint(self, context: StageContext) -> None:
         """Every stage ends with a checkpoint that holds the very model that the next one gets."""
         model, saved = context.model, context.checkpoints.all()
         if saved and saved[-1].step == context.step:
@@ -182,10 +188,14 @@ class Runner:
                     f'stage "{context.id}" changed the model after its last checkpoint, so a '
                     "resumed run would differ. Make that change in a stage of its own."
                 )
-            self.handed_on = saved[-1]
+            self.previous_checkpoint = saved[-1]
         else:
-            unchanged = self.handed_on if self.handed_on and self.handed_on.holds(model) else None
-            self.handed_on = context.checkpoints.save(context.step, unchanged or model)
+            unchanged = (
+                self.previous_checkpoint
+                if self.previous_checkpoint and self.previous_checkpoint.holds(model)
+                else None
+            )
+            self.previous_checkpoint = context.checkpoints.save(context.step, unchanged or model)
 
 
 def _resume_point(folder: StageFolder) -> Checkpoint | None:
@@ -199,7 +209,7 @@ def _resume_point(folder: StageFolder) -> Checkpoint | None:
 
 
 @contextmanager
-def _advice_on_writing(run: Path) -> Iterator[None]:
+def _explaining_write_errors(run: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -213,7 +223,7 @@ def _advice_on_writing(run: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _advice_on_memory(context: StageContext) -> Iterator[None]:
+def _explaining_memory_errors(context: StageContext) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:

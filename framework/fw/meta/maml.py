@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from fw.base.patterns import select
 from fw.config import Count, NonNegative, UserError, located, register
 from fw.core import Batch, Episode, InnerOptimizer
+from fw.data import micro_batches
 from fw.meta import inner_optimizers
 from fw.meta.functional import Functional, Tensors, leaves
 from fw.train.algorithm_context import Training
@@ -132,10 +133,9 @@ class Maml:
         return means, total
 
     def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
-        size, weight = self.training.micro_batch_size or len(batch), self.training.objective.weight
+        weight = self.training.objective.weight
         total = sum(map(weight, batch.examples))
-        for start in range(0, len(batch), size):
-            part = batch.examples[start : start + size]
+        for part in micro_batches(batch.examples, self.training.micro_batch_size):
             yield attrs.evolve(batch, examples=part, share=sum(map(weight, part)) / total)
 
     def state_dict(self) -> Tensors:

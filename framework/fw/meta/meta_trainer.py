@@ -10,7 +10,7 @@ import torch
 from fw.config import Count, Lazy, UserError, register
 from fw.core import Algorithm, DataScheduler, Episode, MetaLearner, Stateful
 from fw.data import Feed
-from fw.data.schedulers.episodes import gives_episodes
+from fw.data.schedulers.episodes import yields_episodes
 from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
 
@@ -29,7 +29,7 @@ class Meta:
 
     @staticmethod
     def validate(trainer: Trainer) -> None:
-        if gives_episodes(trainer.data_scheduler) is False:
+        if yields_episodes(trainer.data_scheduler) is False:
             raise UserError(
                 f'"{trainer.data_scheduler.component.name}" gives plain batches, and meta-learning '
                 "needs episodes. Use random, length, domain or edit_distance.",
@@ -82,6 +82,6 @@ class MetaTrainer(Trainer):
     def _feed(self) -> Feed:
         return attrs.evolve(super()._feed(), episodes_per_step=self.episodes_per_step)
 
-    def _step_size(self) -> str:
-        episodes = f"{self.episodes_per_step} episode{'s' * (self.episodes_per_step > 1)}"
-        return f"{episodes} in batches of {self.batch_size}"
+    def _describe_step(self) -> str:
+        noun = "episode" if self.episodes_per_step == 1 else "episodes"
+        return f"{self.episodes_per_step} {noun} in batches of {self.batch_size}"

@@ -1,6 +1,5 @@
 """What a second derivative needs, and guards against what would make it wrong without a sign."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fw.config import UserError
+from fw.core.abilities import TwiceDifferentiable
+from fw.core.runtime import torch_internals
 
 _OR_FIRST_ORDER = "or set first_order: true."
 
@@ -31,9 +32,9 @@ def check_graph(loss: torch.Tensor, trusted: Sequence[str]) -> None:
     seen = {None, loss.grad_fn}
     while waiting and (node := waiting.pop()):
         if isinstance(node, BackwardCFunction):
-            if not hasattr(node._forward_cls, "twice_differentiable"):  # type: ignore[attr-defined]
+            if not _is_declared_safe(torch_internals.function_class(node)):
                 _check_function(type(node).__name__.removesuffix("Backward"), trusted)
-        elif _is_recomputed(node):
+        elif torch_internals.is_recomputed(node):
             raise UserError(
                 "the model recomputes a part of itself in the backward pass, which would make the "
                 f"meta-gradient wrong. Turn its activation checkpointing off, {_OR_FIRST_ORDER}"
@@ -58,14 +59,5 @@ def _check_function(name: str, trusted: Sequence[str]) -> None:
         )
 
 
-def _is_recomputed(node: Any) -> bool:
-    for name in _saved_tensors(node.__class__):
-        hook = getattr(getattr(node, name), "unpack_hook", None)
-        if hook and hook.__module__ == "torch.utils.checkpoint":
-            return True
-    return False
-
-
-@functools.cache
-def _saved_tensors(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+def _is_declared_safe(function: object) -> bool:
+    return isinstance(function, TwiceDifferentiable) and function.twice_differentiable

@@ -77,7 +77,9 @@ class AddedTokens(torch.nn.ModuleList):
     def _embed(self, embedding: Any, ids: torch.Tensor) -> torch.Tensor:
         is_new = (ids >= self.ids.start) & (ids < self.ids.stop)
         old = type(embedding).forward(embedding, ids.masked_fill(is_new, 0))
-        new = torch.nn.functional.embedding((ids - self.first_id) * is_new, self.rows("input"))
+        new = torch.nn.functional.embedding(
+            torch.where(is_new, ids - self.first_id, 0), self.rows("input")
+        )
         return torch.where(is_new[..., None], new * getattr(embedding, "embed_scale", 1), old)
 
     def _predict(self, head: Any, hidden: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from fw.config import UserError
-from fw.core import Batch
+from fw.core import Batch, pad_rows, to_tensor
 from fw.models import loading
 
 _TEXTS_AT_ONCE = 64
@@ -53,7 +53,7 @@ class PretrainedClassifier(torch.nn.Module):
             raise UserError(f"a text has {longest} tokens; the classifier takes {limit}.")
         if config.pad_token_id is None and len(rows) > 1:  # as GPT-2, which then takes no batches
             return torch.cat([self([text]) for text in texts])
-        ids, mask = Batch([], self.network.device).padded(rows)
+        ids, mask = pad_rows(rows, self.network.device)
         ids = ids.masked_fill(mask == 0, config.pad_token_id or 0)
         logits: torch.Tensor = self.network(input_ids=ids, attention_mask=mask).logits
         apart = config.num_labels == 1 or config.problem_type == "multi_label_classification"
@@ -94,6 +94,9 @@ class PretrainedEncoder(torch.nn.Module):
         Rows of very different lengths go through in separate passes, since attention over padding
         would be most of the work.
         """
+        return self._states(rows, batch.device)
+
+    def _states(self, rows: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
         groups: list[list[int]] = []
         for row in sorted(range(len(rows)), key=lambda row: -len(rows[row])):
             if groups and 1.5 * len(rows[row]) >= len(rows[groups[-1][0]]):
@@ -103,17 +106,17 @@ class PretrainedEncoder(torch.nn.Module):
         starts: dict[int, int] = {}
         states, filled = [], 0
         for group in groups:
-            ids, mask = batch.padded([rows[row] for row in group])
+            ids, mask = pad_rows([rows[row] for row in group], device)
             states.append(self.network(input_ids=ids, attention_mask=mask)[0].flatten(0, 1))
             starts |= {row: filled + place * ids.shape[1] for place, row in enumerate(group)}
             filled += ids.numel()
         real = [starts[row] + place for row, ids in enumerate(rows) for place in range(len(ids))]
-        return torch.cat(states).index_select(0, batch.tensor(real))
+        return torch.cat(states).index_select(0, to_tensor(real, device))
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> torch.Tensor:
         """The mean state of each text's own tokens: [texts, width]."""
-        batch, means = Batch([], self.network.device), []
+        device, means = self.network.device, []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             encoded = self.tokenizer(
                 list(texts[start : start + _TEXTS_AT_ONCE]), return_special_tokens_mask=True
@@ -123,8 +126,8 @@ class PretrainedEncoder(torch.nn.Module):
                 raise UserError(
                     f"a text has {longest} tokens; the encoder takes {self.max_length}."
                 )
-            states = self(batch, rows).split(list(map(len, rows)))
+            states = self._states(rows, device).split(list(map(len, rows)))
             for each, special in zip(states, encoded["special_tokens_mask"], strict=True):
-                own = each[~batch.tensor(special, torch.bool)]
+                own = each[~to_tensor(special, device, torch.bool)]
                 means.append((own if len(own) else each).mean(0))
         return torch.stack(means)

@@ -2,34 +2,33 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fw.config import UserError
+from fw.core.abilities import Mergeable
 from fw.core.model import NotExportable
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
 from fw.core.weights import structural_copy
 from fw.models import loading
 from fw.models.adapters.lora import LowRank
-
-if TYPE_CHECKING:
-    from fw.models.language_models import LanguageModel
+from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def write_merged(model: "LanguageModel", folder: Path) -> None:
+def write_merged(model: HuggingFaceModel, folder: Path) -> None:
     """A plain model: LoRA is merged into the weights, and added rows into the embedding."""
     changes: dict[str, list[tuple[Any, Any]]] = {
         s: slot.active() for s, slot in model.adapters.slots.items()
     }
     for site, active in changes.items():
-        if not all(hasattr(adapter, "weight_change") for adapter, _ in active):
+        if not all(isinstance(adapter, Mergeable) for adapter, _ in active):
             raise NotExportable(f"the adapter on {site} cannot be merged into the weights")
-    _tell_of_idle_adapters(model)
+    _warn_of_idle_adapters(model)
 
     network: Any = structural_copy(model.network)
     for site, active in changes.items():
@@ -45,16 +44,16 @@ def write_merged(model: "LanguageModel", folder: Path) -> None:
             layer.weight.data = layer.weight.index_copy(0, where, model.added_tokens.rows(side))
         if head.bias is not None:
             head.bias.data = head.bias.index_fill(0, where, 0)
-    with loading.quietly():
+    with loading.without_progress_bars():
         network.save_pretrained(folder)
     model.text.tokenizer.save_pretrained(folder)
 
 
 @torch.no_grad()
-def write_peft(model: "LanguageModel", folder: Path) -> None:
+def write_peft(model: HuggingFaceModel, folder: Path) -> None:
     """One LoRA adapter and any added tokens, for `peft` to put on the pretrained model."""
-    parts = _the_one_lora(model)
-    _tell_of_idle_adapters(model)
+    parts = _single_lora(model)
+    _warn_of_idle_adapters(model)
     tensors = {}
     for site, (lora, weight) in parts.items():
         tensors[f"{site}.lora_A.weight"] = lora.down.weight
@@ -90,7 +89,10 @@ def write_peft(model: "LanguageModel", folder: Path) -> None:
     model.text.tokenizer.save_pretrained(folder)
 
 
-def _the_one_lora(model: "LanguageModel") -> dict[str, tuple[Any, Any]]:
+WRITERS = {"transformers": write_merged, "peft": write_peft}
+
+
+def _single_lora(model: HuggingFaceModel) -> dict[str, tuple[Any, Any]]:
     advice = "Export without --format peft."
     in_use = {name for mix in model.adapters.route for name in mix}
     parts = {site: pair for site, slot in model.adapters.slots.items() for pair in slot.active()}
@@ -112,7 +114,7 @@ def _the_one_lora(model: "LanguageModel") -> dict[str, tuple[Any, Any]]:
     return parts
 
 
-def _tell_of_idle_adapters(model: "LanguageModel") -> None:
+def _warn_of_idle_adapters(model: HuggingFaceModel) -> None:
     in_use = {name for mix in model.adapters.route for name in mix}
     if idle := [name for name in model.adapters.names if name not in in_use]:
         log.warning("Leaving out the idle adapters: %s. --format fw keeps them.", ", ".join(idle))

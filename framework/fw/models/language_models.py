@@ -2,31 +2,28 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import torch
 import transformers
 
 from fw.config import HubName, Lazy, UserError, register
-from fw.core import Adapter, Batch, Continuation, Example, Model, SoftContinuation, TextFormat
+from fw.core import Adapter, Batch, Continuation, Example, SoftContinuation, TextFormat
 from fw.core.examples import Tokens
 from fw.models import export_formats, loading
-from fw.models.adapters import sites
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
 from fw.models.decoding import continuations
 from fw.models.fast import layers, packing
+from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
 
-class LanguageModel(Model):
-    """`network` is the `transformers` model."""
-
-    encoder_decoder: ClassVar[bool]
+class LanguageModel(HuggingFaceModel):
+    """A network that predicts the next token."""
 
     def __init__(
         self,
@@ -39,23 +36,12 @@ class LanguageModel(Model):
         prompt_prefix: str = "",
     ) -> None:
         super().__init__()
-        self._commit = None
         self.changed_settings = dict(config or {})
         if pretrained:
-            settings, self._commit = loading.pretrained_config(pretrained, revision)
-            loading.change_config(settings, config or {})
-        if pretrained and not tokenizer:
-            vocabulary = loading.load_tokenizer(pretrained, revision, ".pretrained")
+            vocabulary = self._load_pretrained(pretrained, revision, tokenizer)
         else:
             vocabulary = loading.load_tokenizer(tokenizer or loading.BYTES, None, ".tokenizer")
-        if pretrained:
-            auto = self._auto_class(settings)
-            self.network, missing = loading.load_network(auto, pretrained, revision, settings)
-            self.mark_pretrained(
-                {f"network.{n}" for n in self.network.state_dict().keys() - missing}
-            )
-        else:
-            settings = loading.fresh_config(config or {}, vocabulary)
+            settings = loading.fresh_config(self.changed_settings, vocabulary)
             with loading.rejecting_settings():
                 self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
 
@@ -63,7 +49,7 @@ class LanguageModel(Model):
         if len(vocabulary) > rows:
             problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
             raise UserError(problem, ".tokenizer")
-        positions = getattr(settings.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
         limit = positions if positions and positions > 0 else None
         self.text = TextFormat(
             vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
@@ -78,52 +64,26 @@ class LanguageModel(Model):
             self.adapters.add("default", adapter)
             self.adapters.use("default")
 
-    def add_tokens(
-        self,
-        tokens: Sequence[str],
-        special: bool = True,
-        center: Literal["mean", "zero"] = "mean",
-        std: float = 0.02,
-    ) -> None:
-        self.added_tokens.add(
-            self.network, self.text.tokenizer, tokens, special, center == "mean", std
-        )
-
-    def blocks(self) -> list[torch.nn.Module]:
-        return list(sites.layers(self.network).values())
-
-    def as_now(self) -> AbstractContextManager[Any]:
-        return self.adapters.using(self.adapters.route)
+    def _load_pretrained(self, name: str, revision: str | None, tokenizer: str | None) -> Any:
+        """Sets `network`, and returns the tokenizer."""
+        settings, self._commit = loading.pretrained_config(name, revision)
+        loading.change_config(settings, self.changed_settings)
+        if tokenizer:
+            vocabulary = loading.load_tokenizer(tokenizer, None, ".tokenizer")
+        else:
+            vocabulary = loading.load_tokenizer(name, revision, ".pretrained")
+        auto_class = self._auto_class(settings)
+        self.network, missing = loading.load_network(auto_class, name, revision, settings)
+        self.mark_pretrained({f"network.{n}" for n in self.network.state_dict().keys() - missing})
+        return vocabulary
 
     def stop_tokens(self) -> set[int]:
         # Chat models end a turn with another token than their tokenizer's end-of-text.
         more = self.network.generation_config.eos_token_id
         return {self.text.end, *([more] if isinstance(more, int) else more or ())}
 
-    def default_trainable(self) -> list[str]:
-        """The adapters in use, if there are any, or else the network; and added tokens."""
-        chosen = set(self.adapters.parameters(active_only=True))
-        if self.adapters.names and not chosen:
-            log.warning("No adapter is in use, so by default the whole network trains.")
-        chosen = chosen or set(self.network.parameters()) - set(self.adapters.parameters())
-        chosen |= set(self.added_tokens.parameters())
-        return [name for name, parameter in self.named_parameters() if parameter in chosen]
-
-    def shape(self) -> dict[str, Any]:
-        return {"tokens": self.added_tokens.shape(), "adapters": self.adapters.shape()}
-
-    def reshape(self, shape: dict[str, Any]) -> None:
-        for group in shape["tokens"][len(self.added_tokens) :]:
-            self.add_tokens(group["tokens"], group["special"])
-        self.adapters.reshape(shape["adapters"])
-
-    def pinned_arguments(self) -> dict[str, Any]:
-        return {"revision": self._commit} if self._commit else {}
-
     def export(self, folder: Path, format: str = "transformers") -> None:
-        {"transformers": export_formats.write_merged, "peft": export_formats.write_peft}[format](
-            self, folder
-        )
+        export_formats.WRITERS[format](self, folder)
         if prefix := self.text.prompt_prefix:
             log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
 
@@ -231,13 +191,13 @@ class CausalLM(LanguageModel):
     """Any AutoModelForCausalLM: `pretrained` by hub name or folder, or fresh from `config`."""
 
     encoder_decoder = False
-    _told_of_window = False
+    _logged_window = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         rows = [each.tokens[:-1] for each in batch.examples]
         width = max(map(len, rows))
         if self._can_pack(width):
-            inputs = packing.packed_inputs(batch, rows)
+            inputs = packing.packed_inputs(rows, batch.device)
             offsets = [0, *accumulate(map(len, rows[:-1]))]
         else:
             inputs = dict(zip(("input_ids", "attention_mask"), batch.padded(rows), strict=True))
@@ -260,9 +220,9 @@ class CausalLM(LanguageModel):
     def _can_pack(self, width: int) -> bool:
         window = packing.attention_window(self.network.config)
         fits = window is None or width <= window
-        if self.packed and not fits and not self._told_of_window:
+        if self.packed and not fits and not self._logged_window:
             log.info("Batches longer than the attention window (%d tokens) are padded.", window)
-            self._told_of_window = True
+            self._logged_window = True
         return self.packed and fits
 
 

@@ -27,7 +27,7 @@ BYTES = "bytes"
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """Without the progress bars of `transformers`, which would fill a log file."""
     was_enabled = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
@@ -38,7 +38,7 @@ def quietly() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _untrusted(name: str, what: str, place: str) -> UserError:
+def _trust_error(name: str, what: str, place: str) -> UserError:
     advice = f"If you trust its authors, pass --trust-model, or set {TRUST}=1."
     return UserError(f'"{name}" has {what}, which fw loads only on request. {advice}', place)
 
@@ -75,9 +75,9 @@ def _has_file(name: str, revision: str | None, *files: str) -> bool:
 
 
 @contextmanager
-def _fetching(what: str, name: str, place: str) -> Iterator[None]:
+def _explaining_load_errors(what: str, name: str, place: str) -> Iterator[None]:
     try:
-        with quietly():
+        with without_progress_bars():
             yield
     except (OSError, ValueError, UnpicklingError, safetensors.SafetensorError) as error:
         advice = (
@@ -87,7 +87,7 @@ def _fetching(what: str, name: str, place: str) -> Iterator[None]:
             "and for a gated model your HF_TOKEN. Or give a local folder."
         )
         if not trusts_model() and re.search("trust_remote_code|custom code", str(error)):
-            raise _untrusted(name, "code of its own", place) from error
+            raise _trust_error(name, "code of its own", place) from error
         problem = f'cannot load the {what} "{name}". {advice}\n{summarize(error)}'
         raise UserError(problem, place) from error
 
@@ -105,7 +105,7 @@ def byte_tokenizer() -> Any:
 def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool = True) -> Any:
     if name == BYTES:
         return byte_tokenizer()
-    with _fetching("tokenizer", name, place):
+    with _explaining_load_errors("tokenizer", name, place):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, **_source(name, revision), trust_remote_code=trusts_model()
         )
@@ -127,12 +127,12 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
     if (Path(name) / "model.json").is_file():
         problem = f"{name} is in fw's own format. Use model: {{ name: 'saved', run: '{name}' }}."
         raise UserError(problem, ".pretrained")
-    with _fetching("model", name, ".pretrained"):
+    with _explaining_load_errors("model", name, ".pretrained"):
         config = transformers.AutoConfig.from_pretrained(
             name, **_source(name, revision), trust_remote_code=trusts_model()
         )
         if "/" in str(config._attn_implementation) and not trusts_model():
-            raise _untrusted(name, "an attention kernel from a hub", ".pretrained")
+            raise _trust_error(name, "an attention kernel from a hub", ".pretrained")
         return config, None if Path(name).is_dir() else _cached_folder(name, revision).name
 
 
@@ -204,10 +204,10 @@ def load_network(
     """
     safe = ("model.safetensors", "model.safetensors.index.json")
     pickled = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-    with _fetching("model", name, ".pretrained"):
+    with _explaining_load_errors("model", name, ".pretrained"):
         is_pickle = not _has_file(name, revision, *safe) and _has_file(name, revision, *pickled)
         if is_pickle and not trusts_model():
-            raise _untrusted(name, "only pickled weights", ".pretrained")
+            raise _trust_error(name, "only pickled weights", ".pretrained")
         try:
             network, report = auto_class.from_pretrained(
                 # By name, it would still ask the hub for an adapter's config, again and again.

@@ -12,10 +12,10 @@ from fw.core.runs.checkpoints import Choice
 from fw.core.runs.stored_models import read_model
 from fw.core.weights import structural_copy
 
-StandIns = Mapping[tuple[Path, str | None], Model]
+Placeholders = Mapping[tuple[Path, str | None], Model]
 """By run and stage."""
 
-_stand_ins: ContextVar[StandIns] = ContextVar("stand_ins")
+_placeholders: ContextVar[Placeholders] = ContextVar("placeholders")
 
 
 def load_model(
@@ -34,16 +34,16 @@ def saved(
     run: RunFolder = THIS_RUN, stage: str | None = None, checkpoint: Choice = "last"
 ) -> Model:
     """The model of an earlier `stage` of this run, of another `run`, or of an fw export."""
-    if (stand_in := _stand_ins.get({}).get((run, stage))) is not None:
-        return structural_copy(stand_in)
+    if (placeholder := _placeholders.get({}).get((run, stage))) is not None:
+        return structural_copy(placeholder)
     return load_model(run, stage, checkpoint)
 
 
 @contextmanager
-def standing_in(models: StandIns) -> Iterator[None]:
-    """In a rehearsal nothing is saved, so `saved` gives these untrained ones."""
-    token = _stand_ins.set(models)
+def using_placeholders(models: Placeholders) -> Iterator[None]:
+    """In a dry run nothing is saved, so `saved` gives these untrained ones."""
+    token = _placeholders.set(models)
     try:
         yield
     finally:
-        _stand_ins.reset(token)
+        _placeholders.reset(token)

@@ -22,11 +22,6 @@ def total_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     return norm
 
 
-def multiply(gradients: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
-    if gradients:
-        torch._foreach_mul_([local(each) for each in gradients], factor)
-
-
 def average_over_ranks(parameters: Sequence[torch.nn.Parameter], ranks: Ranks) -> None:
     """A parameter that no rank used keeps `grad = None`."""
     used = ranks.highest([int(parameter.grad is not None) for parameter in parameters])
@@ -49,11 +44,18 @@ class LossScale:
         self.value = torch.full((), self.INITIAL, device=device)
         self._good_steps = torch.zeros((), device=device)
 
+    def unscale(self, gradients: Sequence[torch.Tensor]) -> None:
+        factor = 1 / self.value
+        for gradient in gradients:
+            local(gradient).mul_(factor)
+
     def update(self, finite: torch.Tensor) -> None:
-        good_steps = (self._good_steps + 1) * finite
+        # With `where`, since an `if` would wait for the device.
+        good_steps = torch.where(finite, self._good_steps + 1, 0)
         grow = good_steps >= self.GROWTH_INTERVAL
-        self.value = (self.value * (0.5 + 0.5 * finite + grow)).clamp(2.0**-14, 2.0**32)
-        self._good_steps = good_steps * ~grow
+        after_good_step = torch.where(grow, self.value * 2, self.value)
+        self.value = torch.where(finite, after_good_step, self.value / 2).clamp(2.0**-14, 2.0**32)
+        self._good_steps = torch.where(grow, 0, good_steps)
 
     def state_dict(self) -> dict[str, float]:
         return {"value": float(self.value), "good_steps": float(self._good_steps)}

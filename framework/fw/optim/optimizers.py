@@ -6,8 +6,21 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fw.config import Fraction, NonNegative, Positive, register
+from fw.core.abilities import MayRefuseShards
 
 Betas = tuple[Fraction, Fraction]
+
+
+def supports_sharding(optimizer: torch.optim.Optimizer) -> bool:
+    if isinstance(optimizer, MayRefuseShards):
+        return optimizer.supports_sharding
+    return not isinstance(optimizer, torch.optim.Adafactor)  # its means run over whole rows
+
+
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its step does nothing when `found_inf` is set, as torch's `GradScaler` expects."""
+    has_fused_form = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.SGD)
+    return has_fused_form and bool(optimizer.defaults.get("fused"))
 
 
 @register("optimizer", "adamw")

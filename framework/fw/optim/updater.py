@@ -10,7 +10,9 @@ from fw.base.errors import located, suggest
 from fw.base.patterns import select
 from fw.config import Lazy, NonNegative, Positive, UserError
 from fw.core import LRScheduler, Runtime, Stateful
+from fw.core.abilities import ObservesScores
 from fw.optim import gradients
+from fw.optim.optimizers import skips_on_device, supports_sharding
 
 
 @attrs.frozen(kw_only=True)
@@ -81,6 +83,9 @@ class Updater:
         self.optimizer = rule.optimizer.build(
             [{"params": group.parameters, **group.settings.overrides()} for group in self._groups]
         )
+        if runtime.parallel == "fsdp" and not supports_sharding(self.optimizer):
+            name = type(self.optimizer).__name__
+            raise UserError(f"{name} cannot work on shards. Use parallel: 'ddp'.", ".optimizer")
         for key in {key for group in self._groups for key in group.settings.overrides()}:
             if key not in (known := self.optimizer.defaults):
                 problem = f'the optimizer has no "{key}" for each group. {suggest(key, known)}'
@@ -129,7 +134,7 @@ class Updater:
             if self._ranks.size > 1 and not self._engine_reduces:
                 gradients.average_over_ranks(self.parameters, self._ranks)
             if self._scale:
-                gradients.multiply(_gradients(self.parameters), 1 / self._scale.value)
+                self._scale.unscale(_gradients(self.parameters))
             norm = self._clip()
         finite = norm.isfinite()  # the same on every rank, since the gradient is
         self._norms.append(norm)
@@ -140,7 +145,7 @@ class Updater:
 
     def _update(self, finite: torch.Tensor) -> None:
         # Fused optimizers can skip on the device. For the others, the host has to look.
-        if getattr(self.optimizer, "_step_supports_amp_scaling", False):
+        if skips_on_device(self.optimizer):
             self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
             self.optimizer.step()
         elif finite:
@@ -154,7 +159,7 @@ class Updater:
 
     def observe(self, scores: Mapping[str, float]) -> None:
         for schedule in self._schedules:
-            if hasattr(schedule, "observe"):
+            if isinstance(schedule, ObservesScores):
                 schedule.observe(scores)
 
     def settings(self) -> dict[str, float]:
@@ -192,12 +197,11 @@ class Updater:
             if present := _gradients(parameters):
                 norms.append(gradients.total_norm(present))
                 if limit:
-                    gradients.multiply(present, (limit / (norms[-1] + 1e-6)).clamp(max=1.0))
-        return (
-            torch.stack(norms).norm()
-            if norms
-            else gradients.local(self.parameters[0]).new_zeros(())
-        )
+                    torch.nn.utils.clip_grads_with_norm_(parameters, limit, norms[-1])
+        if not norms:
+            return gradients.local(self.parameters[0]).new_zeros(())
+        total: torch.Tensor = torch.stack(norms).norm()
+        return total
 
 
 def _gradients(parameters: Iterable[torch.nn.Parameter]) -> list[torch.Tensor]:

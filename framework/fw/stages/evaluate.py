@@ -7,7 +7,7 @@ import attrs
 from fw.config import UserError, register
 from fw.core import Evaluator, Stage, StageContext
 from fw.evaluation import score
-from fw.evaluation.scoring import rehearse, score_names
+from fw.evaluation.scoring import dry_run, score_names
 
 
 @register("stage", "evaluate")
@@ -26,8 +26,8 @@ class Evaluate(Stage):
     def adjustable(self, finished: bool) -> Collection[str]:
         return () if finished else ("evaluators",)
 
-    def rehearse(self, context: StageContext) -> bool:
-        rehearse(self.evaluators, context)
+    def dry_run(self, context: StageContext) -> bool:
+        dry_run(self.evaluators, context)
         return True
 
     def run(self, context: StageContext) -> dict[str, float]:

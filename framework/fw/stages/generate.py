@@ -36,8 +36,8 @@ class Generate(Stage):
     def adjustable(self, finished: bool) -> Collection[str]:
         return ("batch_size",)
 
-    def rehearse(self, context: StageContext) -> bool:
-        Generation.over(context, self.data, self.decoder, self.batch_size).rehearse()
+    def dry_run(self, context: StageContext) -> bool:
+        Generation.over(context, self.data, self.decoder, self.batch_size).dry_run()
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
@@ -95,7 +95,8 @@ class Generated:
             prompts = text.encode_prompts([row["prompt"] for row in rows])
             outputs = text.tokenize([row["output"] for row in rows])
             targets = [
-                ids + (text.end,) * row["finished"] for ids, row in zip(outputs, rows, strict=True)
+                (*ids, text.end) if row["finished"] else ids
+                for ids, row in zip(outputs, rows, strict=True)
             ]
             pairs = list(zip(prompts, targets, strict=True))
         examples = (

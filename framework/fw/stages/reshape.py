@@ -8,7 +8,7 @@ import attrs
 
 from fw.base.errors import located
 from fw.config import THIS_RUN, Lazy, NonNegative, RunFolder, UserError, register
-from fw.core import Adapter, Model, Stage, StageContext
+from fw.core import Adapter, Model, QuickStage, StageContext
 from fw.core.runs.checkpoints import Choice
 from fw.core.weights import fingerprint, weights
 from fw.models import load_model
@@ -27,15 +27,9 @@ def _language_model(model: Model) -> LanguageModel:
     return model
 
 
-class _Quick(Stage):
-    def rehearse(self, context: StageContext) -> bool:
-        self.run(context)
-        return True
-
-
 @register("stage", "add_tokens")
 @attrs.frozen
-class AddTokens(_Quick):
+class AddTokens(QuickStage):
     """Adds tokens. Their rows start at N(center, std^2), and are the parameters `added_tokens`."""
 
     tokens: Sequence[str]
@@ -60,7 +54,8 @@ def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
             log.warning(
                 'The adapter "%s" was trained beside other weights than this model has, such as '
                 "%s, and only the adapter is loaded. model: { name: 'saved' } loads everything.",
-                *(name, key),
+                name,
+                key,
             )
             return
 
@@ -75,7 +70,7 @@ class SavedAdapter:
 
 @register("stage", "adapters")
 @attrs.frozen(kw_only=True)
-class ChangeAdapters(_Quick):
+class ChangeAdapters(QuickStage):
     """Removes adapters, adds fresh ones, loads saved ones, and chooses which to `use`.
 
     `use` is a name, an object of weights, or a list of those by layer. It defaults to the new ones,

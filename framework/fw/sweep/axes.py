@@ -17,7 +17,7 @@ Point = Mapping[str, Any]
 """A value for each axis, by its path."""
 
 _RANGE = re.compile(r"([-+.\deE]*\d)\.\.([-+.\deE]+)(:log)?")
-_LONGEST_NAME = 100
+_MAX_NAME_LENGTH = 100
 
 
 @attrs.frozen
@@ -61,7 +61,7 @@ def trial_name(point: Point) -> str:
         shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         parts.append(f"{end if ends.count(end) == 1 else path}={shown}")
     name = ",".join(parts)
-    safe = re.sub(r"[^\w=,.+-]+", "_", name)[:_LONGEST_NAME]
+    safe = re.sub(r"[^\w=,.+-]+", "_", name)[:_MAX_NAME_LENGTH]
     return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 

@@ -50,7 +50,8 @@ def propose(
             study.sampler = optuna.samplers.RandomSampler(seed=len(history))
         drawn = study.ask(space).params
         point = {axis.path: value_of(axis, drawn[axis.path]) for axis in axes}
-        points += [point] * (point not in [*tried, *points])
+        if point not in tried and point not in points:
+            points.append(point)
         if len(points) == count:
             break
     return points

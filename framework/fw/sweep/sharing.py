@@ -21,8 +21,10 @@ from fw.train.trainer import Trainer
 
 def _data_read(plan: Plan, planned: StagePlan) -> dict[str, Any]:
     """A trainer scores `val` without naming it."""
-    unnamed = isinstance(planned.stage, Trainer) and planned.stage.evaluators is None
-    keys = [*planned.data_keys, *["val"] * (unnamed and "val" in plan.data)]
+    keys = planned.data_keys
+    has_default_evaluator = isinstance(planned.stage, Trainer) and planned.stage.evaluators is None
+    if has_default_evaluator and "val" in plan.data:
+        keys = [*keys, "val"]
     return {key: canonical(plan.data[key]) for key in keys}
 
 
@@ -37,7 +39,7 @@ def in_common(first: Plan, second: Plan) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _usable(plan: Plan, run: Path) -> list[StageFolder]:
+def _reusable_stages(plan: Plan, run: Path) -> list[StageFolder]:
     usable: list[StageFolder] = []
     with suppress(UserError):  # it is no run yet, or is damaged
         for stage, (id_, settings, read) in zip(Run(run).stages(), signatures(plan), strict=False):
@@ -53,7 +55,7 @@ def _usable(plan: Plan, run: Path) -> list[StageFolder]:
 
 
 def finished_elsewhere(plan: Plan, runs: Iterable[Path]) -> list[StageFolder]:
-    return max((_usable(plan, run) for run in runs), key=len, default=[])
+    return max((_reusable_stages(plan, run) for run in runs), key=len, default=[])
 
 
 def begin_with(stages: list[StageFolder], plan: Plan, run: Path) -> None:
@@ -63,11 +65,11 @@ def begin_with(stages: list[StageFolder], plan: Plan, run: Path) -> None:
     def copy(old: str, new: str) -> None:
         (storage.link if old.endswith(".safetensors") else shutil.copyfile)(Path(old), Path(new))
 
-    with storage.folder_written_aside(run, replace=False) as aside:
+    with storage.atomic_folder(run, replace=False) as partial:
         for stage in stages:
-            shutil.copytree(stage.path, aside / "stages" / stage.id, copy_function=copy)
-        shutil.copyfile(source / "metrics.jsonl", aside / "metrics.jsonl")
+            shutil.copytree(stage.path, partial / "stages" / stage.id, copy_function=copy)
+        shutil.copyfile(source / "metrics.jsonl", partial / "metrics.jsonl")
         ends = {stage.id: (stage.record["step"], stage.record["records"]) for stage in stages}
-        MetricsFile(aside / "metrics.jsonl").keep(ends)
-        storage.write_json(aside / "config.json", plan.config)
-        storage.write_json(aside / "run.json", Run(source).info | {"status": "interrupted"})
+        MetricsFile(partial / "metrics.jsonl").keep(ends)
+        storage.write_json(partial / "config.json", plan.config)
+        storage.write_json(partial / "run.json", Run(source).info | {"status": "interrupted"})

@@ -17,7 +17,7 @@ from fw.config.jsonnet import evaluate_file, joined_args
 from fw.config.secrets import redact
 from fw.core import Run
 from fw.core.runs import storage
-from fw.core.runs.locking import held
+from fw.core.runs.locking import exclusive_lock
 from fw.core.runs.stored_models import FORMAT_VERSION, check_format
 from fw.core.runtime.devices import choose_device
 from fw.core.runtime.signals import Signals
@@ -29,7 +29,7 @@ from fw.experiment.plan import Plan, check_run_name
 from fw.sweep import search, sharing
 from fw.sweep.axes import Axis, Point, settings, trial_name
 from fw.sweep.workers import Trial, run_trials
-from fw.tracking.console import hushed
+from fw.tracking.console import quiet
 
 log = logging.getLogger(__name__)
 
@@ -66,30 +66,40 @@ class Sweep:
         if not self.axes:
             raise UserError("a search needs something to --vary.")
         self._check()
-        history: list[tuple[Point, float | None]] = []
         with self._opened() as record:
             space = json.loads(json.dumps(redact([*map(attrs.asdict, self.axes)])))
             if record.setdefault("search", space) != space:
                 raise UserError(f"{self.path} searched other axes. Choose another --name.")
-            points = record.setdefault("points", [])
-            while len(history) < budget:
-                if len(history) == len(points):
-                    count = min(len(self.devices), budget - len(history))
-                    points += search.propose(self.axes, history, count)
-                    if len(history) == len(points):
-                        log.info("The search has tried all %d points.", len(points))
-                        break
-                    storage.write_json(self.path / "sweep.json", record)
-                batch = [(point, self._if_valid(point)) for point in points[len(history) : budget]]
-                self._run([trial for _, trials in batch for trial in trials])
-                for point, trials in batch:
-                    scores: list[Any] = [self._score(trial.path, metric) for trial in trials]
-                    failed = not scores or None in scores
-                    history.append((point, None if failed else sign * mean(scores)))
+            history = self._run_search(record, budget, metric, sign)
         scored = [(cost, number) for number, (_, cost) in enumerate(history) if cost is not None]
         return history[min(scored)[1]][0] if scored else None
 
-    def _if_valid(self, point: Point) -> list[Trial]:
+    def _run_search(
+        self, record: dict[str, Any], budget: int, metric: str, sign: int
+    ) -> list[tuple[Point, float | None]]:
+        """Returns each point with its cost, or with None if it failed."""
+        history: list[tuple[Point, float | None]] = []
+        points = record.setdefault("points", [])
+        while len(history) < budget:
+            if len(history) == len(points):
+                count = min(len(self.devices), budget - len(history))
+                points += search.propose(self.axes, history, count)
+                if len(history) == len(points):
+                    log.info("The search has tried all %d points.", len(points))
+                    break
+                storage.write_json(self.path / "sweep.json", record)
+            batch = [
+                (point, self._trials_if_valid(point)) for point in points[len(history) : budget]
+            ]
+            self._run([trial for _, trials in batch for trial in trials])
+            history += [(point, self._cost(trials, metric, sign)) for point, trials in batch]
+        return history
+
+    def _cost(self, trials: Sequence[Trial], metric: str, sign: int) -> float | None:
+        scores: list[Any] = [self._score(trial.path, metric) for trial in trials]
+        return None if not scores or None in scores else sign * mean(scores)
+
+    def _trials_if_valid(self, point: Point) -> list[Trial]:
         """A search may combine values that do not go together."""
         try:
             return self._trials(point)
@@ -130,7 +140,9 @@ class Sweep:
     def _check(self) -> None:
         """Every value must be valid and change something, and every file must be there."""
         check_run_name(self.path.name)
-        paths = [*(axis.path for axis in self.axes), *["seed"] * bool(self.seeds)]
+        paths = [axis.path for axis in self.axes]
+        if self.seeds:
+            paths.append("seed")
         if not paths:
             raise UserError("there is nothing to sweep. Give --vary PATH=A,B or --seeds 0,1,2.")
         if repeated := [path for path in paths if paths.count(path) > 1]:
@@ -138,6 +150,9 @@ class Sweep:
         for device in self.devices:
             if device is not None:
                 choose_device(device)
+        self._check_values()
+
+    def _check_values(self) -> None:
         first = {axis.path: axis.values[0] for axis in self.axes}
         alternatives = {
             f"--vary {axis.path}": [self._trials(first | {axis.path: v})[0] for v in axis.values]
@@ -153,7 +168,7 @@ class Sweep:
             ):
                 raise UserError("its values all give the same run. Correct it.", option)
         if not (trial := alternatives["--seeds"][0]).path.exists():
-            with hushed():  # some keys, such as those of model.config, only the model knows
+            with quiet():  # some keys, such as those of model.config, only the model knows
                 check(trial.plan, 0)
 
     @contextmanager
@@ -163,7 +178,7 @@ class Sweep:
             raise UserError(
                 f"{self.path} holds other files, and is no sweep. Choose another --name."
             )
-        with Signals().installed(), held(self.path):
+        with Signals().installed(), exclusive_lock(self.path):
             if not file.exists():
                 storage.write_json(file, {"format_version": FORMAT_VERSION})
             check_format(self.path, record := storage.read_json(file))

@@ -40,10 +40,10 @@ class _Worker:
             text=True,
             errors="replace",
         )
-        self._relay = threading.Thread(target=self._pass_on, daemon=True)
+        self._relay = threading.Thread(target=self._relay_messages, daemon=True)
         self._relay.start()
 
-    def _pass_on(self) -> None:
+    def _relay_messages(self) -> None:
         for line in self.process.stderr or ():
             log.info("[%s] %s", self.trial.path.name, line.rstrip())
 
@@ -67,7 +67,7 @@ def run_trials(trials: Sequence[Trial], devices: Sequence[str | None]) -> list[T
                         log.warning("%s failed with status %d.", worker.trial.path.name, status)
                         failed.append(worker.trial)
                 busy = [worker.trial for worker in working.values()]
-                if slot not in working and (trial := _take(waiting, busy)):
+                if slot not in working and (trial := _next_trial(waiting, busy)):
                     working[slot] = _Worker(trial, device, threads)
             time.sleep(0.2)
     finally:
@@ -78,7 +78,7 @@ def run_trials(trials: Sequence[Trial], devices: Sequence[str | None]) -> list[T
     return failed
 
 
-def _take(waiting: list[Trial], busy: Sequence[Trial]) -> Trial | None:
+def _next_trial(waiting: list[Trial], busy: Sequence[Trial]) -> Trial | None:
     """The first that would not repeat a stage which a busy trial has yet to finish."""
     for trial in waiting:
         if not trial.path.exists():

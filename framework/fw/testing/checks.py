@@ -22,7 +22,7 @@ from fw.experiment.plan import stage_configs
 from fw.experiment.runner import Runner
 from fw.testing import conditions
 from fw.testing.two_ranks import train_on_two_ranks
-from fw.tracking.console import hushed
+from fw.tracking.console import quiet
 from fw.train import Trainer
 
 CHECKS = ("resume", "micro_batches", "ranks", "evaluation", "reload", "device")
@@ -40,21 +40,21 @@ def check(experiment: Experiment | str | os.PathLike[str], only: Collection[str]
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
     failures = []
-    with tempfile.TemporaryDirectory() as folder, hushed():
-        trials = _Trials(experiment, Path(folder))
-        trials.plain  # noqa: B018 (an experiment that cannot run at all raises its own error)
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        checks = _Checks(experiment, Path(folder))
+        checks.plain  # noqa: B018 (an experiment that cannot run at all raises its own error)
         for name in only:
             try:
-                getattr(trials, name)()
+                getattr(checks, name)()
             except Exception as error:
-                told = isinstance(error, AssertionError) and error.args
-                detail = str(error) if told else traceback.format_exc()
-                failures.append(f"{name}: {getattr(trials, name).__doc__}\n{detail}")
+                has_message = isinstance(error, AssertionError) and error.args
+                detail = str(error) if has_message else traceback.format_exc()
+                failures.append(f"{name}: {getattr(checks, name).__doc__}\n{detail}")
     if failures:
         raise AssertionError("\n\n".join(failures))
 
 
-class _Trials:
+class _Checks:
     """Each check's docstring is what its failure means."""
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
@@ -74,10 +74,7 @@ class _Trials:
         """Splitting the batch changes the result. Is each loss weighted by batch.share?"""
         trainers = [each.stage for each in self.plan.stages if isinstance(each.stage, Trainer)]
         assert all(each.batch_size > 1 for each in trainers), "A batch of 1 cannot be split."
-        # Just over half, so that the parts are unequal.
-        config = self._config(
-            lambda t: {"micro_batch_size": t.batch_size // 2 + (t.batch_size > 2)}
-        )
+        config = self._config(lambda trainer: {"micro_batch_size": _unequal(trainer.batch_size)})
         with conditions.comparable():
             run = self._train("micro_batches", config)
         _compare(run, self.unsplit, _TOLERANCE)
@@ -115,12 +112,12 @@ class _Trials:
                     outputs.append(model.eval()(batch))
             _assert_close(outputs[0], outputs[1], 0, f"The outputs after stage {context.id}")
 
-        with conditions.around(Runner, "_hand_on", compare):
+        with conditions.around(Runner, "_save_final_checkpoint", compare):
             self._train("reload", self._config())
 
     def device(self) -> None:
         """A tensor is made without a device, and would not be on the GPU. Use batch.tensor."""
-        with conditions.misplacing():
+        with conditions.meta_default_device():
             run = self._train("device", self._config())
         _compare(run, self.plain, 0)
 
@@ -145,6 +142,11 @@ class _Trials:
 
     def _train(self, name: str, config: dict[str, Any]) -> Run:
         return Experiment(config, name, self.source).train(self.folder)
+
+
+def _unequal(batch_size: int) -> int:
+    """A micro-batch size of just over half, so that the parts differ where they can."""
+    return batch_size // 2 + 1 if batch_size > 2 else 1
 
 
 def _assert_close(

@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
+from fw.config import DataKey
+from fw.core import StageContext
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoints
 from fw.evaluation import score
@@ -17,6 +19,7 @@ from fw.evaluation.loss_evaluator import Loss
 from fw.experiment.runner import Runner
 from fw.optim import Updater
 from fw.stages.evaluate import Evaluate
+from fw.train import Trainer
 from fw.train.loop import Loop
 
 # The functions that drop values out, with the position and the name of their probability.
@@ -26,7 +29,7 @@ _DROPOUTS = {
     "dropout2d": (1, "p"),
     "scaled_dot_product_attention": (4, "dropout_p"),
 }
-_LEAST_EPS = 1e-4
+_MIN_EPS = 1e-4
 
 
 class Crash(KeyboardInterrupt):
@@ -65,7 +68,7 @@ def comparable() -> Iterator[None]:
     def damp(call: Callable[[], None], updater: Updater) -> None:
         for group in updater.optimizer.param_groups:
             if isinstance(group.get("eps"), float):
-                group["eps"] = max(group["eps"], _LEAST_EPS)
+                group["eps"] = max(group["eps"], _MIN_EPS)
         call()
 
     def steady(call: Callable[[], Any], recurrent: torch.nn.RNNBase, *_: Any) -> Any:
@@ -80,14 +83,21 @@ def comparable() -> Iterator[None]:
         yield
 
 
-def evaluating_every_step() -> AbstractContextManager[Any]:
+@contextmanager
+def evaluating_every_step() -> Iterator[None]:
     """The scores are thrown away, so early stopping and schedules see what they saw before."""
+    training_data: dict[str, DataKey] = {}
+
+    def run(call: Callable[[], Any], trainer: Trainer, context: StageContext) -> Any:
+        training_data[context.id] = trainer.data
+        return call()
 
     def step(call: Callable[[], None], loop: Loop, *_: Any) -> None:
         call()
-        score(loop.evaluators or [Loss(loop.trainer.data)], loop.context)
+        score(loop.evaluators or [Loss(training_data[loop.context.id])], loop.context)
 
-    return around(Loop, "take_step", step)
+    with around(Trainer, "run", run), around(Loop, "take_step", step):
+        yield
 
 
 @contextmanager
@@ -127,7 +137,7 @@ def crashing() -> Iterator[None]:
 
 
 @contextmanager
-def misplacing() -> Iterator[None]:
+def meta_default_device() -> Iterator[None]:
     """In steps, evaluation and decoding, a tensor made without a device lands on `meta`."""
 
     def on_meta(call: Callable[[], Any], *_: Any) -> Any:

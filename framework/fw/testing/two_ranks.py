@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 import fw
-from fw.base.process import end_with_launcher, own_rank
+from fw.base.process import current_rank, exit_with_launcher
 from fw.config.construct import walk
 from fw.core.runtime.launch import launch
 from fw.testing.conditions import comparable
@@ -35,7 +35,7 @@ def train_on_two_ranks(experiment: fw.Experiment, logdir: Path) -> fw.Run:
 
 
 def main(file: Path) -> None:
-    end_with_launcher()
+    exit_with_launcher()
     job = json.loads(file.read_text(encoding="utf-8"))
     sys.path[:] = job["path"]
     logging.getLogger("fw").setLevel(logging.WARNING)
@@ -48,5 +48,5 @@ def main(file: Path) -> None:
         with comparable():
             fw.Experiment(job["config"], job["name"], job["folder"]).train(file.parent)
     except Exception:
-        file.with_suffix(f".{own_rank()}.error").write_text(traceback.format_exc(), "utf-8")
+        file.with_suffix(f".{current_rank()}.error").write_text(traceback.format_exc(), "utf-8")
         sys.exit(1)

@@ -12,7 +12,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
-from fw.base.process import own_rank
+from fw.base.process import current_rank
 from fw.config.secrets import scrub
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def show_messages() -> None:
     logger = logging.getLogger("fw")
     if not any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers):
         logger.addHandler(_ConsoleHandler())
-        logger.setLevel(logging.ERROR if own_rank() else logger.level or logging.INFO)
+        logger.setLevel(logging.ERROR if current_rank() else logger.level or logging.INFO)
         logger.propagate = False  # some libraries give the root logger a handler of their own
 
 
@@ -67,8 +67,8 @@ def copy_messages(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
-    """For a rehearsal, whose messages would all be repeated."""
+def quiet() -> Iterator[None]:
+    """For a dry run, whose messages would all be repeated."""
     logger = logging.getLogger("fw")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -104,7 +104,7 @@ class Progress:
             transient=True,
         )
         self._task = self._bar.add_task(label, total=total, completed=done, status="")
-        self._live = sys.stderr.isatty() and not own_rank()
+        self._live = sys.stderr.isatty() and not current_rank()
 
     def __enter__(self) -> Self:
         if self._live:

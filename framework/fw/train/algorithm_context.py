@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from fw.config import Lazy, UserError
-from fw.core import Batch, DataScheduler, Objective, StageContext, Stateful, derive_seed
+from fw.core import Batch, DataScheduler, Objective, ReadsText, StageContext, Stateful, derive_seed
 from fw.data import Feed
 from fw.optim import Updater, UpdateRule
 from fw.train.blocks import plain_blocks
@@ -98,7 +98,7 @@ class Training:
             batch_size=batch_size or self._template.batch_size,
             seed=derive_seed(self.context.seeds.data, name),
         )
-        ends = [(self.model.text.end,)] if hasattr(self.model, "text") else []
+        ends = [(self.model.text.end,)] if isinstance(self.model, ReadsText) else []
         if all(example.target in ends for example in feed.examples):
             raise UserError(
                 "all its targets are empty, so it has nothing to train on.", f"data.{key}"

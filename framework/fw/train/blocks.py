@@ -50,5 +50,5 @@ def _recomputed(
         partial(forward, **keywords),
         *arguments,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), model.as_now()),
+        context_fn=lambda: (nullcontext(), model.recompute_context()),
     )

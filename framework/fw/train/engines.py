@@ -8,8 +8,9 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from fw.config import UserError
-from fw.core import Batch, Model, Objective, Runtime
+from fw.config import Lazy, UserError
+from fw.core import Algorithm, Batch, Model, Objective, Runtime
+from fw.core.abilities import MayUseEngine
 from fw.core.weights import structural_copy
 from fw.optim import Updater
 
@@ -120,6 +121,11 @@ class Sharded(Engine):
     def _empty(self) -> None:
         for parameter in self._plain.parameters():
             parameter.data = parameter.new_empty(0)
+
+
+def uses_engine(algorithm: Lazy[Algorithm]) -> bool:
+    factory: object = algorithm.component.factory
+    return isinstance(factory, MayUseEngine) and factory.uses_engine
 
 
 def choose_engine(runtime: Runtime, algorithm_can_use_one: bool) -> type[Engine]:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import attrs
 import torch
 
 from fw.core import Algorithm, Evaluator, Interrupted
@@ -12,36 +13,51 @@ from fw.evaluation.scoring import score
 from fw.tracking import Progress
 from fw.train.algorithm_context import MAIN, Training
 from fw.train.averages import Averages, finite_mean
-from fw.train.best import BestSoFar
+from fw.train.best import Best, BestSoFar
 from fw.train.blocks import wrapped_blocks
-from fw.train.skips import Skips
-
-if TYPE_CHECKING:
-    from fw.train.trainer import Trainer
+from fw.train.skips import SkippedUpdates
 
 log = logging.getLogger(__name__)
+
+
+Interval = int | Literal["epoch"] | None
+
+
+@attrs.frozen(kw_only=True)
+class LoopSettings:
+    """The arguments of the trainer that the loop needs."""
+
+    eval_at_start: bool
+    report_every_n: int
+    eval_every_n: Interval
+    save_every_n: Interval
+    keep_last: int
+    keep_every_n: int | None
+    best: Best | None
+    activation_checkpointing: bool
+    compile: bool
 
 
 class Loop:
     def __init__(
         self,
-        trainer: "Trainer",
+        settings: LoopSettings,
         training: Training,
         algorithm: Algorithm,
         evaluators: Sequence[Evaluator],
     ) -> None:
-        self.trainer, self.training, self.algorithm = trainer, training, algorithm
+        self.settings, self.training, self.algorithm = settings, training, algorithm
         self.evaluators = evaluators
         self.context = context = training.context
         self.runtime = runtime = context.runtime
         self.averages = training.keep("averages", Averages(runtime.ranks))
-        self.skips = training.keep("skips", Skips(runtime.precision))
-        self.best = training.keep("best", BestSoFar(trainer.best))
+        self.skips = training.keep("skips", SkippedUpdates(runtime.precision))
+        self.best = training.keep("best", BestSoFar(settings.best))
         # Kept last, so restored last: nothing can draw from it afterwards.
         training.keep("random", TrainingRandom(runtime, context.seeds.model, context.step))
 
         self.scores: dict[str, float] = {}
-        self.reported = not (trainer.eval_at_start and evaluators)
+        self.reported = not (settings.eval_at_start and evaluators)
         if context.resumed:
             state = context.resumed.load_state()
             self.scores, self.reported = state["scores"], state["reported"]
@@ -50,17 +66,17 @@ class Loop:
         self.saved = (context.step, self.reported) if context.resumed else None
 
     @property
-    def over(self) -> bool:
+    def finished(self) -> bool:
         return self.context.step >= self.training.max_steps or self.best.out_of_patience
 
     def run(self) -> dict[str, Any]:
-        trainer, model = self.trainer, self.training.model.train()
+        settings, model = self.settings, self.training.model.train()
         progress = Progress(self.context.id, self.training.max_steps, self.context.step)
-        blocks = wrapped_blocks(model, trainer.activation_checkpointing, trainer.compile)
+        blocks = wrapped_blocks(model, settings.activation_checkpointing, settings.compile)
         with self.runtime.signals.held(), progress, blocks:
             if not self.reported:
                 self.after_step(progress)
-            while not self.over and not self.runtime.signalled():
+            while not self.finished and not self.runtime.signalled():
                 self.take_step(progress)
                 self.after_step(progress)
             self.save()
@@ -89,21 +105,23 @@ class Loop:
             progress.show(loss=self.averages.latest(f"{MAIN}/loss"))
 
     def after_step(self, progress: Progress) -> None:
-        trainer, step = self.trainer, self.context.step
+        settings, step = self.settings, self.context.step
 
-        def due(interval: int | Literal["epoch"] | None) -> bool:
+        def due(interval: Interval) -> bool:
             if interval == "epoch":
                 interval = self.training.data[MAIN].steps_per_epoch
             return step == 0 or (interval is not None and step % interval == 0)
 
-        evaluating = bool(self.evaluators) and (due(trainer.eval_every_n) or self.over)
-        saving = bool(step) and due(trainer.save_every_n)
-        if evaluating and self.runtime.ranks.size > 1 and (saving or self.over):
+        evaluating = bool(self.evaluators) and (due(settings.eval_every_n) or self.finished)
+        saving = bool(step) and due(settings.save_every_n)
+        if evaluating and self.runtime.ranks.size > 1 and (saving or self.finished):
             self.save()  # if one rank fails in the evaluation, they can no longer save together
         if evaluating:
-            self.evaluate(periodic=due(trainer.eval_every_n))
-        reporting = step and (due(trainer.report_every_n) or self.over)
-        if record := (self.since_last_report() if reporting else {}) | self.scores:
+            self.evaluate(periodic=due(settings.eval_every_n))
+        reporting = step and (due(settings.report_every_n) or self.finished)
+        record = self.since_last_report() if reporting else {}
+        record |= self.scores
+        if record:
             self.context.log(record)
             progress.report(record, routine=not evaluating)
         if f"{MAIN}/loss" in record:
@@ -152,5 +170,5 @@ class Loop:
         with self.training.engine.whole_model(torch.device("cpu")):
             self.context.save(state, self.best.step)
         if self.runtime.ranks.is_main:
-            self.context.checkpoints.retire(self.trainer.keep_last, self.trainer.keep_every_n)
+            self.context.checkpoints.retire(self.settings.keep_last, self.settings.keep_every_n)
         self.saved = moment

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 log = logging.getLogger(__name__)
 
 
-class Skips:
+class SkippedUpdates:
     """It reads the gradient norms at each report, so a step never has to wait for the device."""
 
     def __init__(self, precision: str) -> None:
@@ -18,8 +18,11 @@ class Skips:
     def count(self, updater: str, norms: Sequence[float], step: int) -> int:
         skipped = 0
         for norm in norms:
-            skipped += not math.isfinite(norm)
-            streak = 0 if math.isfinite(norm) else self._streaks.get(updater, 0) + 1
+            if math.isfinite(norm):
+                streak = 0
+            else:
+                skipped += 1
+                streak = self._streaks.get(updater, 0) + 1
             self._streaks[updater] = streak
             if streak >= self._limit:
                 raise FloatingPointError(

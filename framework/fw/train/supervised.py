@@ -7,7 +7,7 @@ import torch
 from fw._moved import forwarding
 from fw.config import UserError, register
 from fw.core import Batch
-from fw.data.schedulers.episodes import gives_episodes
+from fw.data.schedulers.episodes import yields_episodes
 from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
 
@@ -25,7 +25,7 @@ class Supervised:
 
     @staticmethod
     def validate(trainer: Trainer) -> None:
-        if gives_episodes(trainer.data_scheduler):
+        if yields_episodes(trainer.data_scheduler):
             raise UserError(
                 f'"{trainer.data_scheduler.component.name}" gives episodes, which are for '
                 "name: 'meta_trainer'. For ordinary training, use 'shuffle'.",

@@ -18,17 +18,19 @@ from fw.core import (
     Evaluator,
     Model,
     Objective,
+    Runtime,
     Stage,
     StageContext,
     Stateful,
 )
+from fw.core.abilities import ValidatesTrainer, WatchesMetric
 from fw.data import Feed
-from fw.evaluation.scoring import rehearse, score_names
+from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
 from fw.train.algorithm_context import MAIN, Training
 from fw.train.best import Best
-from fw.train.engines import choose_engine
-from fw.train.loop import Loop
+from fw.train.engines import choose_engine, uses_engine
+from fw.train.loop import Loop, LoopSettings
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +66,9 @@ class Trainer(UpdateRule, Stage):
     def validate(self, data_keys: Collection[str]) -> None:
         if (self.max_steps is None) == (self.epochs is None):
             raise UserError("give exactly one of max_steps and epochs. (null removes one.)")
-        if check := getattr(self.algorithm.component.factory, "validate", None):
-            check(self)
+        algorithm: object = self.algorithm.component.factory
+        if isinstance(algorithm, ValidatesTrainer):
+            algorithm.validate(self)
         scores = score_names(self._evaluators(data_keys))
         for place, metric in self._watched_scores().items():
             if metric not in scores:
@@ -83,7 +86,7 @@ class Trainer(UpdateRule, Stage):
     def extendable(self) -> Collection[str]:
         return ("max_steps", "epochs")
 
-    def rehearse(self, context: StageContext) -> bool:
+    def dry_run(self, context: StageContext) -> bool:
         self._set_up(context)
         return True
 
@@ -98,49 +101,53 @@ class Trainer(UpdateRule, Stage):
     def _feed(self) -> Feed:
         return Feed(examples=(), batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
 
-    def _step_size(self) -> str:
+    def _describe_step(self) -> str:
         return f"{self.batch_size} examples"
 
     def _set_up(self, context: StageContext) -> Loop:
-        runtime, evaluators = context.runtime, self._evaluators(context.data_keys)
-        per_rank = math.ceil(self.batch_size / runtime.ranks.size)
+        evaluators = self._evaluators(context.data_keys)
+        per_rank = math.ceil(self.batch_size / context.runtime.ranks.size)
         context.batch_size = min(per_rank, self.micro_batch_size or per_rank)
-        rehearse(evaluators, context)
+        dry_run(evaluators, context)
         if self.evaluators is None and not evaluators:
             log.info("%s: nothing is evaluated, since there is no data.val.", context.id)
+        self._check_context(context)
+        parameter_counts = self._choose_trainable(context.model)
+        training = self._training(context)
+        algorithm = self.algorithm.build(training)
+        if isinstance(algorithm, Stateful):
+            training.keep("algorithm", algorithm)
+        log.info(
+            "%s: %d steps of %s, training %s on %s.",
+            context.id,
+            training.max_steps,
+            self._describe_step(),
+            parameter_counts,
+            _describe_runtime(context.runtime),
+        )
+        settings = {name: getattr(self, name) for name in attrs.fields_dict(LoopSettings)}
+        return Loop(LoopSettings(**settings), training, algorithm, evaluators)
+
+    def _check_context(self, context: StageContext) -> None:
         if (self.activation_checkpointing or self.compile) and not context.model.blocks():
             raise UserError("activation_checkpointing and compile need a model with blocks().")
-        uses_engine = getattr(self.algorithm.component.factory, "uses_engine", False)
-        if runtime.parallel == "fsdp" and not uses_engine:
+        if context.runtime.parallel == "fsdp" and not uses_engine(self.algorithm):
             raise UserError(
                 f'the algorithm "{self.algorithm.component.name}" runs its own backward passes, '
                 "which FSDP2 cannot serve. Use parallel: 'ddp'."
             )
 
-        if runtime.parallel == "fsdp" and self.optimizer.component.name == "adafactor":
-            raise UserError(
-                "torch's Adafactor cannot work on shards. Use parallel: 'ddp'.", ".optimizer"
-            )
-
-        counts = self._choose_trainable(context.model)
+    def _training(self, context: StageContext) -> Training:
         objective = self.objective.build()
-        engine = choose_engine(runtime, uses_engine)(context.model, objective, runtime)
+        engine_class = choose_engine(context.runtime, uses_engine(self.algorithm))
+        engine = engine_class(context.model, objective, context.runtime)
         training = Training(context, engine, objective, self._feed())
         training.add_data(MAIN, self.data, self.data_scheduler)
         training.max_steps = (
             self.max_steps or (self.epochs or 0) * training.data[MAIN].steps_per_epoch
         )
         training.add_updater(MAIN, training.model.named_parameters(), self)
-        algorithm = self.algorithm.build(training)
-        if isinstance(algorithm, Stateful):
-            training.keep("algorithm", algorithm)
-        ranks = f", on {runtime.ranks.size} ranks ({runtime.parallel})" * (runtime.ranks.size > 1)
-        log.info(
-            "%s: %d steps of %s, training %s on %s in %s%s.",
-            *(context.id, training.max_steps, self._step_size(), counts),
-            *(runtime.device.type, runtime.precision, ranks),
-        )
-        return Loop(self, training, algorithm, evaluators)
+        return training
 
     def _choose_trainable(self, model: Model) -> str:
         parameters = dict(model.named_parameters())
@@ -158,7 +165,15 @@ class Trainer(UpdateRule, Stage):
         """The scores that steer training, by the place that names each."""
         watched = {".best.metric": self.best.metric} if self.best else {}
         for part in walk([*self.schedules(), self.algorithm]):
-            is_schedule = isinstance(part, Lazy) and part.kind == "lr_scheduler"
-            if is_schedule and (metric := getattr(part.build(sys.maxsize), "metric", None)):  # type: ignore[union-attr]
-                watched[part.place] = metric
+            if isinstance(part, Lazy) and part.kind == "lr_scheduler":
+                schedule = part.build(sys.maxsize)
+                if isinstance(schedule, WatchesMetric) and schedule.metric:
+                    watched[part.place] = schedule.metric
         return watched
+
+
+def _describe_runtime(runtime: Runtime) -> str:
+    description = f"{runtime.device.type} in {runtime.precision}"
+    if runtime.ranks.size > 1:
+        description += f", on {runtime.ranks.size} ranks ({runtime.parallel})"
+    return description

@@ -98,16 +98,16 @@ class Checkpoints:
         path = self.folder / f"step-{step:08d}"
         try:
             Checkpoint(path).spare_foreign_files()
-            with storage.folder_written_aside(path) as aside:
+            with storage.atomic_folder(path) as partial:
                 if isinstance(model, Checkpoint):
                     for name in MODEL_FILES:
-                        storage.link(model.path / name, aside / name)
+                        storage.link(model.path / name, partial / name)
                 else:
-                    write_model(aside, model)
+                    write_model(partial, model)
                 if state is not None:
-                    storage.write_state(aside, state)
-                files = {file.name: file_sha256(file) for file in sorted(aside.iterdir())}
-                storage.write_json(aside / _MANIFEST, {"step": step, **notes, "files": files})
+                    storage.write_state(partial, state)
+                files = {file.name: file_sha256(file) for file in sorted(partial.iterdir())}
+                storage.write_json(partial / _MANIFEST, {"step": step, **notes, "files": files})
         except OSError as error:
             raise OSError(
                 f"cannot save {path}: {error}\nEarlier checkpoints are intact. "

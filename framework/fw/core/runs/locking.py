@@ -10,7 +10,7 @@ from fw.config import UserError
 
 
 @contextmanager
-def held(path: Path) -> Iterator[None]:
+def exclusive_lock(path: Path) -> Iterator[None]:
     """The system holds the lock, so it ends with the process, however that ends."""
     lock = filelock.FileLock(path / ".lock")
     try:

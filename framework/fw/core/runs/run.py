@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 STAGE_KEYS = ("position", "settings", "data")
 """What every stage.json has."""
 _EXPORT_FILES = ("model.safetensors", "adapter_config.json")
-_REMAKE = "The run's own fw train command makes it again."
+_RECREATE_ADVICE = "The run's own fw train command makes it again."
 
 
 class StageFolder:
@@ -49,7 +49,7 @@ class StageFolder:
     @property
     def has_work(self) -> bool:
         """Whether starting it afresh would lose anything."""
-        ours = (self._file, storage.aside_of(self._file))
+        ours = (self._file, storage.partial_path(self._file))
         return any(
             (path.is_symlink() or path.is_file()) and path not in ours
             for path in self.path.rglob("*")
@@ -85,7 +85,7 @@ class Run:
             inside = sorted(file.parent for file in self.path.glob("*/run.json"))
             hint = f"Did you mean {inside[0]}?" if inside else "Name a folder that fw train made."
             if any(self.path.glob("stages/*/stage.json")):
-                hint = _REMAKE
+                hint = _RECREATE_ADVICE
             if any((self.path / name).exists() for name in _EXPORT_FILES):
                 hint = "It is an export. Name the run that it came from."
             raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
@@ -99,12 +99,12 @@ class Run:
 
     @property
     def info(self) -> dict[str, Any]:
-        return storage.read_json(self.path / "run.json", advice=_REMAKE)
+        return storage.read_json(self.path / "run.json", advice=_RECREATE_ADVICE)
 
     @property
     def config(self) -> dict[str, Any]:
-        if not (config := storage.read_json(self.path / "config.json", advice=_REMAKE)):
-            raise storage.damaged(self.path / "config.json", "it is empty", _REMAKE)
+        if not (config := storage.read_json(self.path / "config.json", advice=_RECREATE_ADVICE)):
+            raise storage.damaged(self.path / "config.json", "it is empty", _RECREATE_ADVICE)
         return config
 
     @property
@@ -171,7 +171,7 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
 
 @attrs.frozen
 class EarlierStage:
-    """An argument that names a stage. Its owner is still rehearsed, so only `run` may read it."""
+    """An argument that names a stage. Only `run` may read it, since a dry run has no files."""
 
     stage: str
     run: RunFolder = THIS_RUN

@@ -29,7 +29,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def aside_of(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     """Where a file or folder is written before it takes its name."""
     return path.with_name(f".{path.name}{PARTIAL}")
 
@@ -39,14 +39,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    aside = aside_of(path)
+    partial = partial_path(path)
     try:
-        aside.write_bytes(content)
-        sync(aside)
-        aside.replace(path)
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
     except OSError as error:
         with suppress(OSError):
-            aside.unlink()
+            partial.unlink()
         error.filename = str(path)
         raise
     sync(path.parent)
@@ -118,24 +118,24 @@ def append_to_journal(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def folder_written_aside(path: Path, replace: bool = True) -> Iterator[Path]:
+def atomic_folder(path: Path, replace: bool = True) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path` in one rename."""
-    aside = aside_of(path)
-    shutil.rmtree(aside, ignore_errors=True)
-    aside.mkdir(parents=True)
+    partial = partial_path(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
     try:
-        yield aside
-        for written in [*aside.rglob("*"), aside]:
+        yield partial
+        for written in [*partial.rglob("*"), partial]:
             if written.is_file() and written.stat().st_nlink == 1:
                 # safetensors makes its files private, whatever the umask says.
-                written.chmod(aside.stat().st_mode & 0o666)
+                written.chmod(partial.stat().st_mode & 0o666)
             sync(written)
         if path.exists():
             (remove_folder if replace else Path.rmdir)(path)
-        aside.rename(path)
+        partial.rename(path)
         sync(path.parent)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
@@ -143,9 +143,9 @@ def remove_folder(path: Path) -> None:
     if path.is_symlink():  # what it points to is elsewhere, and not ours to remove
         path.unlink()
         return
-    aside = path.with_name(f".{path.name}.old{PARTIAL}")
-    shutil.rmtree(aside, ignore_errors=True)
-    shutil.rmtree(path.rename(aside))
+    partial = path.with_name(f".{path.name}.old{PARTIAL}")
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(path.rename(partial))
 
 
 def link(source: Path, target: Path) -> None:

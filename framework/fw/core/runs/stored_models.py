@@ -1,6 +1,6 @@
 """Building a model so that it knows its origin, storing it, and rebuilding it from that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,13 +51,13 @@ def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:
     return model
 
 
-def _pretrained_prints(model: Model) -> dict[str, str]:
+def _pretrained_fingerprints(model: Model) -> dict[str, str]:
     """Of the model, and of the models inside it."""
     return {
-        f"{prefix}.{name}".removeprefix("."): print_
+        f"{prefix}.{name}".removeprefix("."): digest
         for prefix, part in model.named_modules()
         if isinstance(part, Model)
-        for name, print_ in part._pretrained.items()
+        for name, digest in part._pretrained.items()
     }
 
 
@@ -75,14 +75,14 @@ def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
 
 def describe_model(model: Model) -> dict[str, Any]:
     """The content of `model.json`. Two models with the same description are the same."""
-    prints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
-    loaded = _pretrained_prints(model)
-    pretrained = {n: print_ for n, print_ in prints.items() if loaded.get(n) == print_}
+    fingerprints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
+    loaded = _pretrained_fingerprints(model)
+    pretrained = {n: digest for n, digest in fingerprints.items() if loaded.get(n) == digest}
     return {
         "format_version": FORMAT_VERSION,
         "source": redact(model._source),
         "shape": model.shape(),
-        "stored": {name: print_ for name, print_ in prints.items() if name not in pretrained},
+        "stored": {name: digest for name, digest in fingerprints.items() if name not in pretrained},
         "pretrained": pretrained,
     }
 
@@ -123,7 +123,12 @@ def read_model(folder: Path) -> Model:
     model = build_model(Lazy("model", source["config"], place, search))
     model._source = source
     model.reshape(description["shape"])
+    _check_rebuilt(model, description, place)
+    _load_weights(model, folder / "model.safetensors", description["stored"], place)
+    return model
 
+
+def _check_rebuilt(model: Model, description: Mapping[str, Any], place: str) -> None:
     tensors = weights(model)
     if unmatched := sorted(tensors.keys() ^ {*description["stored"], *description["pretrained"]}):
         raise UserError(
@@ -131,19 +136,23 @@ def read_model(folder: Path) -> Model:
             f"{unmatched[0]}. Has its code changed, or do shape() and reshape() miss a part?",
             place,
         )
-    loaded = _pretrained_prints(model)
-    for name, print_ in description["pretrained"].items():
-        if loaded.get(name) != print_:
+    loaded = _pretrained_fingerprints(model)
+    for name, digest in description["pretrained"].items():
+        if loaded.get(name) != digest:
             raise UserError(
                 f"the pretrained weight {name} is not the one that this run began with, and a "
-                f"checkpoint holds only what changed. Restore the original of {source['config']}.",
+                "checkpoint holds only what changed. Restore the original of "
+                f"{description['source']['config']}.",
                 place,
             )
-    with _opened(folder / "model.safetensors") as file, torch.no_grad():
-        for name in description["stored"]:
+
+
+def _load_weights(model: Model, path: Path, names: Iterable[str], place: str) -> None:
+    tensors = weights(model)
+    with _opened(path) as file, torch.no_grad():
+        for name in names:
             saved = file.get_tensor(name)
             if saved.shape != tensors[name].shape:
                 shapes = f"{list(saved.shape)}, but is rebuilt as {list(tensors[name].shape)}"
                 raise UserError(f"{name} was saved as {shapes}.", place)
             tensors[name].copy_(saved)
-    return model

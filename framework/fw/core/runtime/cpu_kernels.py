@@ -1,29 +1,22 @@
-"""Quicker forms of three operations, for where torch's own are slow on a CPU."""
+"""Faster forms of three operations, for where torch's own are slow on a CPU."""
 
 import functools
-import logging
 from typing import Any
 
 import numpy as np
 import torch
 
-log = logging.getLogger(__name__)
+from fw.core.runtime import torch_internals
 
 # Below these sizes, the call costs more than it saves.
-_FEWEST_WEIGHTS, _FEWEST_ROWS, _FEWEST_ELEMENTS = 2**16, 4, 2**15
+_MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    eager = not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
-    on_cpu = tensor.is_cpu and not torch.is_autocast_enabled("cpu")
-    return eager and on_cpu and tensor.dtype == torch.float32
-
-
-def _onednn(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if not (matrix.is_contiguous() or matrix.T.is_contiguous()):
-        matrix = matrix.contiguous()
-    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.T, bias, "none", [], "")
-    return result
+    """Whether it is in fp32 on a CPU, where no transformation of torch's rewrites the code."""
+    if not tensor.is_cpu or tensor.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    return not torch.compiler.is_compiling() and not torch_internals.inside_functorch()
 
 
 @functools.cache
@@ -32,18 +25,10 @@ def prefers_onednn() -> bool:
 
     The choice rests on the hardware and not on a timing, so that a resumed run makes it again.
     """
-    known: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    if (
-        "AMD" not in known.get("cpu_name", "")
-        or torch.backends.cpu.get_cpu_capability() != "AVX512"
-    ):
-        return False
-    probe = torch.arange(64.0, device="cpu").view(8, 8)
-    try:
-        return torch.equal(_onednn(probe, probe, probe[0]), torch.addmm(probe[0], probe, probe))
-    except (AttributeError, RuntimeError, TypeError):  # the operator is not a public one
-        log.debug("oneDNN failed its trial.", exc_info=True)
-        return False
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch has none
+    is_amd = "AMD" in capabilities.get("cpu_name", "")
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch_internals.onednn_works()
 
 
 class _Product(torch.autograd.Function):
@@ -54,7 +39,7 @@ class _Product(torch.autograd.Function):
         for_rows, for_matrix, _ = ctx.needs_input_grad
         ctx.save_for_backward(rows if for_matrix else None, matrix if for_rows else None)
         ctx.transposed = not matrix.is_contiguous()
-        return _onednn(rows, matrix, bias)
+        return torch_internals.onednn_linear(rows, matrix, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -75,7 +60,7 @@ def linear(
     rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """rows @ matrix + bias."""
-    large = matrix.numel() >= _FEWEST_WEIGHTS and rows.numel() >= _FEWEST_ROWS * len(matrix)
+    large = matrix.numel() >= _MIN_WEIGHTS and rows.numel() >= _MIN_ROWS * len(matrix)
     if large and _is_plain(rows) and torch.backends.mkldnn.enabled and prefers_onednn():
         result: torch.Tensor = _Product.apply(rows, matrix, bias)
         return result
@@ -85,7 +70,7 @@ def linear(
 def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
     """NumPy draws the mask several times as fast. Its seed comes from torch's generator."""
     count = values.numel()
-    if count < _FEWEST_ELEMENTS or not 0 < rate < 1 or not _is_plain(values):
+    if count < _MIN_ELEMENTS or not 0 < rate < 1 or not _is_plain(values):
         return torch.nn.functional.dropout(values, rate)
     seed = int(torch.randint(2**62, (), device="cpu"))
     bits = np.random.SFC64(seed).random_raw((count + 1) // 2).view(np.uint32)[:count]
@@ -118,7 +103,7 @@ class _TokenLosses(torch.autograd.Function):
 
 
 def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    if logits.numel() < _FEWEST_ELEMENTS or not _is_plain(logits):
+    if logits.numel() < _MIN_ELEMENTS or not _is_plain(logits):
         return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     losses: torch.Tensor = _TokenLosses.apply(logits, targets)[0]
     return losses

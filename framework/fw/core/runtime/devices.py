@@ -1,9 +1,7 @@
 """Where the mathematics runs: the device, its precision, and the other ranks."""
 
-import ctypes
 import logging
 import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
@@ -11,10 +9,11 @@ from typing import Any, Literal, TypeVar
 import attrs
 import torch
 
+from fw.base.errors import Interrupted
 from fw.base.process import launched_ranks
 from fw.config import UserError
 from fw.core.runtime.ranks import Ranks, join
-from fw.core.runtime.signals import Interrupted, Signals
+from fw.core.runtime.signals import Signals
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +48,6 @@ class Runtime:
         if chosen.type == "cuda":
             torch.cuda.set_device(chosen)
             torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-        else:
-            _keep_freed_memory()
         return cls(chosen, precision, parallel, join(chosen.type))
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -95,13 +92,3 @@ def choose_device(name: str) -> torch.device:
             "device",
         )
     return torch.device("cuda", index)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, so every step pays to fault it in again."""
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)

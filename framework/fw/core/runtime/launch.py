@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from unittest import mock
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -25,14 +24,17 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
     # The rank that fails tells its own error; torchrun's account of it would only bury that.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
     try:
-        with mock.patch.dict(os.environ, defaults | dict(os.environ)):
-            torchrun.run(torchrun.parse_args([*options, "-m", "--", module, *words]))
+        torchrun.run(torchrun.parse_args([*options, "-m", "--", module, *words]))
     except SignalException as stop:
         return 128 + int(stop.sigval)
     except ChildFailedError as error:
         return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
     finally:
+        for name in added:
+            os.environ.pop(name, None)
         for number, handler in handlers.items():
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)

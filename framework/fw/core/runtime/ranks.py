@@ -15,7 +15,7 @@ from fw.config import UserError
 T = TypeVar("T")
 
 # The others wait while the main rank downloads or saves. A rank that dies is noticed at once.
-_PATIENCE = timedelta(hours=2)
+_TIMEOUT = timedelta(hours=2)
 
 
 @attrs.frozen
@@ -66,6 +66,6 @@ def join(device_type: str) -> Ranks:
     if launched_ranks() == 1:
         return Ranks()
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_PATIENCE)
-    host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_TIMEOUT)
+    host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return Ranks(dist.get_rank(), dist.get_world_size(), host_group)

@@ -6,13 +6,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fw.base.errors import Interrupted
+
 log = logging.getLogger(__name__)
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
-        self.signal_number = signal_number
 
 
 class Signals:

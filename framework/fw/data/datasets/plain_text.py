@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from fw.base.paths import file_sha256, files_in
-from fw.base.text_files import MOST_CHARACTERS, TextFile, too_long
+from fw.base.text_files import MAX_CHARACTERS, TextFile, too_long
 from fw.config import Count, UserError, register
 from fw.core import Example, Model
 from fw.data.datasets.table import MaxLength
@@ -25,7 +25,7 @@ def _documents(file: TextFile, unit: str) -> Iterator[str]:
         kept, size = [], 0
         for line in lines:
             kept.append(line)
-            if (size := size + len(line)) > MOST_CHARACTERS:
+            if (size := size + len(line)) > MAX_CHARACTERS:
                 raise too_long(str(file.path), "Choose a smaller unit as document.")
         if (text := "".join(kept)).strip():
             yield text.strip("\n")
@@ -69,7 +69,9 @@ class Text:
             for document, ids in zip(documents, text.tokenize(documents), strict=True):
                 tokens = (text.start, *ids, text.end)
                 starts = range(1, len(tokens), (limit or len(tokens)) - 1)
-                total, long_ones = total + 1, long_ones + (len(starts) > 1)
+                total += 1
+                if len(starts) > 1:
+                    long_ones += 1
                 for start in starts:
                     target = tokens[start : start + starts.step]
                     shown = document if len(starts) == 1 else text.decode(target)
@@ -79,6 +81,9 @@ class Text:
         if long_ones:
             log.info(
                 "%s: %d of %d documents are over %d tokens, and were split into pieces.",
-                *(self.path.name, long_ones, total, limit),
+                self.path.name,
+                long_ones,
+                total,
+                limit,
             )
         return examples

@@ -4,10 +4,11 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Protocol, runtime_checkable
 
 import attrs
 
-from fw.core import Example, Model
+from fw.core import Example, Model, ReadsText
 
 
 @attrs.define
@@ -22,18 +23,26 @@ class Summary:
     sha256: str = ""
 
 
+@runtime_checkable
+class Summarized(Protocol):
+    """Examples that are too many to go through, and so bring their own summary."""
+
+    summary: Summary
+
+
 def summarize(examples: Iterable[Example], model: Model) -> Summary:
-    """A data set that is too large to go through brings its own `summary`."""
-    if isinstance(known := getattr(examples, "summary", None), Summary):
-        return known
-    summary, digest, text = Summary(), hashlib.sha256(), getattr(model, "text", None)
+    if isinstance(examples, Summarized) and isinstance(examples.summary, Summary):
+        return examples.summary
+    summary, digest = Summary(), hashlib.sha256()
+    text = model.text if isinstance(model, ReadsText) else None
     for each in examples:
         summary.examples += 1
         summary.tokens += len(each)
         summary.scored += len(each.target)
         summary.longest = max(summary.longest, len(each))
-        summary.cut_examples += each.cut > 0
-        summary.cut_tokens += each.cut
+        if each.cut:
+            summary.cut_examples += 1
+            summary.cut_tokens += each.cut
         if text and (words := text.unwritable(each)):
             summary.unwritable.update(words)
         digest.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))

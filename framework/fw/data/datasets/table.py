@@ -20,7 +20,7 @@ from fw.data.readers.rows import Row
 MaxLength = Annotated[int, Range(4)]
 
 
-def _filled(template: str, row: Row, what: str) -> str:
+def _fill_nonempty(template: str, row: Row, what: str) -> str:
     if not any(cell_text(row, name).strip() for name in columns_in(template)):
         raise UserError(f"{row.origin} has an empty {what}. Fill it in or remove the row.")
     return fill(template, row)
@@ -67,11 +67,11 @@ class _Rows:
             for row in islice(rows, limit):
                 try:  # `located` would cost a second for each million cells
                     place = ".domain"
-                    topic = domain and _filled(domain, row, "domain").strip()
+                    topic = domain and _fill_nonempty(domain, row, "domain").strip()
                     place = ".prompt"
                     asked = fill(prompt, row)
                     place = ".target"
-                    answer = target and _filled(target, row, "target")
+                    answer = target and _fill_nonempty(target, row, "target")
                 except UserError as error:
                     raise UserError(error.message, place) from None
                 yield _Texts(asked, answer, topic)

@@ -1,7 +1,5 @@
 """Large data sets, tokenised once and then read from memory-mapped files."""
 
-import hashlib
-import json
 import logging
 import mmap
 from array import array
@@ -20,6 +18,7 @@ from fw.config import UserError, cache_folder
 from fw.core import Example, Model, TextFormat
 from fw.core.runs import storage
 from fw.data.datasets.summary import Summary, summarize
+from fw.data.disk_cache import cache_key
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +82,8 @@ def _mapped(path: Path) -> mmap.mmap:
 
 
 def _write(folder: Path, examples: Iterable[Example], model: Model) -> None:
-    with storage.folder_written_aside(folder) as aside:
-        with (aside / "records").open("wb") as records, (aside / "ends").open("wb") as ends:
+    with storage.atomic_folder(folder) as partial:
+        with (partial / "records").open("wb") as records, (partial / "ends").open("wb") as ends:
 
             def written() -> Iterator[Example]:
                 ends.write(array("q", [end := 0]))
@@ -96,12 +95,12 @@ def _write(folder: Path, examples: Iterable[Example], model: Model) -> None:
             summary = summarize(written(), model)
         manifest = {
             "summary": attrs.asdict(summary, recurse=False),
-            "files": {name: file_sha256(aside / name) for name in _FILES},
+            "files": {name: file_sha256(partial / name) for name in _FILES},
         }
-        storage.write_json(aside / "manifest.json", manifest)
+        storage.write_json(partial / "manifest.json", manifest)
 
 
-def _rule(text: TextFormat) -> list[Any] | None:
+def _tokenizer_identity(text: TextFormat) -> list[Any] | None:
     """All that decides a text's tokens, if that can be told."""
     backend = getattr(text.tokenizer, "backend_tokenizer", None)
     if type(text) is not TextFormat or backend is None:
@@ -129,10 +128,10 @@ class Source(Generic[Item]):
             while some := list(islice(items, _AT_ONCE)):
                 yield from encode(some)
 
-        if (rule := _rule(model.text)) is None:
+        if (rule := _tokenizer_identity(model.text)) is None:
             log.info("This model's tokens cannot be cached, so the examples stay in memory.")
             return list(encoded())
-        key = hashlib.sha256(json.dumps([_VERSION, self._content(), rule]).encode()).hexdigest()
+        key = cache_key([_VERSION, self._content(), rule])
         folder = cache_folder() / "tokens" / key
         with suppress(UserError, OSError, ValueError, KeyError, TypeError):
             return Stored(folder)
@@ -147,6 +146,7 @@ class Source(Generic[Item]):
         except OSError as error:
             log.warning(
                 "Cannot cache tokens in %s (%s), so they stay in memory. FW_CACHE can move it.",
-                *(folder.parent, error.strerror),
+                folder.parent,
+                error.strerror,
             )
             return list(encoded())

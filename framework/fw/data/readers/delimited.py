@@ -9,7 +9,7 @@ from typing import Literal
 
 import attrs
 
-from fw.base.text_files import MOST_CHARACTERS, TextFile, too_long
+from fw.base.text_files import MAX_CHARACTERS, TextFile, too_long
 from fw.config import UserError
 from fw.data.readers.rows import LOOKED_AT, Grid, Record, Row, filled, find_header, matches
 
@@ -29,7 +29,7 @@ class _Dialect:
     spaced: bool = False
 
     def records(self, strict: bool = True) -> Iterator[Record]:
-        csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
         reader = csv.reader(
             self.file.lines(),
             delimiter=self.delimiter,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import IO, Any
 
-from fw.base.text_files import MOST_CHARACTERS, MOST_NESTING, TextFile, too_deep, too_long
+from fw.base.text_files import MAX_CHARACTERS, MAX_NESTING, TextFile, too_deep, too_long
 from fw.config import UserError
 from fw.data.readers.rows import Row
 
@@ -66,12 +66,12 @@ class _Scanner:
         try:
             value, end = self._decode(origin)
             text = self._text[self._at : end]
-            if text.count("{") + text.count("[") > MOST_NESTING and too_deep(value):
+            if text.count("{") + text.count("[") > MAX_NESTING and too_deep(value):
                 raise RecursionError
             if _SURROGATE.search(text):
                 json.dumps(value, ensure_ascii=False).encode()
         except RecursionError as error:
-            problem = f"{origin} is nested over {MOST_NESTING} levels deep. Flatten it."
+            problem = f"{origin} is nested over {MAX_NESTING} levels deep. Flatten it."
             raise UserError(problem) from error
         except UnicodeEncodeError as error:
             raise UserError(f"{origin} has half of a \\ud800 pair. Mend or remove it.") from error
@@ -88,7 +88,7 @@ class _Scanner:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut and len(self._text) - self._at > MOST_CHARACTERS:
+                if cut and len(self._text) - self._at > MAX_CHARACTERS:
                     raise too_long(origin) from error
                 if cut and self._read_more():
                     continue
@@ -96,7 +96,7 @@ class _Scanner:
                 raise UserError(
                     f"{origin} is not valid JSON ({error.msg.removesuffix(' at')}, on line {line})."
                 ) from error
-            if end - self._at > MOST_CHARACTERS:
+            if end - self._at > MAX_CHARACTERS:
                 raise too_long(origin)
             return value, end
 

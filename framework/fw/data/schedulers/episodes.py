@@ -21,7 +21,9 @@ class EpisodeCursor(Cursor):
             log.warning(
                 "%d ranks cannot share episodes_per_step: %d evenly, so some will wait. "
                 "A multiple of %d would use them all.",
-                *(ranks, feed.episodes_per_step, ranks),
+                ranks,
+                feed.episodes_per_step,
+                ranks,
             )
 
     def rows(self, number: int) -> Sequence[Sequence[int]]:
@@ -53,7 +55,7 @@ class EpisodeCursor(Cursor):
         return [Episode(inner, outer, share) for inner, *outer in own or drawn[:1]]
 
 
-def gives_episodes(scheduler: Lazy[Any]) -> bool | None:
+def yields_episodes(scheduler: Lazy[Any]) -> bool | None:
     """None if it cannot be told without building the scheduler."""
     factory = scheduler.component.factory
     if isinstance(factory, type) and issubclass(factory, Cursor):

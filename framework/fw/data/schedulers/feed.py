@@ -4,13 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import attrs
 import numpy as np
 
 from fw.config import register
 from fw.core import Batch, Example, Runtime, derive_seed
+
+Item = TypeVar("Item")
+
+
+def micro_batches(items: Sequence[Item], size: int | None) -> list[Sequence[Item]]:
+    """Consecutive slices of `size` items, of which the last may be short. None gives one slice."""
+    size = size or max(len(items), 1)
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 @attrs.define(kw_only=True)
@@ -46,12 +54,13 @@ class Feed:
         self.tokens += sum(map(len, examples))
         ranks, total = self.runtime.ranks, sum(map(self.weight, examples))
         if owners is None:
-            own, longest = self._own_part(examples), math.ceil(len(examples) / ranks.size)
+            own, longest = self._rank_part(examples), math.ceil(len(examples) / ranks.size)
         else:
             own = [each for each, rank in zip(examples, owners, strict=True) if rank == ranks.rank]
             longest = max(Counter(owners).values())
-        size = self.micro_batch_size or longest
-        parts = [own[start : start + size] for start in range(0, longest, size)]
+        parts = micro_batches(own, self.micro_batch_size)
+        passes = math.ceil(longest / (self.micro_batch_size or longest))
+        parts += [[] for _ in range(passes - len(parts))]
         return [
             Batch(
                 part or examples[:1],
@@ -62,7 +71,7 @@ class Feed:
             for part in parts
         ]
 
-    def _own_part(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def _rank_part(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Dealt out by length, to and fro, so that the ranks have about as much to do."""
         rank, size = self.runtime.ranks.rank, self.runtime.ranks.size
         by_length = sorted(range(len(examples)), key=lambda row: -len(examples[row]))

@@ -1,4 +1,4 @@
-"""Training on several data sets at once, as for rehearsal."""
+"""Training on several data sets at once, as for replay."""
 
 from collections.abc import Sequence
 

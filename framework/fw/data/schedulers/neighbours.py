@@ -1,22 +1,16 @@
 """Episodes whose outer examples resemble the inner ones (Conklin et al., 2021)."""
 
-import hashlib
-import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 import torch
 
-from fw.base.errors import summarize
-from fw.base.paths import cache_folder
 from fw.config import Count, Positive, Range, UserError, import_extra, register
 from fw.core import Example
-from fw.core.runs import storage
+from fw.data.disk_cache import cached_arrays
 from fw.data.schedulers.episodes import EpisodeCursor, draw_by_score
 from fw.data.schedulers.feed import Feed, Stream
 
@@ -104,19 +98,10 @@ def nearest(prompts: Sequence[Words], count: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _cached(prompts: Sequence[Words], count: int) -> tuple[np.ndarray, np.ndarray]:
-    key = hashlib.sha256(json.dumps([_CACHE_VERSION, count, prompts]).encode()).hexdigest()
-    file = cache_folder() / "neighbours" / f"{key}.safetensors"
-    if file.is_file():
-        try:
-            saved = safetensors.numpy.load_file(file)
-            return saved["rows"], saved["distances"]
-        except (OSError, safetensors.SafetensorError) as error:
-            log.warning("Cannot read %s (%s), so it is made again.", file, summarize(error))
-    log.info("Finding the %d nearest neighbours of %s examples.", count, f"{len(prompts):,}")
-    rows, distances = nearest(prompts, count)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_bytes(file, safetensors.numpy.save({"rows": rows, "distances": distances}))
-    except OSError as error:
-        log.warning("Cannot cache the neighbours (%s). FW_CACHE names another folder.", error)
-    return rows, distances
+    def search() -> dict[str, np.ndarray]:
+        log.info("Finding the %d nearest neighbours of %s examples.", count, f"{len(prompts):,}")
+        rows, distances = nearest(prompts, count)
+        return {"rows": rows, "distances": distances}
+
+    found = cached_arrays("neighbours", [_CACHE_VERSION, count, prompts], search)
+    return found["rows"], found["distances"]

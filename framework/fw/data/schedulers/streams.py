@@ -53,7 +53,8 @@ class Streams:
         if len(self._sizes) < feed.batch_size:
             log.warning(
                 "There are %d sequences for %d streams, so the batches are that much smaller.",
-                *(len(self._sizes), feed.batch_size),
+                len(self._sizes),
+                feed.batch_size,
             )
         self._carried: dict[int, Carried] = {}
         self._tokens: dict[int, tuple[Example, Tokens]] = {}

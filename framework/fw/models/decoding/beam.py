@@ -42,7 +42,7 @@ class Beam(DecoderSettings):
             beams = {
                 prompt: going
                 for prompt, ranked in zip(beams, candidates, strict=True)
-                if (going := self._sort_out(ranked, ended[prompt], steps, steps.budgets[prompt]))
+                if (going := self._next_beam(ranked, ended[prompt], steps, steps.budgets[prompt]))
             }
             if not beams:
                 return [[best[0].tokens] for best in ended]
@@ -77,7 +77,7 @@ class Beam(DecoderSettings):
             first += len(beam)
         return found
 
-    def _sort_out(
+    def _next_beam(
         self, ranked: list[_Hypothesis], ended: list[_Hypothesis], steps: Steps, budget: int
     ) -> list[_Hypothesis]:
         """Moves finished candidates to `ended`, and returns the next beam, or [] to stop.

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from fw.config import UserError
-from fw.core import Batch, Continuation
+from fw.core import Continuation, pad_rows, to_tensor
 
 
 @contextmanager
@@ -67,7 +67,7 @@ class _Cached:
 class CausalContinuation(_Cached):
     def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
         super().__init__(network)
-        ids, mask = Batch([], network.device).padded([prompt[::-1] for prompt in prompts])
+        ids, mask = pad_rows([prompt[::-1] for prompt in prompts], network.device)
         self._mask = mask.flip(1)  # padded on the left, so that every row ends in the last column
         self._ids = ids.flip(1)
         self._feed(self._ids)
@@ -132,10 +132,9 @@ class SoftCausalContinuation(_Cached):
 class Seq2SeqContinuation(_Cached):
     def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
         super().__init__(network)
-        batch = Batch([], network.device)
-        ids, self._mask = batch.padded(prompts)
+        ids, self._mask = pad_rows(prompts, network.device)
         self._encoded = network.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
-        self.advance(batch.tensor([network.config.decoder_start_token_id] * len(prompts)))
+        self.advance(to_tensor([network.config.decoder_start_token_id] * len(prompts), ids.device))
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if rows is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fw.config import UserError
-from fw.core import Continuation, Decoder, Model
+from fw.core import Continuation, Decoder, Model, Restartable
 from fw.core.examples import Tokens
 
 _UNFINISHED_CHARACTER = "\ufffd"
@@ -18,7 +18,7 @@ class StreamingDecoder:
     def __init__(self, model: Model, decoder: Decoder) -> None:
         if decoder.rows_per_prompt != 1:
             raise UserError("a streamed output needs one sequence: no beams, and one sample.")
-        self._model, self._decoder = _Watched(model), decoder
+        self._model, self._decoder = _ObservedModel(model), decoder
 
     @torch.no_grad()
     def __call__(self, prompt: Tokens, seed: int, show: Callable[[str], None]) -> str:
@@ -40,7 +40,7 @@ class StreamingDecoder:
         return final
 
 
-class _Watched(Model):
+class _ObservedModel(Model):
     """To a decoder, both the model and its continuation."""
 
     on_token: Callable[[int], None]
@@ -54,7 +54,7 @@ class _Watched(Model):
         return self.model.stop_tokens()
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
-        if hasattr(self._steps, "restart"):
+        if isinstance(self._steps, Restartable):
             self._steps.restart(prompts[0])
         else:
             self._steps = self.model.begin(prompts)

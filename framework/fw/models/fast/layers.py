@@ -53,7 +53,7 @@ class _Embedding(torch.nn.Embedding):
         return super().forward(input)
 
 
-_QUICKER = {torch.nn.Linear: _Linear, Conv1D: _Conv1D, torch.nn.Dropout: _Dropout}
+_FASTER = {torch.nn.Linear: _Linear, Conv1D: _Conv1D, torch.nn.Dropout: _Dropout}
 
 
 def speed_up(network: Any) -> None:
@@ -61,8 +61,8 @@ def speed_up(network: Any) -> None:
         for name, child in parent.named_children():
             if isinstance(child, NewGELUActivation):  # eight operations, where torch needs one
                 setattr(parent, name, torch.nn.GELU(approximate="tanh"))
-            elif type(child) in _QUICKER:
-                child.__class__ = _QUICKER[type(child)]
+            elif type(child) in _FASTER:
+                child.__class__ = _FASTER[type(child)]
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     plain = type(embedding) is torch.nn.Embedding and embedding.padding_idx is None
     if plain and type(head) is _Linear and head.weight is embedding.weight:

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
-from unittest import mock
 
 import attrs
 import torch
@@ -15,7 +14,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from fw.core import Batch
+from fw.core import pad_rows, to_tensor
 from fw.core.runtime import cpu_kernels
 from fw.models.fast import varlen
 
@@ -26,7 +25,7 @@ _LONG = 48
 """From this length on, a CPU attends to each example alone, which is cheaper than padding."""
 
 
-@attrs.define(slots=False)
+@attrs.define
 class Packing:
     slots: torch.Tensor
     """Where each token of the joined row lies in the padded grid, flattened: [tokens]."""
@@ -36,10 +35,14 @@ class Packing:
     width: int
     variable_length: bool
     """Whether to try the kernel that needs no padding."""
+    calls: int = 0
+    """How many layers have attended through it."""
 
     def attend(
         self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
     ) -> torch.Tensor:
+        if not torch.compiler.is_compiling():  # each new count would be compiled anew
+            self.calls += 1
         if self.variable_length and varlen.applies(states, options):
             return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
         if states[0].is_cpu and self.width >= _LONG:
@@ -94,17 +97,17 @@ transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
 transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
-def packed_inputs(batch: Batch, rows: Sequence[Sequence[int]]) -> dict[str, Any]:
-    width = max(map(len, rows))
-    slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
-    bounds = batch.tensor([0, *accumulate(map(len, rows))], torch.int32)
+def packed_inputs(rows: Sequence[Sequence[int]], device: torch.device) -> dict[str, Any]:
     lengths = list(map(len, rows))
-    packing = Packing(batch.tensor(slots), bounds, lengths, width, varlen.available(batch.device))
+    width = max(lengths)
+    slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
+    bounds = to_tensor([0, *accumulate(lengths)], device, torch.int32)
+    packing = Packing(to_tensor(slots, device), bounds, lengths, width, varlen.available(device))
     return {
-        "input_ids": batch.tensor([list(chain.from_iterable(rows))]),
+        "input_ids": to_tensor([list(chain.from_iterable(rows))], device),
         "position_ids": (packing.slots % width)[None],
         # Any four-dimensional mask stops transformers from building one of tokens x tokens.
-        "attention_mask": batch.tensor([[[[1]]]], torch.bool),
+        "attention_mask": to_tensor([[[[1]]]], device, torch.bool),
         "fw_packing": packing,
     }
 
@@ -126,18 +129,16 @@ def enable_packing(network: Any) -> str | None:
     if original != "sdpa" or not network._supports_attention_backend:
         return "its attention cannot be replaced"
     rows = [[11, 5, 23, 42, 7], [19, 3], [8, 31, 2]]
-    batch = Batch([], network.device)
-    ids, mask = batch.padded(rows)
+    ids, mask = pad_rows(rows, network.device)
     with torch.no_grad():
         expected = network(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask.bool()]
         network.set_attn_implementation(IMPLEMENTATION)
-        inputs = packed_inputs(batch, rows)
-        attend = inputs["fw_packing"].attend = mock.Mock(wraps=inputs["fw_packing"].attend)
+        inputs = packed_inputs(rows, network.device)
         try:
             logits = network(**inputs, use_cache=False).logits[0]
             layers = network.config.get_text_config().num_hidden_layers
             tolerance = 1e-4 * float(expected.abs().max())
-            if attend.call_count >= layers and logits.allclose(expected, 0, tolerance):
+            if inputs["fw_packing"].calls >= layers and logits.allclose(expected, 0, tolerance):
                 return None
         except Exception:  # whatever the model makes of these inputs, padding still works
             log.debug("The fast path failed its trial.", exc_info=True)

@@ -42,11 +42,11 @@ def attend(
 def available(device: torch.device) -> bool:
     """It is a flash kernel, so whoever turns those off, as for a second derivative, is obeyed."""
     wanted = torch.is_autocast_enabled("cuda") and torch.backends.cuda.flash_sdp_enabled()
-    return device.type == "cuda" and wanted and passes_trial(device)
+    return device.type == "cuda" and wanted and passes_self_test(device)
 
 
 @functools.cache
-def passes_trial(device: torch.device) -> bool:
+def passes_self_test(device: torch.device) -> bool:
     """Whether this torch and this device have the kernel, and it agrees with plain attention."""
     states = torch.arange(3 * 2 * 7 * 16, device=device).sin().view(3, 1, 2, 7, 16)
     bounds = torch.tensor([0, 3, 7], dtype=torch.int32, device=device)

@@ -1,0 +1,113 @@
+"""What a component may do beyond its kind's protocol. It needs the members, and no base class."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from fw.core.context import Context
+from fw.core.text_format import TextFormat
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that training changes. Checkpoints save and restore it."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@runtime_checkable
+class ReadsText(Protocol):
+    """A model that can read text data sets."""
+
+    text: TextFormat
+
+
+@runtime_checkable
+class Restartable(Protocol):
+    """A continuation of one row that can reuse its cache for another prompt."""
+
+    def restart(self, prompt: Sequence[int], /) -> None: ...
+
+
+@runtime_checkable
+class Mergeable(Protocol):
+    """A module of an adapter that an export can merge into the weight that it adapts."""
+
+    def weight_change(self) -> torch.Tensor: ...
+
+
+@runtime_checkable
+class DryRunnable(Protocol):
+    """An evaluator that can be tried quickly, before any training."""
+
+    def dry_run(self, context: Context, /) -> object: ...
+
+
+@runtime_checkable
+class Rehearsable(Protocol):
+    """`DryRunnable`, under the name that it was first released with."""
+
+    def rehearse(self, context: Context, /) -> object: ...
+
+
+@runtime_checkable
+class MayOmitReferences(Protocol):
+    """A metric that says whether it can score prompts that have no targets."""
+
+    needs_references: bool
+
+
+@runtime_checkable
+class ObservesScores(Protocol):
+    """A learning-rate schedule that is given the scores of each periodic evaluation."""
+
+    def observe(self, scores: Mapping[str, float], /) -> None: ...
+
+
+@runtime_checkable
+class WatchesMetric(Protocol):
+    """A learning-rate schedule that depends on a score, which an evaluator must then report."""
+
+    metric: str | None
+
+
+@runtime_checkable
+class ValidatesTrainer(Protocol):
+    """The class of an algorithm that can refuse the trainer's settings before anything runs."""
+
+    @staticmethod
+    def validate(trainer: Any, /) -> None: ...
+
+
+@runtime_checkable
+class MayUseEngine(Protocol):
+    """The class of an algorithm that says whether DDP or FSDP2 can reduce its gradients.
+
+    They can if its only backward pass is `training.accumulate`. Otherwise each updater does it.
+    """
+
+    uses_engine: bool
+
+
+@runtime_checkable
+class MayRefuseShards(Protocol):
+    """An optimizer that says whether it can update the shards of FSDP2."""
+
+    supports_sharding: bool
+
+
+@runtime_checkable
+class KeepsBest(Protocol):
+    """A stage that has a best checkpoint unless `best` is None."""
+
+    best: Any
+
+
+@runtime_checkable
+class TwiceDifferentiable(Protocol):
+    """The class of an `autograd.Function` whose backward pass can be differentiated."""
+
+    twice_differentiable: bool

@@ -1,0 +1,22 @@
+"""Making tensors on a device from Python's lists, without waiting for that device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def to_tensor(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    pinned = device.type == "cuda"  # only then can the copy overlap the GPU's work
+    on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+    return on_host.to(device, non_blocking=pinned)
+
+
+def pad_rows(
+    rows: Sequence[Sequence[int]], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids padded with zeros on the right, and a mask of the real ones; both [rows, longest]."""
+    width = max(map(len, rows))
+    ids = [[*row, *[0] * (width - len(row))] for row in rows]
+    mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
+    return to_tensor(ids, device), to_tensor(mask, device)

@@ -1,0 +1,46 @@
+"""Keeping the result of slow work in the user's cache, for later runs."""
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fw.base.paths import cache_folder
+from fw.core.runs import storage
+
+log = logging.getLogger(__name__)
+
+_warn_once = functools.cache(log.warning)
+
+
+def cache_key(inputs: Any) -> str:
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def cached_arrays(
+    name: str, inputs: Any, compute: Callable[[], Mapping[str, np.ndarray]]
+) -> dict[str, np.ndarray]:
+    """The result of `compute`, which is kept in the folder `name` of the cache.
+
+    `inputs` is JSON that stands for all that the result depends on, the code's version included.
+    """
+    file = cache_folder() / name / f"{cache_key(inputs)}.safetensors"
+    with suppress(OSError, safetensors.SafetensorError):  # a missing or damaged entry is made again
+        return dict(safetensors.numpy.load_file(file))
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    arrays = {key: np.asarray(array, order="C") for key, array in compute().items()}
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(file.parent / ".lock"):  # several ranks may write at once
+            storage.write_bytes(file, safetensors.numpy.save(arrays))
+    except OSError as error:
+        _warn_once(f"Cannot cache in {file.parent} ({error.strerror}). FW_CACHE can move it.")
+    return arrays
