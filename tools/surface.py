@@ -111,7 +111,7 @@ def _parameters(name: str, function: Any) -> Iterator[str]:
     ]
     for position, each in enumerate(given):
         place = "" if each.kind == each.KEYWORD_ONLY else f"{position}:"
-        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+        stars = str(each).partition(each.name)[0]
         optional = "" if each.default is each.empty else "?"
         yield f"{name} {place}{stars}{each.name}{optional}"
 

@@ -191,9 +191,11 @@ def test_variable_length_attention_is_wired_as_torch_documents_it(monkeypatch, m
     model, calls, cpu = tiny_model("llama"), [], torch.device("cpu")
     with Runtime(precision="bf16").autocast():
         expected = model(batch_for(model))
-        assert not varlen.passes_trial.__wrapped__(cpu) and "attention is padded" in messages.text
+        assert (
+            not varlen.passes_self_test.__wrapped__(cpu) and "attention is padded" in messages.text
+        )
         monkeypatch.setattr(varlen, "_kernel", definition)
-        monkeypatch.setattr(varlen, "available", varlen.passes_trial.__wrapped__)
+        monkeypatch.setattr(varlen, "available", varlen.passes_self_test.__wrapped__)
         torch.testing.assert_close(model(batch_for(model)), expected, atol=0.01, rtol=0)
     assert len(calls) == 3  # the trial, and two layers
 

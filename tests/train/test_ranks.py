@@ -261,13 +261,13 @@ def test_two_torchrun_agents_act_as_two_nodes():
 @slow
 def test_the_slurm_script_saves_and_requeues():
     """Shell stand-ins take the place of Slurm's commands; torchrun and fw are real."""
-    stand_ins = {
+    placeholders = {
         "srun": 'echo $$ > step.pid; shift 2; exec torchrun --local-addr=127.0.0.1 "$@"',
         "scancel": 'kill -TERM "$(cat step.pid)"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
     }
     Path("bin").mkdir()
-    for name, body in stand_ins.items():
+    for name, body in placeholders.items():
         Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
         Path("bin", name).chmod(0o755)
     path = os.pathsep.join(

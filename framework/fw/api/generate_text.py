@@ -27,6 +27,7 @@ def generate(
     checkpoint: Choice = "last",
     device: str = "auto",
     task: str | None = None,
+    encoding: str | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
@@ -40,7 +41,7 @@ def generate(
         raise UserError(f"expected at least 1; got {batch_size}.", "--batch-size")
     if output is not None and Path(output).exists():
         raise UserError(f"{output} exists. Name a new file.", "--output")
-    rows = _read_prompts(prompts)
+    rows = _read_prompts(prompts, encoding)
     runtime = Runtime.start(device)
     model = load_model(path, stage, checkpoint).to(runtime.device)
     texts = [row.cells["prompt"] for row in rows]
@@ -58,9 +59,11 @@ def generate(
     return merged(generation.write("generate", Path(output), merged))
 
 
-def _read_prompts(prompts: Sequence[str] | Path) -> list[Row]:
+def _read_prompts(prompts: Sequence[str] | Path, encoding: str | None) -> list[Row]:
     if isinstance(prompts, Path):
-        rows = list(read_rows(SearchPath().find(str(prompts)), wanted=["prompt"]))
+        rows = list(
+            read_rows(SearchPath().find(str(prompts)), wanted=["prompt"], encoding=encoding)
+        )
     else:
         texts = [prompts] if isinstance(prompts, str) else prompts
         rows = [Row({"prompt": text}, f"prompt {number}") for number, text in enumerate(texts, 1)]

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     source.add_argument("--input", type=Path, metavar="FILE", help='JSON Lines with a "prompt"')
     parser.add_argument("--output", type=Path, metavar="FILE", help='the same, with "output" added')
+    parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1250")
     options.add_decoder(parser, {"name": "greedy"})
     parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="sequences at once")
     options.add_task(parser)
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoint=arguments.checkpoint,
         device=arguments.device,
         task=arguments.task,
+        encoding=arguments.encoding,
     )
     if arguments.output:
         print(f"Wrote {len(rows)} outputs to {arguments.output}")

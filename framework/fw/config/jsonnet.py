@@ -11,7 +11,8 @@ from typing import Any
 import _jsonnet
 
 from fw.base.errors import UserError, suggest
-from fw.base.text_files import MAX_NESTING, TextFile, too_deep
+from fw.base.limits import MAX_NESTING, too_deep
+from fw.base.text_files import TextFile
 
 _OVERRIDES = Path(__file__).with_name("overrides.libsonnet")
 _WRAPPER = "<fw>"

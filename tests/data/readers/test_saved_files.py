@@ -259,3 +259,29 @@ def test_a_folder_is_read_through_links_and_without_hidden_copies():
     Path("far/back").symlink_to("../texts")
     dataset = fw.build("dataset", {"name": "text", "path": "texts"})
     assert dataset.source.first == ["texts/a.txt", "far/b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1254", "Nasılsın, teşekkür"), ("cp1250", "Dobrý večer, děkuji")],  # noqa: RUF001
+)
+def test_another_code_page_is_read_by_its_name_which_the_warning_offers(encoding, text, messages):
+    Path("x.csv").write_bytes(delimited([[text, "a"]]).encode(encoding))
+    assert read("x.csv", encoding=encoding) == [[text, "a"]] and not messages.text
+    lines = fw.build("dataset", {"name": "text", "path": "x.csv", "encoding": encoding})
+    assert text in lines.source.first[1]
+    assert read("x.csv") != [[text, "a"]] and "encoding: '" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [
+        ("latin-99", "dataset.encoding: unknown"),
+        ("hex", "unknown"),
+        ("utf-8", "x.csv:3 is not utf-8"),
+    ],
+)
+def test_a_wrong_encoding_is_refused(encoding, message):
+    Path("x.csv").write_bytes("q,a b\n1,2\ncafé,3\n".encode("cp1252"))
+    with pytest.raises(fw.UserError, match=message):
+        read("x.csv", encoding=encoding)

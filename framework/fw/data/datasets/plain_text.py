@@ -6,8 +6,9 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Literal
 
+from fw.base.limits import MAX_CHARACTERS, too_long
 from fw.base.paths import file_sha256, files_in
-from fw.base.text_files import MAX_CHARACTERS, TextFile, too_long
+from fw.base.text_files import TextFile
 from fw.config import Count, UserError, register
 from fw.core import Example, Model
 from fw.data.datasets.table import MaxLength
@@ -48,11 +49,14 @@ class Text:
         document: Literal["line", "paragraph", "file"] = "line",
         max_length: MaxLength | None = None,
         limit: Count | None = None,
+        encoding: str | None = None,
     ) -> None:
         files = list(filter(_is_text, files_in(path))) if path.is_dir() else [path]
         self.source = Source(
-            lambda: islice((d for f in files for d in _documents(TextFile(f), document)), limit),
-            lambda: ["text", list(map(file_sha256, files)), document, max_length, limit],
+            lambda: islice(
+                (d for f in files for d in _documents(TextFile(f, encoding), document)), limit
+            ),
+            lambda: ["text", list(map(file_sha256, files)), document, max_length, limit, encoding],
         )
         self.max_length, self.path = max_length, path
         if not self.source.first:

@@ -118,14 +118,31 @@ class Table(_Rows):
         delimiter: Delimiter | None = None,
         sheet: str | None = None,
         domain: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         wanted = [name for each in (prompt, target, domain or "") for name in columns_in(each)]
         rows = read_rows(
-            path, format, columns, quotes, wanted=wanted, sheet=sheet, delimiter=delimiter
+            path,
+            format,
+            columns,
+            quotes,
+            wanted=wanted,
+            sheet=sheet,
+            delimiter=delimiter,
+            encoding=encoding,
         )
 
         def origin() -> list[Any]:
-            return [file_sha256(path), path.suffixes, format, columns, quotes, delimiter, sheet]
+            return [
+                file_sha256(path),
+                path.suffixes,
+                format,
+                columns,
+                quotes,
+                delimiter,
+                sheet,
+                encoding,
+            ]
 
         known = origin if path.is_file() else None  # and not a pipe
         super().__init__(rows, prompt, target, max_length, limit, domain, known)
@@ -146,6 +163,7 @@ class Hub(_Rows):
         max_length: MaxLength | None = None,
         limit: Count | None = None,
         domain: str | None = None,
+        encoding: str | None = None,
     ) -> None:
-        rows = read_hub(path, split, subset, revision)
+        rows = read_hub(path, split, subset, revision, encoding)
         super().__init__(rows, prompt, target, max_length, limit, domain)

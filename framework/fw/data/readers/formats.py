@@ -8,32 +8,32 @@ from typing import Any, Literal
 import attrs
 
 from fw.base.errors import import_extra, summarize
-from fw.base.text_files import TextFile, log
+from fw.base.text_files import TextFile, log, uncompressed_suffix
 from fw.config import UserError
 from fw.data.readers.delimited import Delimited, Delimiter
 from fw.data.readers.json_rows import JsonRows
 from fw.data.readers.rows import Row
-from fw.data.readers.spreadsheets import Spreadsheet
+from fw.data.readers.spreadsheets import read_workbook
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx"]
 
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Without their endings. Unlike `splitlines`, it breaks at no form feed or U+2028."""
-    file = TextFile(path)
+    file = TextFile(path, encoding)
     file.announce("lines of text")
     return [line.removesuffix("\n") for line in file.lines()]
 
 
-def detect_format(path: Path) -> Format:
+def detect_format(path: Path, encoding: str | None = None) -> Format:
     """By its content, and then by its name. Text that is not JSON counts as a table."""
-    return _format_of(TextFile(path))
+    return _format_of(TextFile(path, encoding))
 
 
 def _format_of(file: TextFile) -> Format:
-    suffix = Path(file.path.name.lower().removesuffix(".gz")).suffix
+    suffix = uncompressed_suffix(file.path)
     if file.start.startswith(b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{file.path} is an old or encrypted Office file. Save it as .xlsx or CSV.")
     if file.start.startswith(b"PK\x03\x04"):
@@ -56,18 +56,21 @@ def read_rows(
     wanted: Collection[str] = (),
     sheet: str | None = None,
     delimiter: Delimiter | None = None,
+    encoding: str | None = None,
 ) -> Iterable[Row]:
-    """Each pass over the result reads the file anew, one row at a time.
+    """Each pass over the result reads the file anew, one row at a time. A workbook is read whole.
 
     `columns` names the columns of a file that has no header. The names that are `wanted` help to
     tell the header from a title. `quotes` says whether double quotes enclose cells, or are text.
     """
-    file = TextFile(path)
+    file = TextFile(path, encoding)
     name = "xlsx" if file.start.startswith(b"PK\x03\x04") else format or _format_of(file)
     if delimiter and name not in ("csv", "tsv"):
         raise UserError(f"a {name} file has no delimiter. Remove this key.", ".delimiter")
+    if encoding and name in ("xlsx", "parquet"):
+        raise UserError(f"a {name} file knows its own encoding. Remove this key.", ".encoding")
     if name == "xlsx":
-        return Spreadsheet(file, sheet, columns, wanted)
+        return read_workbook(file, sheet, columns, wanted)
     if sheet:
         raise UserError("only an Excel workbook has sheets. Remove this key.", ".sheet")
     if name in ("csv", "tsv"):
@@ -77,25 +80,31 @@ def read_rows(
     if name == "parquet":
         log.debug("%s: read as Parquet.", path.name)
         return _Numbered(str(path), lambda: _parquet(file))
+    file.announce("JSON")
     return JsonRows(file, wanted)
 
 
 def read_hub(
-    path: str, split: str | None = None, subset: str | None = None, revision: str | None = None
+    path: str,
+    split: str | None = None,
+    subset: str | None = None,
+    revision: str | None = None,
+    encoding: str | None = None,
 ) -> Iterable[Row]:
     """One split of a data set that the `datasets` library loads, by hub name or from a folder."""
     datasets = import_extra("datasets", "hub")
     datasets.disable_progress_bars()
     saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
     wanted = split or "train"
-    if saved and (subset or revision):
-        raise UserError("a folder that save_to_disk wrote has no subset or revision.")
+    if saved and (subset or revision or encoding):
+        raise UserError("a folder that save_to_disk wrote has no subset, revision or encoding.")
     try:
         if saved:
             loaded = datasets.load_from_disk(path)
             loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
         else:
-            loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision)
+            options = {"encoding": encoding} if encoding else {}
+            loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision, **options)
     except Exception as error:  # `datasets` has no common base class for its errors
         raise UserError(
             f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'

@@ -13,12 +13,12 @@ from fw.config import UserError, suggest
 Record = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
 
-LOOKED_AT = 50
+HEAD_RECORDS = 50
 """How many records decide a file's layout."""
 
 
 @functools.lru_cache(4096)
-def folded(name: str) -> str:
+def normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
@@ -26,7 +26,7 @@ class Cells(dict[str, Any]):
     """A name finds its column whatever the case and the spaces, unless it then fits two."""
 
     def __missing__(self, name: str) -> Any:
-        if len(alike := [key for key in self if folded(key) == folded(name)]) != 1:
+        if len(alike := [key for key in self if normalized(key) == normalized(name)]) != 1:
             raise KeyError(name)
         return self[alike[0]]
 
@@ -55,22 +55,22 @@ class Row:
             raise UserError(f'{self.origin} has no column "{column}". {hint}') from None
 
 
-def filled(records: Iterable[Record]) -> Iterator[Record]:
+def non_blank(records: Iterable[Record]) -> Iterator[Record]:
     return (record for record in records if any(cell.strip() for cell in record[1]))
 
 
-def matches(cells: Iterable[str], wanted: Collection[str]) -> int:
-    return len({*map(folded, cells)} & {*map(folded, wanted)})
+def count_wanted(cells: Iterable[str], wanted: Collection[str]) -> int:
+    return len({*map(normalized, cells)} & {*map(normalized, wanted)})
 
 
 def find_header(records: Sequence[Record], wanted: Collection[str]) -> Record:
     """The first with the most `wanted` names. Failing that, a title has just one cell."""
 
-    def merit(record: Record) -> tuple[int, bool]:
-        found = matches(record[1], wanted)
+    def fit(record: Record) -> tuple[int, bool]:
+        found = count_wanted(record[1], wanted)
         return found, not found and sum(bool(cell.strip()) for cell in record[1]) > 1
 
-    return max(records, key=merit, default=(0, []))
+    return max(records, key=fit, default=(0, []))
 
 
 @attrs.frozen
@@ -101,7 +101,7 @@ class Grid:
 
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
         width, header = len(self.names), [name.casefold() for name in self.names]
-        for line, cells in filled(records):
+        for line, cells in non_blank(records):
             if line <= self.header_line:
                 continue
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):

@@ -2,21 +2,25 @@
 
 import datetime
 import decimal
+import io
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Collection, Sequence
 from typing import Any
-from xml.etree.ElementTree import iterparse
 
 from fw.base.errors import summarize
 from fw.base.text_files import TextFile, log
 from fw.config import UserError, suggest
-from fw.data.readers.rows import LOOKED_AT, Grid, Record, Row, filled, find_header, folded, matches
-
-Place = tuple[int, int]
-"""A cell's line and column, both from 1."""
+from fw.data.readers.rows import (
+    HEAD_RECORDS,
+    Grid,
+    Record,
+    Row,
+    count_wanted,
+    find_header,
+    non_blank,
+    normalized,
+)
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
@@ -36,108 +40,73 @@ def _shown(cell: Any) -> str:
     if not (form := _NUMBER_FORMAT.fullmatch(cell.number_format)):
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     grouped, whole, decimals, percent = form.groups("")
-    width = len(whole) + len(decimals) + bool(decimals)
+    width = len(f"{whole}.{decimals}".removesuffix("."))
     with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):  # Python would round to even
         size = abs(decimal.Decimal(f"{value:.15g}")) * (100 if percent else 1)
         digits = f"{size:0{width}{grouped[1:2]}.{len(decimals)}f}"
-    return f"{'-' * (value < 0 and bool(digits.strip('0.,')))}{digits}{percent}"
+    sign = "-" if value < 0 and digits.strip("0.,") else ""
+    return f"{sign}{digits}{percent}"
 
 
-def _records(sheet: Any, width: int = 0) -> Iterator[Record]:
-    sheet.reset_dimensions()  # some programs record them wrongly
-    for line, cells in enumerate(sheet.iter_rows(), 1):
-        yield line, [*map(_shown, cells), *[""] * (width - len(cells))]
+def _records(sheet: Any) -> list[Record]:
+    """A cell that is merged down counts in each of its rows, unless the row is otherwise blank."""
+    rows = enumerate(sheet.iter_rows(), 1)
+    records = dict(non_blank((line, list(map(_shown, cells))) for line, cells in rows))
+    for merged in sheet.merged_cells.ranges:
+        top = _shown(sheet.cell(merged.min_row, merged.min_col))
+        for line in range(merged.min_row, merged.max_row + 1):
+            if line in records:
+                records[line][merged.min_col - 1] = top
+    return list(records.items())
 
 
-def _seemingly_empty(sheet: Any) -> tuple[dict[Place, int], list[Place]]:
-    """Cells merged into one above, with its line; and formulas that were never calculated.
+def _open(file: TextFile, **options: bool) -> Any:
+    import openpyxl
 
-    openpyxl shows both as empty unless it loads the whole workbook.
-    """
-    from openpyxl.utils import coordinate_to_tuple, range_boundaries
-
-    merged, formulas = {}, []
-    with sheet._get_source() as source:
-        for _, element in iterparse(source):
-            tag = element.tag.rpartition("}")[2]
-            if tag == "mergeCell":
-                column, top, _, bottom = range_boundaries(element.get("ref"))
-                merged.update({(line, column): top for line in range(top + 1, bottom + 1)})
-            elif tag == "c" and element.find("{*}f") is not None and element.get("r"):
-                if not element.findtext("{*}v") and element.get("t") != "str":
-                    formulas.append(coordinate_to_tuple(element.get("r")))
-            elif tag == "row":
-                element.clear()
-    return merged, formulas
+    with file.binary() as stream, warnings.catch_warnings(action="ignore"):  # of unknown styles
+        try:
+            return openpyxl.load_workbook(io.BytesIO(stream.read()), **options)
+        except Exception as error:  # the zip and XML parsers share no error class
+            raise UserError(
+                f"cannot read {file.path} as an Excel workbook ({summarize(error)})\n"
+                "If it is an archive, unpack it. Otherwise save it as .xlsx or CSV."
+            ) from error
 
 
-def _filled_down(records: Iterator[Record], merged: dict[Place, int]) -> Iterator[Record]:
-    tops: dict[int, list[str]] = {line: [] for line in merged.values()}
-    for line, cells in filled(records):
-        if line in tops:
-            tops[line] = cells
-        for column in range(len(cells)):
-            if above := tops.get(merged.get((line, column + 1), 0), [])[column : column + 1]:
-                cells[column] = above[0]
-        yield line, cells
+def read_workbook(
+    file: TextFile, sheet: str | None, columns: Sequence[str] | None, wanted: Collection[str]
+) -> list[Row]:
+    book = _open(file, data_only=True)
+    sheets = {each.title: records for each in book.worksheets if (records := _records(each))}
+    if not sheets:
+        raise UserError(f"{file.path} has no rows.")
+    headers = {name: find_header(rows[:HEAD_RECORDS], wanted) for name, rows in sheets.items()}
+    fits = {name: count_wanted(names, wanted) for name, (_, names) in headers.items()}
+    likely = [sheet] if sheet else [name for name in fits if fits[name] == max(fits.values())]
+    if len(likely) > 1 or likely[0] not in sheets:
+        problem = f"name one of the sheets of {file.path}. {suggest(sheet or '', sheets)}"
+        raise UserError(problem, ".sheet")
+    [sheet] = likely
+    header = (0, list(columns)) if columns else headers[sheet]
+    grid = Grid.under(header, sheets[sheet], str(file.path), "Give each column a name.")
+    names = " | ".join(grid.names)
+    log.debug('%s: read as the sheet "%s", the columns %s.', file.path.name, sheet, names)
+    _check_formulas(file, book[sheet], grid, {*map(normalized, wanted or grid.names)})
+    padding = [""] * len(grid.names)
+    return list(grid.rows((line, cells + padding) for line, cells in sheets[sheet]))
 
 
-class Spreadsheet:
-    def __init__(
-        self,
-        file: TextFile,
-        sheet: str | None,
-        columns: Sequence[str] | None,
-        wanted: Collection[str],
-    ) -> None:
-        self._file, self._wanted = file, {*map(folded, wanted)}
-        with self._workbook() as book:
-            heads = {
-                each.title: head
-                for each in book.worksheets
-                if (head := list(islice(filled(_records(each)), LOOKED_AT)))
-            }
-        if not heads:
-            raise UserError(f"{file.path} has no rows.")
-        fits = {name: matches(find_header(head, wanted)[1], wanted) for name, head in heads.items()}
-        likely = [sheet] if sheet else [name for name in fits if fits[name] == max(fits.values())]
-        if len(likely) > 1 or likely[0] not in heads:
-            problem = f"name one of the sheets of {file.path}. {suggest(sheet or '', heads)}"
-            raise UserError(problem, ".sheet")
-        self._sheet, head = likely[0], heads[likely[0]]
-        header = (0, list(columns)) if columns else find_header(head, wanted)
-        self._grid = Grid.under(header, head, str(file.path), "Give each column a name.")
-        names = " | ".join(self._grid.names)
-        log.debug('%s: read as the sheet "%s", the columns %s.', file.path.name, self._sheet, names)
-
-    def __iter__(self) -> Iterator[Row]:
-        with self._workbook() as book:
-            sheet, names = book[self._sheet], self._grid.names
-            merged, formulas = _seemingly_empty(sheet)
-            for line, column in formulas:
-                name = "".join(names[column - 1 : column])
-                if line > self._grid.header_line and folded(name) in (
-                    self._wanted or map(folded, names)
-                ):
-                    raise UserError(
-                        f'{self._file.path}:{line} has a formula for "{name}" that was never '
-                        "calculated. Open the workbook in a spreadsheet program, and save it."
-                    )
-            yield from self._grid.rows(_filled_down(_records(sheet, len(names)), merged))
-
-    @contextmanager
-    def _workbook(self) -> Iterator[Any]:
-        import openpyxl
-
-        with self._file.binary() as stream:
-            try:
-                with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
-                    book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-                yield book
-            except UserError:
-                raise
-            except Exception as error:  # the zip and XML parsers share no error class
+def _check_formulas(file: TextFile, values: Any, grid: Grid, wanted: Collection[str]) -> None:
+    """One that was never calculated would read as an empty cell."""
+    formulas = _open(file, read_only=True)[values.title]
+    formulas.reset_dimensions()  # some programs record them wrongly
+    for row in formulas.iter_rows(min_row=grid.header_line + 1):
+        for name, cell in zip(grid.names, row, strict=False):
+            if cell.data_type != "f" or normalized(name) not in wanted:
+                continue
+            saved = values[cell.coordinate]
+            if saved.value is None and saved.data_type != "str":
                 raise UserError(
-                    f"cannot read {self._file.path} as an Excel workbook ({summarize(error)})\n"
-                    "If it is an archive, unpack it. Otherwise save it as .xlsx or CSV."
-                ) from error
+                    f'{file.path}:{cell.row} has a formula for "{name}" that was never '
+                    "calculated. Open the workbook in a spreadsheet program, and save it."
+                )
