@@ -15,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tabulate import tabulate
+
     from fw.core.runs.storage import to_json
 
     options.load_plugins(arguments)
@@ -26,6 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
         device=arguments.device,
         task=arguments.task,
     )
-    width = max(map(len, scores))
-    table = "\n".join(f"{name:{width}}  {round(value, 4)}" for name, value in scores.items())
+    rows = [(name, str(round(value, 4))) for name, value in scores.items()]
+    table = tabulate(rows, tablefmt="plain", disable_numparse=True)
     print(to_json(scores) if arguments.json else table)

@@ -64,8 +64,6 @@ def _plain(value: Any) -> Any:
 
 
 def _table(rows: "list[tuple[str, ...]]") -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+    from tabulate import tabulate
+
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))

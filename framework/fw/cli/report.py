@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from fw.core.runs import storage
     from fw.core.runs.run import find_runs
-    from fw.report import formats, page, tables
+    from fw.report import formats, tables
     from fw.tracking.console import show_messages
 
     show_messages()
@@ -44,7 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
     table = tables.scores(groups, arguments.metric)
     print(formats.terminal(table))
     for file in arguments.out:
-        write = writers.get(file.suffix.lower())
         file.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_text(file, write(table) if write else page.render(groups, table))
+        if write := writers.get(file.suffix.lower()):
+            storage.write_text(file, write(table))
+        else:
+            from fw.report import page  # matplotlib is slow to import
+
+            storage.write_text(file, page.render(groups, table))
         print(f"Wrote {file}")

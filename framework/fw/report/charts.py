@@ -1,15 +1,29 @@
-"""Line charts as SVG, so that the page needs no script and no plotting library."""
+"""Line charts as SVG, so that the page needs no script."""
 
+import io
 import math
 from collections.abc import Sequence
-from html import escape
 from statistics import fmean
 
 import attrs
+import matplotlib
+from markupsafe import Markup
+from matplotlib.colors import hsv_to_rgb, to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 345, 10, 185
-_MOST_POINTS = 300
+_MAX_POINTS = 300
+_STYLE = {
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 8,
+    "grid.color": "#e4e4e4",
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fw",  # so that the same runs give the same page
+}
 
 
 @attrs.frozen
@@ -20,52 +34,34 @@ class Line:
 
 
 def colour(number: int) -> str:
-    return _COLOURS[number] if number < len(_COLOURS) else f"hsl({number * 137 % 360} 60% 42%)"
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    return to_hex(tuple(hsv_to_rgb((number * 137 % 360 / 360, 0.75, 0.67))))
 
 
 def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    size = math.ceil(len(points) / _MOST_POINTS)
+    size = math.ceil(len(points) / _MAX_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
 
-def _ticks(values: Sequence[float], smallest_step: float = 0) -> list[float]:
-    """Round numbers that enclose the values."""
-    low, high = min(values), max(values)
-    if math.isclose(low, high):
-        margin = max(abs(low) / 10, smallest_step) or 1
-        low, high = low - margin, high + margin
-    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = next(unit * n for n in (1, 2, 5, 10) if unit * n * 5.001 >= high - low)
-    step = max(step, smallest_step)
-    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
-
-
-def chart(title: str, lines: Sequence[Line]) -> str:
-    lines = [attrs.evolve(line, points=_thinned(line.points)) for line in lines]
-    across = _ticks([0, *(x for line in lines for x, _ in line.points)], smallest_step=1)
-    up = _ticks([y for line in lines for _, y in line.points])
-
-    def place(value: float, ticks: list[float], start: int, end: int) -> float:
-        return round(start + (end - start) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
-
-    parts = []
-    for tick in up:
-        y = place(tick, up, _BOTTOM, _TOP)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{tick:.6g}</text>')
-    for tick in across:
-        x = place(tick, across, _LEFT, _RIGHT)
-        parts.append(f'<text x="{x}" y="{_BOTTOM + 17}" text-anchor="middle">{tick:.0f}</text>')
-    for line in lines:
-        spots = [
-            f"{place(x, across, _LEFT, _RIGHT)} {place(y, up, _BOTTOM, _TOP)}"
-            for x, y in line.points
-        ]
-        width = 1.5 if spots[1:] else 6  # a single point is a dot
-        parts.append(
-            f'<path class="line" stroke="{line.colour}" stroke-width="{width}" '
-            f'd="M{"L".join(spots)}h0"><title>{escape(line.name)}</title></path>'
-        )
-    picture = f'<svg viewBox="0 0 370 210" role="img">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{picture}</figure>"
+def chart(lines: Sequence[Line]) -> Markup:
+    """An <svg> element, in which each line shows its name under the pointer."""
+    output = io.StringIO()
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(3.9, 2.2))
+        figure.subplots_adjust(left=0.16, right=0.95, bottom=0.12, top=0.92)
+        axes = figure.subplots()
+        for number, line in enumerate(lines):
+            steps, values = zip(*_thinned(line.points), strict=True)
+            marker = "o" if len(steps) == 1 else None
+            axes.plot(steps, values, color=line.colour, marker=marker, gid=f"curve-{number}")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(output, format="svg", metadata=metadata)
+    svg = "<svg" + output.getvalue().partition("<svg")[2]
+    for number, line in enumerate(lines):
+        named = Markup('<g class="line"><title>{}</title>').format(line.name)
+        svg = svg.replace(f'<g id="curve-{number}">', named)
+    return Markup(svg)

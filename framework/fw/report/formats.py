@@ -4,10 +4,12 @@ import csv
 import io
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
+from tabulate import tabulate
 
 from fw.report.tables import Score, Table
 
@@ -43,34 +45,36 @@ def _cells(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:
     return [[escape(visible(str(cell))) for cell in row] for row in [table.header, *table.rows]]
 
 
+def _tabulated(cells: Sequence[Sequence[str]], style: str, **options: Any) -> str:
+    header, *rows = cells
+    return str(tabulate(rows, header, style, disable_numparse=True, **options))
+
+
 def terminal(table: Table) -> str:
     """Columns that do not fit go on below, after the runs' names again."""
-    columns = [
-        [set_cell_size(cell, max(map(cell_len, column))) for cell in column]
-        for column in zip(*_cells(table), strict=True)
-    ]
-    blocks, room = [columns[:1]], shutil.get_terminal_size((120, 0)).columns
-    for column in columns[1:]:
-        if blocks[-1][1:] and sum(cell_len(c[0]) + 2 for c in [*blocks[-1], column]) > room:
-            blocks.append(columns[:1])
+
+    def text(columns: Sequence[Sequence[str]]) -> str:
+        return str(tabulate(zip(*columns, strict=True), tablefmt="plain", disable_numparse=True))
+
+    names, *columns = zip(*_cells(table), strict=True)
+    blocks, room = [[names]], shutil.get_terminal_size((120, 0)).columns
+    for column in columns:
+        width = max(map(cell_len, text([*blocks[-1], column]).splitlines()))
+        if width > room and len(blocks[-1]) > 1:
+            blocks.append([names])
         blocks[-1].append(column)
-    return "\n\n".join(
-        "\n".join("  ".join(row).rstrip() for row in zip(*block, strict=True)) for block in blocks
-    )
+    return "\n\n".join(map(text, blocks))
 
 
 def markdown(table: Table) -> str:
-    header, *rows = _cells(table, lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
-    lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
-    return "\n".join([f"<!-- {MARK} -->", "", *lines, ""])
+    cells = _cells(table, lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
+    return f"<!-- {MARK} -->\n\n{_tabulated(cells, 'github')}\n"
 
 
 def latex(table: Table) -> str:
     cells = _cells(table, lambda text: text.translate(str.maketrans(_LATEX)))
-    header, *rows = (" & ".join(row) + r" \\" for row in cells)
-    sides = "".join("r" if isinstance(cell, Score) else "l" for cell in table.rows[0])
-    body = [r"\hline", header, r"\hline", *rows, r"\hline"]
-    return "\n".join([f"% {MARK}", rf"\begin{{tabular}}{{{sides}}}", *body, r"\end{tabular}", ""])
+    sides = ["right" if isinstance(cell, Score) else "left" for cell in table.rows[0]]
+    return f"% {MARK}\n{_tabulated(cells, 'latex_raw', colalign=sides)}\n"
 
 
 def comma_separated(table: Table) -> str:

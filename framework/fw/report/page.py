@@ -5,53 +5,21 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from html import escape
 from itertools import islice
 from pathlib import Path
+
+import jinja2
 
 from fw.core.runs.run import StageFolder
 from fw.report import tables
 from fw.report.charts import Line, chart, colour
 from fw.report.formats import MARK
-from fw.report.tables import Group, Score, Table
+from fw.report.tables import Group, Table
 
-_SAMPLES, _UNFOLDED = 3, 12
+_SAMPLES = 3
 _CURVES = re.compile(r"loss($|/)|/lr($|/)|^train/(?!.*grad_norm)")
 """Losses, rates, and whatever else an algorithm logs."""
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".svg": "svg+xml"}
-_HEAD = f"""<!doctype html><!-- {MARK} -->
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>fw report</title><style>
-body {{ font: 15px/1.4 system-ui, sans-serif; color: #222; max-width: 1180px; margin: 2em auto;
-  padding: 0 1em }}
-h2 {{ border-bottom: 1px solid #ccc; margin-top: 1.4em }}
-.table {{ overflow-x: auto; margin: .8em 0 }}
-table {{ border-collapse: collapse }}
-th, td {{ text-align: left; vertical-align: top; padding: .25em .7em; white-space: pre-wrap;
-  border-bottom: 1px solid #e4e4e4 }}
-td.score {{ white-space: nowrap; font-variant-numeric: tabular-nums }}
-figure {{ display: inline-block; width: 380px; max-width: 100%; margin: .5em 10px 0 0;
-  vertical-align: top }}
-figure.picture {{ width: 570px }}
-figcaption {{ font-weight: 600; font-size: 13px }}
-img {{ max-width: 100% }}
-svg text {{ font-size: 11px; fill: #555 }}
-.grid {{ stroke: #e4e4e4 }}
-.line {{ fill: none; stroke-linecap: round; stroke-linejoin: round; opacity: .85 }}
-.key {{ display: inline-block; margin-right: 1.2em }}
-</style><h1>fw report</h1>
-"""
-
-
-def _table(table: Table) -> str:
-    def cell(value: str | Score) -> str:
-        return f"<td{' class=score' * isinstance(value, Score)}>{escape(str(value))}</td>"
-
-    header = "".join(f"<th>{escape(name)}</th>" for name in table.header)
-    rows = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in table.rows)
-    return f'<div class="table"><table><tr>{header}</tr>{rows}</table></div>'
 
 
 def _curves(groups: Sequence[Group]) -> dict[str, dict[str, list[Line]]]:
@@ -91,35 +59,41 @@ def _samples(stage: StageFolder) -> Iterator[list[str]]:
                     yield [label, *(text.replace("\n", "↵") for text in texts)]
 
 
-def _pictures(name: str, stage: StageFolder) -> Iterator[str]:
+def _pictures(run_name: str, stage: StageFolder) -> Iterator[tuple[str, str]]:
+    """Each one's caption, and its content as an address."""
     for file in _own_files(stage, "**/*"):
         if kind := _PICTURES.get(file.suffix.lower()):
-            caption = escape(f"{name}: {file.name}")
-            source = f"data:image/{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
-            image = f'<img alt="{caption}" src="{source}">'
-            yield f'<figure class="picture"><figcaption>{caption}</figcaption>{image}</figure>'
+            content = base64.b64encode(file.read_bytes()).decode()
+            yield f"{run_name}: {file.name}", f"data:image/{kind};base64,{content}"
+
+
+def _outputs(groups: Sequence[Group]) -> dict[str, tuple[Table, list[tuple[str, str]]]]:
+    """By stage, the samples and the pictures of each group's first run."""
+    samples: dict[str, list[list[str]]] = defaultdict(list)
+    pictures: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for run in (group.runs[0] for group in groups):
+        for stage in run.stages():
+            samples[stage.id] += [[run.path.name, *row] for row in _samples(stage)]
+            pictures[stage.id] += _pictures(run.path.name, stage)
+    header = ["run", "from", "prompt", "output"]
+    return {id_: (Table(header, rows), pictures[id_]) for id_, rows in samples.items()}
 
 
 def render(groups: Sequence[Group], scores: Table) -> str:
-    parts = [_HEAD, "<h2>Scores</h2>", _table(scores)]
-    if (differences := tables.differences(groups)).rows:
-        count = len(differences.rows)
-        fold = f"<details{' open' * (count <= _UNFOLDED)}><summary>{count} in all</summary>"
-        parts += ["<h2>Settings that differ</h2>", fold, _table(differences), "</details>"]
-    keys = "".join(
-        f'<span class="key"><span style="color: {colour(n)}">■</span> {escape(g.name)}</span>'
-        for n, g in enumerate(groups)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    for id_, curves in _curves(groups).items():
-        parts += [f"<h2>Curves of stage {escape(id_)}</h2>", f"<div>{keys}</div>"]
-        parts += [chart(f"{name} by step", lines) for name, lines in curves.items()]
-    for id_ in dict.fromkeys(s.id for group in groups for run in group.runs for s in run.stages()):
-        own = []
-        firsts = [
-            (g.runs[0].path.name, s) for g in groups for s in g.runs[0].stages() if s.id == id_
-        ]
-        if samples := [[name, *row] for name, stage in firsts for row in _samples(stage)]:
-            own.append(_table(Table(["run", "from", "prompt", "output"], samples)))
-        own += [picture for name, stage in firsts for picture in _pictures(name, stage)]
-        parts += [f"<h2>Outputs of stage {escape(id_)}</h2>", *own] if own else []
-    return "\n".join([*parts, "</html>\n"])
+    return environment.get_template("page.html.jinja").render(
+        mark=MARK,
+        groups=groups,
+        scores=scores,
+        differences=tables.differences(groups),
+        curves=_curves(groups),
+        outputs=_outputs(groups),
+        chart=chart,
+        colour=colour,
+    )

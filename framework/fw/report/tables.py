@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _SEEDS = ("init_seed", "data_seed", "model_seed")
 _NO_SETTINGS = ("seed", *_SEEDS, "device", "loggers")
-_MOST_KEYS = 4
+_MAX_KEYS = 4
 """More would crowd the scores out. The page has them all."""
 
 
@@ -55,7 +55,9 @@ class Score:
         text = f"{mean:.0f}" if abs(mean) >= 1000 else f"{mean:.4g}"
         if deviation is not None:
             text += f" ± {deviation:.0f}" if deviation >= 10 else f" ± {deviation:.2g}"
-        return text + f" (n={len(self.values)})" * (len(self.values) < self.runs)
+        if len(self.values) < self.runs:
+            text += f" (n={len(self.values)})"
+        return text
 
 
 @attrs.frozen
@@ -98,40 +100,49 @@ def _readable(runs: Sequence[Run]) -> list[Run]:
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
     """Runs that differ in their seeds alone are one group."""
-
-    def seeds(run: Run) -> list[Any]:
-        own = map(run.config.get, _SEEDS)
-        return [run.config.get("seed", 0) if seed is None else seed for seed in own]
-
     groups: list[Group] = []
-    for run in (runs := _readable(runs)):
-        data = {
-            key: " ".join(file["sha256"][:8] for file in used["files"])
-            for key, used in run.info.get("data", {}).items()
-        }
-        settings = dict(_flat({k: v for k, v in run.config.items() if k not in _NO_SETTINGS}))
-        alike = (
-            g
-            for g in groups
-            if g.settings == settings and not g.conflicts(data)
-            if seeds(run) not in map(seeds, g.runs)
-        )
-        if group := next(alike, None):
+    for run in _readable(runs):
+        _add_to_group(run, groups)
+    _note_data_differences(groups)
+    root = os.path.commonpath([run.path.resolve().parent for g in groups for run in g.runs])
+    for group in groups:
+        group.name = _common_name([str(run.path.resolve().relative_to(root)) for run in group.runs])
+    return groups
+
+
+def _seeds(run: Run) -> list[Any]:
+    config = run.config
+    return [config.get("seed", 0) if config.get(key) is None else config[key] for key in _SEEDS]
+
+
+def _add_to_group(run: Run, groups: list[Group]) -> None:
+    data = {
+        key: " ".join(file["sha256"][:8] for file in used["files"])
+        for key, used in run.info.get("data", {}).items()
+    }
+    settings = dict(_flat({k: v for k, v in run.config.items() if k not in _NO_SETTINGS}))
+    for group in groups:
+        is_alike = group.settings == settings and not group.conflicts(data)
+        if is_alike and _seeds(run) not in map(_seeds, group.runs):
             group.runs.append(run)
             group.data |= data
-        else:
-            groups.append(Group(settings, [run], data=data))
+            return
+    groups.append(Group(settings, [run], data=data))
+
+
+def _note_data_differences(groups: Sequence[Group]) -> None:
+    """Where groups differ in their files alone, the checksums count as a setting."""
     pairs = [(a, b) for a, b in combinations(groups, 2) if a.settings == b.settings]
     for key in sorted({key for a, b in pairs for key in a.conflicts(b.data)}):
         for group in groups:
             group.settings[f"data.{key} (sha256)"] = group.data.get(key, "(not read)")
-    root = os.path.commonpath([run.path.resolve().parent for run in runs])
-    for group in groups:
-        names = [str(run.path.resolve().relative_to(root)) for run in group.runs]
-        unseeded = {re.sub(r"[-_,]?seed[-_=]?\d+", "", name) for name in names}
-        alone = names[1:] and len(unseeded) == 1 and min(unseeded)
-        group.name = alone or ", ".join(names)
-    return groups
+
+
+def _common_name(names: Sequence[str]) -> str:
+    without_seeds = {re.sub(r"[-_,]?seed[-_=]?\d+", "", name) for name in names}
+    if len(names) > 1 and len(without_seeds) == 1 and all(without_seeds):
+        return without_seeds.pop()
+    return ", ".join(names)
 
 
 def differences(groups: Sequence[Group]) -> Table:
@@ -169,7 +180,7 @@ def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
             raise UserError(f'no run has "{pattern}". {suggest(pattern, names)}', "--metric")
         chosen += [name for name in own if name not in chosen]
     keys = differences(groups).rows
-    keys = keys if len(keys) <= _MOST_KEYS else []
+    keys = keys if len(keys) <= _MAX_KEYS else []
     rows: list[list[str | Score]] = []
     for number, (group, runs) in enumerate(zip(groups, found, strict=True), 1):
         status = "; ".join(dict.fromkeys(map(_status, group.runs)))
