@@ -11,7 +11,10 @@ setup(
     python_requires=">=3.11",
     package_dir={"fw": "framework/fw", **{name: f"plugins/{name}" for name in PLUGINS}},
     packages=find_packages("framework") + find_packages("plugins"),
-    package_data={"": ["py.typed", "*.libsonnet"], "fw": ["cli/starter/*", "cli/starter_plugin/*", "report/*.html.jinja"]},
+    package_data={
+        "": ["py.typed", "*.libsonnet"],
+        "fw": ["cli/starter/*", "cli/starter_plugin/*", "report/*.html.jinja"],
+    },
     install_requires=[
         "attrs>=23.2",
         "charset-normalizer>=3.3",

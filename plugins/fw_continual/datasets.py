@@ -57,18 +57,22 @@ class Rnnlg:
         templates: bool = False,
         max_length: Count | None = None,
         limit: Count | None = None,
+        encoding: str | None = None,
     ) -> None:
         self.max_length = max_length
         self.pairs: list[tuple[str, str]] = []
-        for number, row in enumerate(islice(_rows(path), limit), 1):
+        for number, row in enumerate(islice(_rows(path, encoding), limit), 1):
             if not (isinstance(row, list) and len(row) == 3 and all(map(_is_text, row))):
                 raise UserError(f"{path}, row {number} is not three texts. Correct or remove it.")
-            self.pairs += [(row[0], text.strip()) for text in row[1 : 2 + templates]]
+            act, utterance, template = row
+            self.pairs.append((act, utterance.strip()))
+            if templates:
+                self.pairs.append((act, template.strip()))
         if not self.pairs:
             raise UserError(f"{path} has no rows.")
 
     def examples(self, model: Model) -> list[Example]:
-        space = " " * model.text.joined
+        space = " " if model.text.joined else ""
         acts, utterances = zip(*self.pairs, strict=True)
         return model.text.encode(acts, [space + text for text in utterances], self.max_length)
 
@@ -77,9 +81,9 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-def _rows(path: Path) -> list[object]:
+def _rows(path: Path, encoding: str | None) -> list[object]:
     try:
-        lines = read_lines(path)
+        lines = read_lines(path, encoding)
         rows = json.loads("\n".join("" if line.startswith("#") else line for line in lines))
     except (ValueError, RecursionError) as error:
         raise UserError(

@@ -7,6 +7,7 @@ import torch
 
 from fw import Batch, Stage, StageContext, UserError, register
 from fw.config import Count, DataKey
+from fw.data import micro_batches
 from fw.tracking import Progress
 from fw_continual.model import continual
 
@@ -23,7 +24,7 @@ class Anchor(Stage):
     data: DataKey
     batch_size: Count = 4
 
-    def rehearse(self, context: StageContext) -> bool:
+    def dry_run(self, context: StageContext) -> bool:
         model = continual(context.model)
         if model.adapters.names:
             raise UserError("EWC is for a model without adapters. Give begin_task none.")
@@ -34,18 +35,18 @@ class Anchor(Stage):
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        self.rehearse(context)
+        self.dry_run(context)
         model, examples = continual(context.model), context.examples(self.data)
         weights = list(model.requires_grad_().parameters())
         importances = [anchor.get_buffer("importance") for anchor in model.anchors]
-        starts, tokens = range(0, len(examples), self.batch_size), 0
-        with Progress(context.id, len(starts), 0) as progress:
-            for number, start in enumerate(starts, 1):
+        chunks, tokens = micro_batches(examples, self.batch_size), 0
+        with Progress(context.id, len(chunks), 0) as progress:
+            for number, chunk in enumerate(chunks, 1):
                 context.runtime.stop_if_signalled()
-                batch = Batch(examples[start : start + self.batch_size], context.runtime.device)
+                batch = Batch(chunk, context.runtime.device)
                 loss = batch.token_losses(model(batch)).mean() / len(batch)
-                found = torch.autograd.grad(loss, weights, materialize_grads=True)
-                for importance, gradient in zip(importances, found, strict=True):
+                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                for importance, gradient in zip(importances, gradients, strict=True):
                     importance.addcmul_(gradient, gradient, value=1 / len(examples))
                 tokens += sum(map(len, batch.examples))
                 progress.update(number, tokens)

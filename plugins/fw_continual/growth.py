@@ -4,9 +4,9 @@ from typing import Any
 
 import attrs
 
-from fw import Lazy, Stage, StageContext, UserError, register
+from fw import Lazy, StageContext, UserError, register
 from fw.config import DataKey, Natural
-from fw.core import Adapter
+from fw.core import Adapter, QuickStage
 from fw_continual.model import ContinualLM, Task, adapter_of, continual
 
 
@@ -14,15 +14,9 @@ def adapter_parameters(model: ContinualLM) -> int:
     return sum(parameter.numel() for parameter in model.adapters.parameters())
 
 
-class _Quick(Stage):
-    def rehearse(self, context: StageContext) -> bool:
-        self.run(context)
-        return True
-
-
 @register("stage", "begin_task")
 @attrs.frozen(kw_only=True)
-class BeginTask(_Quick):
+class BeginTask(QuickStage):
     """Adds the task of `data`, and a new `adapter` module in each layer from `first_layer` on.
 
     A layer with older modules then mixes them all, by the logits +reuse_bias for each old one and
@@ -68,7 +62,7 @@ class BeginTask(_Quick):
 
 
 @register("stage", "choose_path")
-class ChoosePath(_Quick):
+class ChoosePath(QuickStage):
     """Gives the newest task each layer's likeliest module, and drops the new ones that lost."""
 
     def run(self, context: StageContext) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import torch
 
 from fw import Batch, Model, UserError, register
 from fw.config import Count, HubName, Positive, suggest
-from fw.core import Continuation, NotExportable
+from fw.core import Continuation, NotExportable, Tokens
 from fw.models import CausalLM
-from fw_continual.text import ANSWER, TaskFormat, Tokens, generation_token
+from fw_continual.text import ANSWER, TaskFormat, generation_token
 
 Update = Literal["all", "path", "new", "network"]
 

@@ -29,34 +29,43 @@ class TaskLikelihood:
         return len(example.target)
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
-        model, own = continual(model), self._total(batch.examples)
-        written = _as_written(model, batch.examples) if self.generator_weight else []
-        both = Batch([*batch.examples, *written], batch.device)
+        model, task_targets = continual(model), _count_targets(batch.examples)
+        generator = _generator_examples(model, batch.examples) if self.generator_weight else []
+        both = Batch([*batch.examples, *generator], batch.device)
         losses = both.token_losses(model(both))
-        values = {"task_loss": losses[:own].mean()}
+        values = {"task_loss": losses[:task_targets].mean()}
         total = values["task_loss"]
-        if written:
-            answer = model.text.token(ANSWER)
-            weights = 1 + (self.answer_weight - 1) * (both.targets[own:] == answer).to(losses.dtype)
-            targets = [token for each in _as_written(model, batch.whole) for token in each.target]
-            whole = len(targets) + (self.answer_weight - 1) * targets.count(answer)
-            # The batch's share follows the task's targets, and this term has other ones.
-            denominator = whole * own / self._total(batch.whole)
-            values["generator_loss"] = (weights * losses[own:]).sum() / denominator
+        if generator:
+            values["generator_loss"] = self._generator_loss(
+                model, batch, both.targets[task_targets:], losses[task_targets:]
+            )
             total = total + self.generator_weight * values["generator_loss"]
         if model.choices:
             values["entropy"] = model.entropy()
             total = total + self.entropy_weight * values["entropy"]
         if model.anchors:
-            values["penalty"] = self.ewc_weight * _distance_from_anchors(model)
+            values["penalty"] = self.ewc_weight * _ewc_penalty(model)
             total = total + values["penalty"]
         return {"loss": total, **values}
 
-    def _total(self, examples: Sequence[Example]) -> int:
-        return sum(len(example.target) for example in examples)
+    def _generator_loss(
+        self, model: ContinualLM, batch: Batch, targets: torch.Tensor, losses: torch.Tensor
+    ) -> torch.Tensor:
+        """`targets` and `losses` are those of the batch's generator examples."""
+        answer = model.text.token(ANSWER)
+        weights = 1 + (self.answer_weight - 1) * (targets == answer).to(losses.dtype)
+        whole = [token for each in _generator_examples(model, batch.whole) for token in each.target]
+        whole_weight = len(whole) + (self.answer_weight - 1) * whole.count(answer)
+        # The batch's share follows the task's targets, and this term has other ones.
+        denominator = whole_weight * _count_targets(batch.examples) / _count_targets(batch.whole)
+        return (weights * losses).sum() / denominator
 
 
-def _as_written(model: ContinualLM, examples: Sequence[Example]) -> list[Example]:
+def _count_targets(examples: Sequence[Example]) -> int:
+    return sum(len(example.target) for example in examples)
+
+
+def _generator_examples(model: ContinualLM, examples: Sequence[Example]) -> list[Example]:
     if any(example.task is None for example in examples):
         raise UserError("an example belongs to no task. Read the data through name: 'task'.")
     skipped = len(model.text.opening)
@@ -67,7 +76,7 @@ def _as_written(model: ContinualLM, examples: Sequence[Example]) -> list[Example
     ]
 
 
-def _distance_from_anchors(model: ContinualLM) -> torch.Tensor:
+def _ewc_penalty(model: ContinualLM) -> torch.Tensor:
     terms = [
         (anchor.get_buffer("importance") * (weight - anchor.get_buffer("value")).square()).sum()
         for weight, anchor in zip(model.parameters(), model.anchors, strict=True)

@@ -48,15 +48,15 @@ class Replay(Stage):
     def adjustable(self, finished: bool) -> Collection[str]:
         return ("batch_size",)
 
-    def rehearse(self, context: StageContext) -> bool:
-        self._wanted(context)
+    def dry_run(self, context: StageContext) -> bool:
+        self._tasks_and_quota(context)
         if (tasks := continual(context.model).tasks[:1]) and self.stored is None:
-            self._generation(context, tasks, 1).rehearse()
+            self._generation(context, tasks, 1).dry_run()
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
         model, file = continual(context.model), context.folder / SAMPLES
-        tasks, each = self._wanted(context)
+        tasks, each = self._tasks_and_quota(context)
 
         def judged(groups: Sequence[Sequence[Output]]) -> list[Sample]:
             return [_judged(model, output) for group in groups for output in group]
@@ -64,13 +64,13 @@ class Replay(Stage):
         if tasks and self.stored is None:
             samples = judged(self._generation(context, tasks, each).write(context.id, file, judged))
         else:
-            samples = list(self._drawn(tasks, each, context.seeds.data))
+            samples = list(self._sample_stored(tasks, each, context.seeds.data))
             context.runtime.ranks.on_main(lambda: write_lines(file, samples))
         if not tasks:
             log.info("%s: no earlier task shares a module, so nothing is replayed.", context.id)
         return _counts(context.id, tasks, samples)
 
-    def _wanted(self, context: StageContext) -> tuple[list[Task], int]:
+    def _tasks_and_quota(self, context: StageContext) -> tuple[list[Task], int]:
         """The tasks to replay, and how many samples each gets."""
         model = continual(context.model)
         if model.choices:
@@ -98,7 +98,7 @@ class Replay(Stage):
         seed = context.seeds.model
         return Generation(model, decoder, prompts, context.runtime, seed, self.batch_size)
 
-    def _drawn(self, tasks: Sequence[Task], each: int, seed: int) -> Iterator[Sample]:
+    def _sample_stored(self, tasks: Sequence[Task], each: int, seed: int) -> Iterator[Sample]:
         stored = [
             row.cells for stage in self.stored or () for row in read_rows(stage.file(SAMPLES))
         ]
@@ -130,7 +130,9 @@ def _counts(stage: str, tasks: Sequence[Task], samples: Sequence[Sample]) -> dic
         log.warning(
             "%s: EVERY REPLAY SAMPLE OF %s WAS REJECTED, so nothing keeps it from being forgotten. "
             "Train it for longer, or replay stored examples. The samples are in %s.",
-            *(stage, ", ".join(lost), SAMPLES),
+            stage,
+            ", ".join(lost),
+            SAMPLES,
         )
     return {
         "kept": kept.total(),
@@ -148,7 +150,7 @@ class Store(Stage):
     data: DataKey
     ratio: Positive = 0.2
 
-    def rehearse(self, context: StageContext) -> bool:
+    def dry_run(self, context: StageContext) -> bool:
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:

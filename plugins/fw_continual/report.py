@@ -4,14 +4,15 @@ import json
 import logging
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
 
 from fw import Run, Stage, StageContext, UserError, register
 from fw.config import import_extra, suggest
 from fw.core import EarlierStage, Evaluator, write_bytes, write_json
-from fw.evaluation import rehearse, score
+from fw.evaluation import dry_run, score
 from fw_continual import pictures
 from fw_continual.growth import adapter_parameters
 from fw_continual.model import continual
@@ -22,6 +23,13 @@ REPORT = "report.json"
 
 Matrix = dict[str, dict[str, float]]
 """The score of each task, after each task."""
+
+
+@runtime_checkable
+class NamesData(Protocol):
+    """An evaluator that says which data set it scores. Any other is taken to score `val`."""
+
+    data: str
 
 
 def summary(matrix: Matrix) -> dict[str, float]:
@@ -47,21 +55,18 @@ class ScoreTasks(Stage):
     def validate(self, data_keys: Collection[str]) -> None:
         import_extra("matplotlib", "continual")
 
-    def rehearse(self, context: StageContext) -> bool:
-        self._tasks(context)
-        rehearse(self.evaluators, context)
+    def dry_run(self, context: StageContext) -> bool:
+        self._score_names(context)
+        dry_run(self.evaluators, context)
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        model, tasks = continual(context.model), self._tasks(context)
+        model, tasks = continual(context.model), self._score_names(context)
         scores = score(self.evaluators, context)
         before = json.loads(self.previous.file(REPORT).read_bytes()) if self.previous else {}
         row = {task: scores[name] for task, name in tasks.items()}
         matrix = before.get("matrix", {}) | {model.newest.name: row}
-        replay = before.get("replay", {})
-        if self.replay:
-            counts = Run(self.replay.run).results[self.replay.stage]
-            replay[model.newest.name] = {k: count for k, count in counts.items() if k != "step"}
+        replay = before.get("replay", {}) | self._replay_counts(model.newest.name)
         totals = summary(matrix) | {
             "adapter_parameters": adapter_parameters(model),
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -70,23 +75,24 @@ class ScoreTasks(Stage):
         }
         routes = {task.name: task.path for task in model.tasks}
         report = {**totals, "matrix": matrix, "routes": routes, "replay": replay}
-
-        def write() -> None:
-            write_json(context.folder / REPORT, report)
-            write_bytes(context.folder / "matrix.png", pictures.matrix(matrix))
-            write_bytes(context.folder / "routes.png", pictures.routes(routes))
-
-        context.runtime.ranks.on_main(write)
+        context.runtime.ranks.on_main(lambda: _write_report(context.folder, report))
         context.log(totals | scores)
         log.info("%s", _as_text(matrix, routes))
         return totals | scores
 
-    def _tasks(self, context: StageContext) -> dict[str, str]:
-        """The name of each one's score."""
+    def _replay_counts(self, task: str) -> dict[str, dict[str, Any]]:
+        if not self.replay:
+            return {}
+        counts = Run(self.replay.run).results[self.replay.stage]
+        return {task: {name: count for name, count in counts.items() if name != "step"}}
+
+    def _score_names(self, context: StageContext) -> dict[str, str]:
+        """For each task, the name of its score."""
         known = [task.name for task in continual(context.model).tasks]
         tasks: dict[str, str] = {}
         for number, evaluator in enumerate(self.evaluators):
-            examples = context.examples(getattr(evaluator, "data", "val"))
+            key = evaluator.data if isinstance(evaluator, NamesData) else "val"
+            examples = context.examples(key)
             if (task := examples[0].task) not in known:
                 hint = suggest(task, known) if task else "Read it through name: 'task'."
                 problem = f'its data is of the task "{task}", which the model has not. {hint}'
@@ -95,6 +101,12 @@ class ScoreTasks(Stage):
         if missing := [task for task in known if task not in tasks]:
             raise UserError(f'none of them scores the task "{missing[0]}".', ".evaluators")
         return {task: tasks[task] for task in known}
+
+
+def _write_report(folder: Path, report: dict[str, Any]) -> None:
+    write_json(folder / REPORT, report)
+    write_bytes(folder / "matrix.png", pictures.matrix(report["matrix"]))
+    write_bytes(folder / "routes.png", pictures.routes(report["routes"]))
 
 
 def _as_text(matrix: Matrix, routes: Mapping[str, Sequence[str | None]]) -> str:

@@ -6,11 +6,9 @@ from functools import cached_property
 import attrs
 
 from fw import Example, UserError
-from fw.core import TextFormat
+from fw.core import TextFormat, Tokens
 
 ANSWER = "[ANS]"
-
-Tokens = tuple[int, ...]
 
 
 def generation_token(number: int) -> str:

@@ -32,9 +32,9 @@ class TaskTrainer(Trainer):
     objective: Lazy[Objective] = Lazy("objective", "task_likelihood")
     data_scheduler: Lazy[DataScheduler] = Lazy("data_scheduler", "alternate")
 
-    def rehearse(self, context: StageContext) -> bool:
+    def dry_run(self, context: StageContext) -> bool:
         with self._trainer(context) as trainer:
-            return trainer is None or Trainer.rehearse(trainer, context)
+            return trainer is None or Trainer.dry_run(trainer, context)
 
     def run(self, context: StageContext) -> dict[str, Any]:
         with self._trainer(context) as trainer:
@@ -49,7 +49,7 @@ class TaskTrainer(Trainer):
             if not names and self.trainable is None:
                 log.info("%s: skipped, since the task kept no new module.", context.id)
                 yield None
-            elif self._spares_biases(model, names):
+            elif self._needs_bias_group(model, names):
                 biases = ParamGroup(name="biases", match=["bias"], weight_decay=0)
                 yield attrs.evolve(self, param_groups=[*self.param_groups, biases])
             else:
@@ -57,7 +57,7 @@ class TaskTrainer(Trainer):
         finally:
             model.update = before
 
-    def _spares_biases(self, model: Model, names: list[str]) -> bool:
+    def _needs_bias_group(self, model: Model, names: list[str]) -> bool:
         decays = "weight_decay" in self.optimizer.call.defaults
         if self.trainable is not None:
             with located(".trainable"):

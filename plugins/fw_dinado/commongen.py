@@ -39,6 +39,7 @@ class CommonGen:
         limit: Count | None = None,
         shuffle_seed: Natural | None = None,
         max_length: Count | None = None,
+        encoding: str | None = None,
     ) -> None:
         if sum(source is not None for source in (concepts, table, hub)) != 1:
             raise UserError("give exactly one of concepts, table and hub.")
@@ -47,13 +48,13 @@ class CommonGen:
         if split and not hub:
             raise UserError("only the hub has splits. Remove it.", ".split")
         if concepts:
-            pairs = _from_lines(concepts, sentences, references)
+            pairs = _from_lines(concepts, sentences, references, encoding)
         elif table:
-            pairs = _from_rows(
-                read_rows(table, format, None, quotes, wanted=["concepts", "target"])
-            )
+            wanted = ["concepts", "target"]
+            rows = read_rows(table, format, quotes=quotes, wanted=wanted, encoding=encoding)
+            pairs = _from_rows(rows)
         else:
-            pairs = _from_rows(read_hub(hub or "", split))
+            pairs = _from_rows(read_hub(hub or "", split, encoding=encoding))
         self.pairs = _choose_sets(list(pairs), limit, shuffle_seed)
         self.conditional, self.max_length = conditional, max_length
         if not conditional and not all(sentence for _, sentence in self.pairs):
@@ -74,8 +75,8 @@ def _choose_sets(pairs: list[Pair], limit: int | None, seed: int | None) -> list
     return kept if seed is None else sorted(kept, key=lambda pair: places[pair[0]])
 
 
-def _filled_lines(path: Path) -> list[str]:
-    lines = [line.strip() for line in read_lines(path)]
+def _nonblank_lines(path: Path, encoding: str | None) -> list[str]:
+    lines = [line.strip() for line in read_lines(path, encoding)]
     while lines and not lines[-1]:
         lines.pop()
     if not lines or "" in lines:
@@ -87,13 +88,15 @@ def _filled_lines(path: Path) -> list[str]:
     return lines
 
 
-def _from_lines(concepts: Path, sentences: Path | None, references: Path | None) -> Iterator[Pair]:
-    sets = [" ".join(line.split()) for line in _filled_lines(concepts)]
+def _from_lines(
+    concepts: Path, sentences: Path | None, references: Path | None, encoding: str | None
+) -> Iterator[Pair]:
+    sets = [" ".join(line.split()) for line in _nonblank_lines(concepts, encoding)]
     groups = [[""] for _ in sets]
     if sentences:
-        groups = [[line] for line in _filled_lines(sentences)]
+        groups = [[line] for line in _nonblank_lines(sentences, encoding)]
     elif references:
-        lines = [line.strip() for line in read_lines(references)]
+        lines = [line.strip() for line in read_lines(references, encoding)]
         groups = [list(group) for filled, group in groupby(lines, bool) if filled]
     if len(groups) != len(sets):
         raise UserError(

@@ -31,11 +31,13 @@ class OracleEvaluator(GenerationEvaluator):
 
     @property
     def scores(self) -> list[str]:
-        own = ["success", "success_error", *["coverage"] * self.coverage]
+        own = ["success", "success_error"]
+        if self.coverage:
+            own.append("coverage")
         return [*(f"{self.prefix}/{name}" for name in own), *super().scores]
 
-    def rehearse(self, context: Context) -> None:
-        super().rehearse(context)
+    def dry_run(self, context: Context) -> None:
+        super().dry_run(context)
         self.oracle.build()
         if self.coverage:
             import_extra("lemminflect", "dinado")

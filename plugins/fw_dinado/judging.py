@@ -1,14 +1,15 @@
 """The kind `oracle`, and asking one about many texts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
 from fw import UserError, declare_kind
+from fw.data import micro_batches
 
-_TEXTS_AT_ONCE = 64
+_BATCH_SIZE = 64
 
 
 class Oracle(Protocol):
@@ -18,7 +19,16 @@ class Oracle(Protocol):
         """Whether to accept a finished output, which has no white space at either end."""
 
 
-declare_kind("oracle", Oracle)
+@runtime_checkable
+class BatchedOracle(Protocol):
+    """An oracle that can judge many texts in one call."""
+
+    def many(
+        self, prompts: Sequence[str], texts: Sequence[str], device: torch.device, /
+    ) -> Sequence[bool]: ...
+
+
+declare_kind("oracle", Oracle, abilities=[BatchedOracle])
 
 
 class Sample(NamedTuple):
@@ -30,7 +40,7 @@ class Sample(NamedTuple):
 def ask(
     oracle: Oracle, prompts: Sequence[str], texts: Sequence[str], device: torch.device
 ) -> list[bool]:
-    if hasattr(oracle, "many"):
+    if isinstance(oracle, BatchedOracle):
         verdicts = list(oracle.many(prompts, texts, device))
     else:
         verdicts = [oracle(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
@@ -44,7 +54,7 @@ def ask(
 
 
 def in_batches(samples: Sequence[Sample]) -> list[Sequence[Sample]]:
-    return [samples[at : at + _TEXTS_AT_ONCE] for at in range(0, len(samples), _TEXTS_AT_ONCE)]
+    return micro_batches(samples, _BATCH_SIZE)
 
 
 def judge(oracle: Oracle, samples: Sequence[Sample], device: torch.device) -> list[bool]:
@@ -61,6 +71,6 @@ def judge(oracle: Oracle, samples: Sequence[Sample], device: torch.device) -> li
                 judge(oracle, [sample], device)
         raise UserError(
             f"it failed on {where}. {type(error).__name__}: {error}\n"
-            "The samples are kept. Mend the oracle, and run the same command; --debug shows where.",
+            "The samples are kept. Fix the oracle, and run the same command; --debug shows where.",
             ".oracle",
         ) from error

@@ -31,7 +31,7 @@ class Label(Stage):
     output_dataset = "labelled"
     keeps_shape = True
 
-    def rehearse(self, context: StageContext) -> bool:
+    def dry_run(self, context: StageContext) -> bool:
         self.oracle.build()
         return True
 
@@ -58,11 +58,12 @@ class Label(Stage):
             )
         if accepted not in (0, len(samples)):
             return
-        what, advice = (
-            (f"all {accepted} samples, so the model needs no steering", "Make it stricter")
-            if accepted
-            else (f"none of the {len(samples)} samples, so none shows the way", "Loosen it")
-        )
+        if accepted:
+            what = f"all {accepted} samples, so the model needs no steering"
+            advice = "Make it stricter"
+        else:
+            what = f"none of the {len(samples)} samples, so none shows the way"
+            advice = "Loosen it"
         first = samples[0]
         raise UserError(
             f"it accepts {what}. The first is {first.target_text!r}, for {first.prompt_text!r}. "

@@ -9,30 +9,33 @@ from typing import Any, Literal, Self
 import attrs
 import torch
 
-from fw import Batch, Example, Lazy, Model, Stage, StageContext, UserError, register
-from fw.core import Adapter, Continuation, NotExportable, wrap_model
+from fw import Batch, Example, Lazy, Model, StageContext, UserError, register
+from fw.core import (
+    Adapter,
+    Continuation,
+    NotExportable,
+    QuickStage,
+    Restartable,
+    Tokens,
+    wrap_model,
+)
 from fw.models import CausalLM, Seq2SeqLM
 from fw_dinado.success import MergePiece, SoftPiece, in_pieces, soft_direction
 
 Variant = Literal["merge", "soft"]
 NormInput = Literal["base", "steering"]
-Tokens = tuple[int, ...]
 
 ADAPTER = "steering"
 
 
 @register("stage", "steer")
 @attrs.frozen(kw_only=True)
-class Steer(Stage):
+class Steer(QuickStage):
     """Freezes the model, and makes it the base of a `dinado` model that still behaves the same."""
 
     variant: Variant = "merge"
     adapter: Lazy[Adapter] | None = None
     norm_input: NormInput | None = None
-
-    def rehearse(self, context: StageContext) -> bool:
-        self.run(context)
-        return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
         config = {"name": "dinado", "variant": self.variant, "norm_input": self.norm_input}
@@ -212,7 +215,7 @@ class _Steps:
 
     def restart(self, prompt: Tokens) -> None:
         with self._model._steering():
-            if self._base is None and hasattr(self._steering, "restart"):
+            if self._base is None and isinstance(self._steering, Restartable):
                 self._steering.restart(prompt)
                 return
         self._begin([prompt])

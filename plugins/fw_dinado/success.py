@@ -52,7 +52,7 @@ class _Piece:
         return self.base_head(self.base_states).log_softmax(-1)
 
 
-def _strongest(direction: torch.Tensor, impossible: torch.Tensor) -> torch.Tensor:
+def _masked_argmax(direction: torch.Tensor, impossible: torch.Tensor) -> torch.Tensor:
     return direction.masked_fill_(impossible, -torch.inf).max(-1, keepdim=True).indices
 
 
@@ -68,7 +68,7 @@ class MergePiece(_Piece):
                 log_p = self.log_p()
                 impossible = log_p.isneginf()
                 direction = log_q.clamp(min=FLOOR).sub_(log_p.clamp_(min=FLOOR))
-                self._columns = torch.cat([self.targets, _strongest(direction, impossible)], 1)
+                self._columns = torch.cat([self.targets, _masked_argmax(direction, impossible)], 1)
                 self._log_p = log_p.gather(1, self._columns)
         chosen, highest = (log_q.gather(1, self._columns).clamp(min=FLOOR) - self._log_p).unbind(1)
         return torch.stack([chosen - highest, -highest], 1)
@@ -79,7 +79,7 @@ class SoftPiece(_Piece):
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         log_p, direction = self.log_p(), soft_direction(self.head(states))
-        strongest = _strongest(direction.detach().clone(), log_p.isneginf())
+        strongest = _masked_argmax(direction.detach().clone(), log_p.isneginf())
         chosen, highest = direction.gather(1, torch.cat([self.targets, strongest], 1)).unbind(1)
         return torch.stack([chosen - highest, (log_p + direction).logsumexp(-1) - highest], 1)
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -12,7 +12,8 @@ import torch
 
 from fw import Batch, Lazy, Training, UpdateRule, UserError, register
 from fw.config import Count, DataKey, Natural, NonNegative, Positive, located
-from fw.core import Discriminator, derive_seed
+from fw.core import Discriminator, derive_seed, to_tensor
+from fw.data import micro_batches
 from fw.optim import Updater
 from fw_gan.losses import LOSSES, LossName, cross_entropy, gradient_penalty, scores_of
 from fw_gan.ppo import Ppo, Ratios
@@ -46,7 +47,8 @@ class Updates(UpdateRule):
     weight: Positive = 1.0
 
     def rounds(self, step: int) -> range:
-        return range(self.repeats * Timing(after=self.after, every_n=self.every_n).due(step))
+        due = Timing(after=self.after, every_n=self.every_n).due(step)
+        return range(self.repeats if due else 0)
 
 
 @register("algorithm", "adversarial")
@@ -75,8 +77,8 @@ class Adversarial:
         self._require_all_due({"likelihood": likelihood_updates, **self.updates})
         with located(".sampling"):
             self.crops = Crops(training.context.examples(data), sampling.length)
-            span = self._trial()
-        self.discriminator = self._network(
+            span = self._trial_span()
+        self.discriminator = self._build_network(
             "discriminator", discriminator, discriminator_updates, span
         )
         if generator_updates:
@@ -85,7 +87,7 @@ class Adversarial:
                 training.add_updater("generator", parameters, generator_updates)
         self.ppo = (ppo or Ppo()) if loss.startswith("ppo") else None
         if self.ppo:
-            self.classifier = self._network("classifier", self.ppo.classifier, self.ppo, span)
+            self.classifier = self._build_network("classifier", self.ppo.classifier, self.ppo, span)
             ratios = Ratios(self.ppo, sampling.spans, self.batch_size, self.runtime)
             self.ratios = training.keep("ratios", ratios)
 
@@ -105,14 +107,16 @@ class Adversarial:
         if updates := self.updates["discriminator"]:
             for repeat in updates.rounds(step):
                 key = (step, repeat)
-                values |= self._update("discriminator", self._judging, key, beta, updates.weight)
+                values |= self._update(
+                    "discriminator", self._discriminator_loss, key, beta, updates.weight
+                )
         if updates := self.updates["generator"]:
             for repeat in updates.rounds(step):
                 key = (step, repeat)
                 if self.ppo:
-                    values |= self._update("classifier", self._classifying, key, beta)
+                    values |= self._update("classifier", self._classifier_loss, key, beta)
                     self.ratios.begin(step)
-                values |= self._update("generator", self._fooling, key, beta, updates.weight)
+                values |= self._update("generator", self._generator_loss, key, beta, updates.weight)
                 if self.ppo:
                     self.ratios.finish()
         return values | {"inverse_temperature": beta}
@@ -129,7 +133,9 @@ class Adversarial:
         if not (timings["likelihood"] or timings["generator"]):
             log.warning("Without likelihood and generator updates, the model will not change.")
 
-    def _judging(self, span: Span, rows: range, seeds: Sequence[int]) -> dict[str, torch.Tensor]:
+    def _discriminator_loss(
+        self, span: Span, rows: range, seeds: Sequence[int]
+    ) -> dict[str, torch.Tensor]:
         with self.runtime.autocast():
             real, fake = scores_of(self.discriminator, torch.cat([span.real, span.fake])).chunk(2)
         values = {
@@ -138,18 +144,20 @@ class Adversarial:
         }
         if self.penalty_weight:  # in full precision, since its inner gradient is not scaled
             draws = [np.random.default_rng(derive_seed(s, "alpha", span.number)) for s in seeds]
-            alpha = Batch([], real.device).tensor([each.random() for each in draws], real.dtype)
+            alpha = to_tensor([each.random() for each in draws], real.device, real.dtype)
             penalty = gradient_penalty(self.discriminator, span.real, span.fake, alpha)
             values["penalty"] = self.penalty_weight * penalty
             values["loss"] = values["loss"] + values["penalty"]
         return values
 
-    def _classifying(self, span: Span, *_: Any) -> dict[str, torch.Tensor]:
+    def _classifier_loss(self, span: Span, *_: Any) -> dict[str, torch.Tensor]:
         with self.runtime.autocast():
             scores = scores_of(self.classifier, torch.cat([span.real, span.fake]))
         return {"loss": cross_entropy(*scores.mean(1).chunk(2)).mean()}
 
-    def _fooling(self, span: Span, rows: range, seeds: Sequence[int]) -> dict[str, torch.Tensor]:
+    def _generator_loss(
+        self, span: Span, rows: range, seeds: Sequence[int]
+    ) -> dict[str, torch.Tensor]:
         with self.runtime.autocast():
             fake = scores_of(self.discriminator, span.fake)
             with torch.no_grad():  # only the relativistic loss reads the real scores
@@ -166,15 +174,15 @@ class Adversarial:
         """One update of the named network, on fresh crops and samples."""
         training, ranks = self.training, self.runtime.ranks
         updater: Updater = training.updaters[name]
-        names = ["loss", *(self._judged_names() if name == "discriminator" else ())]
-        totals: Values = defaultdict(float, dict.fromkeys(names, 0.0))  # even on an idle rank
-        for rows in self._chunks(name)[ranks.rank :: ranks.size]:
-            seeds = [derive_seed(training.context.seeds.model, name, *key, row) for row in rows]
-            crop_seeds = [derive_seed(training.context.seeds.data, name, *key, row) for row in rows]
-            crops = list(map(self.crops.draw, crop_seeds))
+        # Every name is reported, even by an idle rank.
+        totals: Values = defaultdict(float, dict.fromkeys(self._logged_names(name), 0.0))
+        for rows in self._micro_batches(name)[ranks.rank :: ranks.size]:
             share = ranks.size * len(rows) / (self.batch_size * self.sampling.spans)
-            learning = name == "generator"
-            spans = self.sampling(training.model, crops, seeds, beta, self.runtime, learning)
+            seeds = [derive_seed(training.context.seeds.model, name, *key, row) for row in rows]
+            crops = self._draw_crops(name, key, rows)
+            spans = self.sampling(
+                training.model, crops, seeds, beta, self.runtime, differentiable=name == "generator"
+            )
             with training.plain_blocks():
                 for span in spans:
                     values = loss(span, rows, seeds)
@@ -184,23 +192,28 @@ class Adversarial:
         updater.step()
         return {f"{name}_{part}": total for part, total in totals.items()}
 
-    def _judged_names(self) -> list[str]:
-        return ["margin", "penalty"] if self.penalty_weight else ["margin"]
+    def _draw_crops(self, name: str, key: tuple[int, int], rows: range) -> list[Sequence[int]]:
+        seed = self.training.context.seeds.data
+        return [self.crops.draw(derive_seed(seed, name, *key, row)) for row in rows]
 
-    def _chunks(self, name: str) -> list[range]:
+    def _logged_names(self, name: str) -> list[str]:
+        if name != "discriminator":
+            return ["loss"]
+        return ["loss", "margin", "penalty"] if self.penalty_weight else ["loss", "margin"]
+
+    def _micro_batches(self, name: str) -> list[range]:
         size = math.ceil(self.batch_size / self.runtime.ranks.size)
         size = min(size, self.training.micro_batch_size or size)
         if self.ppo and name == "discriminator":  # its weights are a statistic of the chunk
             size = self.ppo.group_size or self.batch_size
-        rows = range(self.batch_size)
-        return [rows[start : start + size] for start in rows[::size]]
+        return cast(list[range], micro_batches(range(self.batch_size), size))
 
-    def _trial(self) -> Span:
+    def _trial_span(self) -> Span:
         """Shows now what the generator or a discriminator cannot take, and gives the vocabulary."""
         model, crop = self.training.model, self.crops.draw(0)
         return list(self.sampling(model, [crop], [0], 1.0, self.runtime, differentiable=False))[-1]
 
-    def _network(
+    def _build_network(
         self, name: str, lazy: Lazy[Discriminator], rule: UpdateRule | None, span: Span
     ) -> Any:
         network: Any = lazy.build(span.real.shape[-1])

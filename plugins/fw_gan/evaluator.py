@@ -9,13 +9,14 @@ import torch
 
 from fw import Batch, Example, Lazy, Model, UserError, register
 from fw.config import Count, DataKey, import_extra
-from fw.core import Context, Decoder
+from fw.core import Context, Decoder, Tokens
+from fw.data import micro_batches
 from fw.evaluation import Generation, Prompt
 from fw_gan.masked_lm import MaskedLM, masked_lm
-from fw_gan.quality import Tokens, balanced, classifier_accuracy, full_blocks, mean_sentence_bleu
+from fw_gan.quality import balanced, classifier_accuracy, full_blocks, mean_sentence_bleu
 
 _BLEU, _SELF_BLEU = (2, 3, 4, 5), (2, 3, 4)
-_BLOCKS_AT_ONCE = 32
+_JUDGE_BATCH_SIZE = 32
 
 
 @register("evaluator", "samples")
@@ -51,20 +52,18 @@ class Samples:
         judged = ["classifier_accuracy", "pseudo_log_likelihood", "real_pseudo_log_likelihood"]
         return [f"{self.data}/{name}" for name in names + (judged if self.judge else [])]
 
-    def rehearse(self, context: Context) -> None:
-        self._generation(context, 1).rehearse()
+    def dry_run(self, context: Context) -> None:
+        self._generation(context, 1).dry_run()
         if self.judge:
             import_extra("sklearn.svm", "gan")
-            self._judge(context, self.judge)
+            self._build_judge(context, self.judge)
+
+    def rehearse(self, context: Context) -> None:
+        """The name that `dry_run` was first released with. A subclass may override either."""
+        self.dry_run(context)
 
     def __call__(self, context: Context) -> dict[str, float]:
-        judged = (self.classifier_samples, self.likelihood_samples) if self.judge else ()
-        count = max(self.samples + self.other_samples, *judged, 1)
-        file = context.folder / "predictions" / f"samples-{self.data}-step-{context.step:08d}.jsonl"
-        outputs = self._generation(context, count).write(
-            "samples", file, lambda groups: [group[0].row() for group in groups], keep_journal=True
-        )
-        drawn = [group[0].tokens for group in outputs]
+        drawn = self._generate(context)
         real = [example.tokens[1:] for example in context.examples(self.data)]
         own, others = drawn[: self.samples], drawn[self.samples :][: self.other_samples]
         values = [
@@ -72,10 +71,21 @@ class Samples:
             *mean_sentence_bleu(own, others, _SELF_BLEU).values(),
         ]
         if self.judge:
-            judge = self._judge(context, self.judge)
+            judge = self._build_judge(context, self.judge)
             values.append(self._accuracy(context, judge, real, drawn[: self.classifier_samples]))
             values += [self._likelihood(context, judge, each) for each in (drawn, real)]
         return dict(zip(self.scores, values, strict=True))
+
+    def _generate(self, context: Context) -> list[Tokens]:
+        """As many samples as the score that needs the most."""
+        count = self.samples + self.other_samples
+        if self.judge:
+            count = max(count, self.classifier_samples, self.likelihood_samples)
+        file = context.folder / "predictions" / f"samples-{self.data}-step-{context.step:08d}.jsonl"
+        outputs = self._generation(context, count).write(
+            "samples", file, lambda groups: [group[0].row() for group in groups], keep_journal=True
+        )
+        return [group[0].tokens for group in outputs]
 
     def _generation(self, context: Context, count: int) -> Generation:
         start = (context.model.text.start,)
@@ -84,7 +94,7 @@ class Samples:
         seed = context.seeds.model
         return Generation(context.model, decoder, prompts, context.runtime, seed, self.batch_size)
 
-    def _judge(self, context: Context, lazy: Lazy[Model]) -> MaskedLM:
+    def _build_judge(self, context: Context, lazy: Lazy[Model]) -> MaskedLM:
         vocabulary = context.model.begin([(context.model.text.start,)]).logits.shape[-1]
         with torch.device("cpu"):
             judge = masked_lm(lazy.build(), vocabulary, lazy.place)
@@ -99,8 +109,9 @@ class Samples:
         runtime, features = context.runtime, []
 
         def highest_logits(blocks: Sequence[Tokens]) -> np.ndarray:
+            batch = Batch([Example([0], block) for block in blocks], runtime.device)
             with runtime.autocast():
-                logits = judge.unmasked(Batch([], runtime.device), blocks)
+                logits = judge.unmasked(batch, blocks)
             return logits.amax(1).double().cpu().numpy()
 
         classes = [
@@ -108,8 +119,7 @@ class Samples:
             for each in (real, fake)
         ]
         for blocks in balanced(*classes):
-            starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
-            parts = [blocks[start : start + _BLOCKS_AT_ONCE] for start in starts]
+            parts = micro_batches(blocks, _JUDGE_BATCH_SIZE)
             features.append(np.concatenate(list(runtime.share_out(highest_logits, parts))))
         return classifier_accuracy(*features)
 

@@ -13,7 +13,7 @@ LossName = Literal[
 ]
 PairLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-_LEAST = 1e-7
+_EPSILON = 1e-7
 
 
 class Loss(NamedTuple):
@@ -61,4 +61,4 @@ def gradient_penalty(
 
 def odds_of_fake(logits: torch.Tensor, stored: torch.Tensor | float = 1.0) -> torch.Tensor:
     """(1 - a) / (a * stored), where a is the classifier's belief that a row is real."""
-    return (-logits).sigmoid() / (logits.sigmoid() * stored).clamp(min=_LEAST)
+    return (-logits).sigmoid() / (logits.sigmoid() * stored).clamp(min=_EPSILON)

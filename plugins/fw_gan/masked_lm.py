@@ -8,11 +8,13 @@ import transformers
 
 from fw import Batch, Example, Model, UserError, register
 from fw.config import Count, Fraction, HubName, Positive
+from fw.core import pad_rows, to_tensor
+from fw.data import micro_batches
 from fw.models import text_format
 
 _STRIDE = 7
 """Masking every seventh token comes near the 15% of pretraining."""
-_TOKENS_AT_ONCE = 16384
+_MAX_BATCH_TOKENS = 16384
 
 
 class Masking(NamedTuple):
@@ -80,31 +82,28 @@ class MaskedLM(Model):
         if all("masking" in each.extra for each in batch.examples):
             self.trained |= self.training
             chosen = [each.extra["masking"].positions for each in batch.examples]
-            return self._logits(batch, list(map(self._corrupted, batch.examples)), chosen)
+            return self._logits(list(map(self._corrupted, batch.examples)), chosen, batch.device)
         if self.training:
             raise UserError("a masked_lm trains on 'masked_blocks'.", ".data_scheduler")
-        return torch.cat([self._whole(batch, each) for each in batch.examples])
+        return torch.cat([self._target_logits(batch, each) for each in batch.examples])
 
     def masked_in_turn(self, batch: Batch, block: Sequence[int], stride: int) -> torch.Tensor:
         """Each token's logits while it is masked, with those a multiple of `stride` away."""
         chosen = [range(first, len(block), stride) for first in range(min(stride, len(block)))]
         rows = [[self.mask if at in own else t for at, t in enumerate(block)] for own in chosen]
-        size = max(1, _TOKENS_AT_ONCE // len(block))
-        parts = [
-            self._logits(batch, rows[at : at + size], chosen[at : at + size])
-            for at in range(0, len(rows), size)
-        ]
+        size = max(1, _MAX_BATCH_TOKENS // len(block))
+        batches = zip(micro_batches(rows, size), micro_batches(chosen, size), strict=True)
+        parts = [self._logits(ids, positions, batch.device) for ids, positions in batches]
         order = batch.tensor([position for own in chosen for position in own])
         return torch.cat(parts)[order.argsort()]
 
     def unmasked(self, batch: Batch, blocks: Sequence[Sequence[int]]) -> torch.Tensor:
         """The logits of blocks of one length, as they stand: [blocks, length, vocabulary + 1]."""
         chosen = [range(len(block)) for block in blocks]
-        return self._logits(batch, blocks, chosen).unflatten(0, (len(blocks), -1))
+        return self._logits(blocks, chosen, batch.device).unflatten(0, (len(blocks), -1))
 
-    def _whole(self, batch: Batch, example: Example) -> torch.Tensor:
-        tokens, starts = example.tokens, range(0, len(example), self.positions)
-        blocks = [tokens[start : start + self.positions] for start in starts]
+    def _target_logits(self, batch: Batch, example: Example) -> torch.Tensor:
+        blocks = micro_batches(example.tokens, self.positions)
         logits = torch.cat([self.masked_in_turn(batch, block, _STRIDE) for block in blocks])
         scored = [
             flag for read, own in example.parts() for flag in [0] * len(read) + [1] * len(own)
@@ -121,7 +120,7 @@ class MaskedLM(Model):
         return tokens
 
     def _logits(
-        self, batch: Batch, rows: Sequence[Sequence[int]], chosen: Sequence[Sequence[int]]
+        self, rows: Sequence[Sequence[int]], chosen: Sequence[Sequence[int]], device: torch.device
     ) -> torch.Tensor:
         width = max(map(len, rows))
         if width > self.positions:
@@ -130,13 +129,13 @@ class MaskedLM(Model):
             )
         if (highest := max(map(max, rows))) > self.mask:
             raise UserError(f"the data has the id {highest}. Raise the masked_lm's vocabulary.")
-        ids, mask = batch.padded(rows)
+        ids, mask = pad_rows(rows, device)
         # Given in four dimensions, transformers takes the mask as it is and does not inspect it.
         like = self.network.cls.predictions.bias
         bias = (1 - mask[:, None, None].to(like.dtype)) * torch.finfo(torch.float16).min
         states = self.network.bert(input_ids=ids, attention_mask=bias).last_hidden_state
         flat = [row * width + position for row, own in enumerate(chosen) for position in own]
-        logits: torch.Tensor = self.network.cls(states.flatten(0, 1)[batch.tensor(flat)])
+        logits: torch.Tensor = self.network.cls(states.flatten(0, 1)[to_tensor(flat, device)])
         return logits
 
 

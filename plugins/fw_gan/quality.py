@@ -9,10 +9,9 @@ import numpy as np
 
 from fw import UserError
 from fw.config import import_extra
+from fw.core import Tokens
 
-Tokens = Sequence[int]
-
-_MOST_FITTED, _MOST_SCORED = 5000, 1000
+_MAX_TRAIN_BLOCKS, _MAX_TEST_BLOCKS = 5000, 1000
 
 
 def mean_sentence_bleu(
@@ -24,23 +23,31 @@ def mean_sentence_bleu(
     """
     logs: list[list[float]] = [[] for _ in samples]
     for order in range(1, max(orders) + 1):
-        counts = [_ngrams(sample, order) for sample in samples]
-        most = dict.fromkeys((gram for each in counts for gram in each), 0)
-        for reference in references:
-            for gram, count in _ngrams(reference, order).items():
-                if most.get(gram, count) < count:
-                    most[gram] = count
-        for own, each in zip(logs, counts, strict=True):
-            matches = sum(min(count, most[gram]) for gram, count in each.items())
-            own.append(math.log((matches or 0.1) / max(1, each.total())))
+        for own, precision in zip(logs, _precisions(samples, references, order), strict=True):
+            own.append(math.log(precision))
     lengths = set(map(len, references))
 
-    def brevity(length: int) -> float:
+    def brevity_penalty(length: int) -> float:
         nearest = min(lengths, key=lambda other: (abs(other - length), other))
         return math.exp(min(0, 1 - nearest / length)) if length else 0
 
-    pairs = [(brevity(len(sample)), own) for sample, own in zip(samples, logs, strict=True)]
+    pairs = [(brevity_penalty(len(sample)), own) for sample, own in zip(samples, logs, strict=True)]
     return {n: 100 * fmean(b * math.exp(fmean(own[:n])) for b, own in pairs) for n in orders}
+
+
+def _precisions(samples: Sequence[Tokens], references: Sequence[Tokens], order: int) -> list[float]:
+    """Each sample's n-gram precision, with counts clipped to the highest in any one reference."""
+    counts = [_ngrams(sample, order) for sample in samples]
+    highest = dict.fromkeys((gram for each in counts for gram in each), 0)
+    for reference in references:
+        for gram, count in _ngrams(reference, order).items():
+            if highest.get(gram, count) < count:
+                highest[gram] = count
+    precisions = []
+    for each in counts:
+        matches = sum(min(count, highest[gram]) for gram, count in each.items())
+        precisions.append((matches or 0.1) / max(1, each.total()))
+    return precisions
 
 
 def _ngrams(tokens: Tokens, order: int) -> Counter[tuple[int, ...]]:
@@ -53,7 +60,7 @@ def full_blocks(tokens: Tokens, length: int) -> list[Tokens]:
 
 def balanced(real: Sequence[Tokens], fake: Sequence[Tokens]) -> list[list[Tokens]]:
     """Equally many of each, evenly spread over the larger class, and still in order."""
-    size = min(len(real), len(fake), _MOST_FITTED + _MOST_SCORED)
+    size = min(len(real), len(fake), _MAX_TRAIN_BLOCKS + _MAX_TEST_BLOCKS)
     if size < 2:
         raise UserError(
             f"the classifier has {len(real)} real and {len(fake)} generated blocks, and needs at "
@@ -65,7 +72,7 @@ def balanced(real: Sequence[Tokens], fake: Sequence[Tokens]) -> list[list[Tokens
 def classifier_accuracy(real: np.ndarray, fake: np.ndarray) -> float:
     """Of a linear SVM that is fitted on each class's first 80%, and scored on the rest."""
     svm = import_extra("sklearn.svm", "gan")
-    cut = min(len(real) * 4 // 5, _MOST_FITTED)
+    cut = min(len(real) * 4 // 5, _MAX_TRAIN_BLOCKS)
     fitted, scored = (np.concatenate([real[s], fake[s]]) for s in (slice(cut), slice(cut, None)))
     mean, deviation = fitted.mean(0), fitted.std(0) + 1e-12
     machine = svm.SVC(C=1, kernel="linear").fit((fitted - mean) / deviation, np.repeat([1, 0], cut))

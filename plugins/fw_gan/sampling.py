@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 import torch
 
-from fw import Batch, Example, Model, UserError
+from fw import Example, Model, UserError
 from fw.config import Count, Natural
-from fw.core import Runtime, derive_seed
+from fw.core import Runtime, derive_seed, to_tensor
 from fw_gan.temperature import InverseTemperature
 
 log = logging.getLogger("fw.gan")
@@ -90,7 +90,7 @@ class Sampling:
         differentiable: bool,
     ) -> Iterator[Span]:
         """Run a span's backward pass before asking for the next, which lets go of its graph."""
-        ids = Batch([], runtime.device).tensor([list(crop) for crop in crops])
+        ids = to_tensor([list(crop) for crop in crops], runtime.device)
         with runtime.autocast():
             steps = model.begin_soft(ids[:, : self.prefix - 1], self.memory)
         dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)

@@ -17,7 +17,7 @@ from fw_music.piano_roll import piano_roll
 from fw_music.transformer_xl import TransformerXL
 
 _TOKENS = 4096
-_MOST_TOKENS_A_SECOND = 1000
+_MAX_TOKENS_PER_SECOND = 1000
 """Far above any pianist, so that a model whose time stands still comes to an end."""
 
 
@@ -99,7 +99,7 @@ def _prefix(arguments: argparse.Namespace) -> list[int]:
 
 def _decoder(arguments: argparse.Namespace) -> Decoder:
     config = cli.chosen_decoder(arguments)
-    by_time = arguments.seconds and math.ceil(arguments.seconds * _MOST_TOKENS_A_SECOND)
+    by_time = arguments.seconds and math.ceil(arguments.seconds * _MAX_TOKENS_PER_SECOND)
     limit = arguments.tokens or config.get("max_new_tokens") or by_time or _TOKENS
     if config.get("num_samples", 1) != 1:
         raise fw.UserError("a file holds one sample. For more, change --seed.", "--decoder")

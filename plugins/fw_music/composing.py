@@ -8,8 +8,8 @@ import attrs
 import torch
 
 from fw import Model
-from fw.core import Continuation, Decoder
-from fw_music.events import PAD, REST, SHIFT, START, STEPS_A_SECOND, Tokens, steps_of
+from fw.core import Continuation, Decoder, Tokens
+from fw_music.events import PAD, REST, SHIFT, START, STEPS_A_SECOND, steps_of
 
 
 def first_seconds(tokens: Sequence[int], seconds: float) -> list[int]:
@@ -17,7 +17,10 @@ def first_seconds(tokens: Sequence[int], seconds: float) -> list[int]:
     limit = round(seconds * STEPS_A_SECOND)
     times = list(takewhile(lambda time: time <= limit, accumulate(map(steps_of, tokens))))
     rest = limit - max(times, default=0) if len(times) < len(tokens) else 0
-    return [*tokens[: len(times)], *[SHIFT + rest] * (rest > 0)]
+    kept = list(tokens[: len(times)])
+    if rest > 0:
+        kept.append(SHIFT + rest)
+    return kept
 
 
 @torch.no_grad()
@@ -52,8 +55,8 @@ class _Limited(Model):
 @attrs.define
 class _LimitedSteps:
     inner: Continuation
-    most_steps: float
-    most_rests: float
+    max_steps: float
+    max_rests: float
     counts: list[tuple[int, int]]
     """For each row, the steps of time so far, and the rests that it ends with."""
 
@@ -61,9 +64,9 @@ class _LimitedSteps:
     def logits(self) -> torch.Tensor:
         logits = self.inner.logits.clone()
         for row, (steps, rests) in enumerate(self.counts):
-            if steps >= self.most_steps:
+            if steps >= self.max_steps:
                 logits[row], logits[row, PAD] = -torch.inf, 0
-            elif rests >= self.most_rests:
+            elif rests >= self.max_rests:
                 logits[row, REST] = -torch.inf
         return logits
 

@@ -1,21 +1,17 @@
 """MIDI files as a data set, encoded once and cached by their content."""
 
-import functools
 import hashlib
-import io
 import logging
-import os
-import zipfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
 from fw import Example, Model, UserError, register
-from fw.config import Count, cache_folder, files_in, suggest
-from fw.data import read_rows
+from fw.config import Count, files_in, suggest
+from fw.core import ReadsText
+from fw.data import cached_arrays, read_rows
 from fw_music.encoding import encode
 from fw_music.events import START, VOCABULARY, EventFormat
 from fw_music.midi import BrokenMidi, read_notes
@@ -33,7 +29,7 @@ class Midi:
     """An example for each piece: of a MIDI file, a folder, or a `split` of MAESTRO's index.
 
     `augment` gives 35 variants of each, by five tempos and seven keys. `limit` keeps the first
-    files, and `max_length` the start of each piece.
+    files, and `max_length` the start of each piece. `encoding` is the text encoding of the index.
     """
 
     def __init__(
@@ -45,10 +41,11 @@ class Midi:
         skip_broken: bool = False,
         limit: Count | None = None,
         max_length: Count | None = None,
+        encoding: str | None = None,
     ) -> None:
         self.pieces: list[np.ndarray] = []
         self.max_length = max_length
-        files, silent, broken = _files(path, split)[:limit], [], []
+        files, silent, broken = _files(path, split, encoding)[:limit], [], []
         for file in files:
             try:
                 variants = _encoded(file, augment, pedal)
@@ -68,7 +65,7 @@ class Midi:
             raise UserError(f"{path} has no notes that a piano can play.")
 
     def examples(self, model: Model) -> Sequence[Example]:
-        if hasattr(model, "text") and not isinstance(model.text, EventFormat):
+        if isinstance(model, ReadsText) and not isinstance(model.text, EventFormat):
             raise UserError("this model's tokens are those of text. Use 'transformer_xl'.")
         return _Pieces(self.pieces, self.max_length)
 
@@ -94,11 +91,13 @@ class _Pieces(Sequence[Example]):
         return Example((START,), _ID_OBJECTS[kept].tolist(), cut=len(piece) - len(kept))
 
 
-def _files(path: Path, split: str | None) -> list[Path]:
+def _files(path: Path, split: str | None, encoding: str | None) -> list[Path]:
     if path.is_file() and path.name.lower().endswith((".csv", ".csv.gz", ".tsv", ".xlsx")):
-        return _indexed(path, split)
+        return _indexed(path, split, encoding)
     if split:
         raise UserError("only MAESTRO's CSV index has splits. Remove it.", ".split")
+    if encoding:
+        raise UserError("only MAESTRO's CSV index has a text encoding. Remove it.", ".encoding")
     if path.is_file():
         return [path]
     files = [file for file in files_in(path) if file.suffix.lower() in (".mid", ".midi")]
@@ -107,8 +106,8 @@ def _files(path: Path, split: str | None) -> list[Path]:
     return files
 
 
-def _indexed(index: Path, split: str | None) -> list[Path]:
-    rows = list(read_rows(index, wanted=["split", "midi_filename"]))
+def _indexed(index: Path, split: str | None, encoding: str | None) -> list[Path]:
+    rows = list(read_rows(index, wanted=["split", "midi_filename"], encoding=encoding))
     if not rows or not all(name in rows[0].cells for name in ("split", "midi_filename")):
         raise UserError(f"{index} needs the columns split and midi_filename, as MAESTRO's has.")
     if split not in (splits := {row.cells["split"] for row in rows}):
@@ -125,29 +124,14 @@ def _indexed(index: Path, split: str | None) -> list[Path]:
 def _encoded(file: Path, augment: bool, pedal: bool) -> list[np.ndarray]:
     variants = [(s, t) for s in _STRETCHES for t in _TRANSPOSITIONS][: None if augment else 1]
     try:
-        digest = hashlib.sha256(file.read_bytes())
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
     except OSError as error:
         raise BrokenMidi(f"cannot read {file}: {error.strerror}.") from error
-    digest.update(repr((_ENCODING_VERSION, variants, pedal)).encode())
-    cached = cache_folder() / "midi" / f"{digest.hexdigest()}.npz"
-    # Whatever is wrong with an entry, it can be made again.
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        stored = np.load(io.BytesIO(cached.read_bytes()), allow_pickle=False)
-        return np.split(stored["tokens"], stored["ends"][:-1])
-    notes = np.asarray(read_notes(file, pedal))
-    pieces = [encode(notes, *variant) for variant in variants]
-    _store(cached, pieces)
-    return pieces
 
+    def compute() -> dict[str, np.ndarray]:
+        notes = np.asarray(read_notes(file, pedal))
+        pieces = [encode(notes, *variant) for variant in variants]
+        return {"tokens": np.concatenate(pieces), "ends": np.cumsum(list(map(len, pieces)))}
 
-def _store(path: Path, pieces: Sequence[np.ndarray]) -> None:
-    aside = path.with_name(f".{os.getpid()}.{path.name}")  # several ranks may write at once
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(aside, tokens=np.concatenate(pieces), ends=np.cumsum(list(map(len, pieces))))
-        aside.replace(path)
-    except OSError as error:
-        _warn_once(f"Encoded pieces are not cached in {path.parent}: {error.strerror}.")
-
-
-_warn_once = functools.cache(log.warning)
+    arrays = cached_arrays("midi", [_ENCODING_VERSION, digest, variants, pedal], compute)
+    return np.split(arrays["tokens"], arrays["ends"][:-1])

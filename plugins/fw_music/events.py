@@ -7,9 +7,7 @@ import torch
 
 from fw import Example, UserError
 from fw.config import suggest
-from fw.core import TextFormat
-
-Tokens = tuple[int, ...]
+from fw.core import TextFormat, Tokens
 
 START, PAD = 0, 1
 STEPS_A_SECOND = LONGEST_SHIFT = 100
@@ -71,5 +69,5 @@ class EventFormat(TextFormat):
         return []
 
     @property
-    def _frame(self) -> tuple[Tokens, Tokens]:
+    def _special_affixes(self) -> tuple[Tokens, Tokens]:
         return (START,), ()

@@ -12,7 +12,7 @@ from fw.config import import_extra
 
 log = logging.getLogger("fw.music")
 
-_MOST_HOURS = 24
+_MAX_HOURS = 24
 _SUSTAIN, _DOWN_FROM = 64, 64
 _PEDAL_DOWN, _PEDAL_UP, _ONSET, _RELEASE = range(4)
 """The order in which simultaneous events are handled."""
@@ -45,9 +45,9 @@ def read_notes(path: Path, pedal: bool = True) -> list[Note]:
     parts = [part for part in score.instruments if not part.is_drum]
     events = [_events(part, pedal) for part in parts]
     last = max((each[-1][0] for each in events if each), default=0.0)
-    if last > _MOST_HOURS * 3600:  # its silences alone would fill the memory with tokens
+    if last > _MAX_HOURS * 3600:  # its silences alone would fill the memory with tokens
         raise BrokenMidi(
-            f"{path} lasts {last / 3600:,.0f} hours, and the limit is {_MOST_HOURS}. "
+            f"{path} lasts {last / 3600:,.0f} hours, and the limit is {_MAX_HOURS}. "
             "Look for a stray late event, or a wrong tempo."
         )
     return [note for pair in zip(parts, events, strict=True) for note in _sustained(*pair, last)]

@@ -2,17 +2,31 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
+from torch import nn
 
-from fw import Batch
+from fw.core import to_tensor
 from fw_music.cache import Cache
 from fw_music.events import PAD, VOCABULARY, note_status
 from fw_music.layers import Layer, by_distance
 
-if TYPE_CHECKING:
-    from fw_music.transformer_xl import TransformerXL
+
+class Network(Protocol):
+    """The parts of Transformer-XL that a step runs."""
+
+    embedding: nn.Embedding
+    status: nn.Linear | None
+    layers: nn.ModuleList
+    content_query: nn.Parameter
+    position_query: nn.Parameter
+
+    def embed(self, rows: torch.Tensor, status: torch.Tensor | None) -> torch.Tensor: ...
+
+    def positions(self, count: int) -> torch.Tensor: ...
+
+    def predict(self, states: torch.Tensor) -> torch.Tensor: ...
 
 
 class Steps:
@@ -22,7 +36,7 @@ class Steps:
 
     def __init__(
         self,
-        model: "TransformerXL",
+        model: Network,
         memory: torch.Tensor,
         lengths: Sequence[int],
         status: torch.Tensor,
@@ -33,7 +47,7 @@ class Steps:
         self.caches = [Cache(layer, own, keep) for layer, own in zip(layers, memory, strict=True)]
         self._read = max(lengths)
         ragged = min(lengths) < self._read
-        self._padding = self._read - Batch([], memory.device).tensor(lengths) if ragged else None
+        self._padding = self._read - to_tensor(lengths, memory.device) if ragged else None
         self._codes: list[torch.Tensor] = []
 
     def __call__(self, tokens: torch.Tensor, /) -> torch.Tensor:

@@ -9,8 +9,8 @@ from torch import nn
 
 from fw import Batch, Model, UserError, register
 from fw.config import Count, Fraction, Positive
-from fw.core import Continuation, SoftContinuation
-from fw_music.events import PITCHES, VOCABULARY, EventFormat, Tokens, note_status
+from fw.core import Continuation, SoftContinuation, Tokens, pad_rows, to_tensor
+from fw_music.events import PITCHES, VOCABULARY, EventFormat, note_status
 from fw_music.layers import Layer, by_distance, sinusoids
 from fw_music.stepping import Steps, TokenSteps
 
@@ -74,11 +74,11 @@ class TransformerXL(Model):
         carried = [each.carried for each in examples if each.carried]
         if carried:
             before, keep = [each.before for each in carried], carried[0].length
-            states, memories = self._segment(batch, rows, before, keep, None)
+            states, memories = self._segment(rows, before, keep, None)
             for each, memory in zip(carried, memories, strict=True):
                 each.after = memory
         else:
-            states, _ = self._in_segments(batch, rows, self.window - 1)
+            states, _ = self._in_segments(rows, self.window - 1)
         scored = [own[len(e.prompt) - 1 :] for own, e in zip(states, examples, strict=True)]
         return self.predict(torch.cat(scored))
 
@@ -104,12 +104,11 @@ class TransformerXL(Model):
 
     @torch.no_grad()
     def _steps(self, rows: Sequence[Sequence[int]], keep: int) -> Steps:
-        batch = Batch([], self.head.bias.device)
-        _, memories = self._in_segments(batch, rows, keep)
-        return Steps(self, *self._stacked(batch, memories), keep)
+        _, memories = self._in_segments(rows, keep)
+        return Steps(self, *self._stack_memories(memories), keep)
 
     def _in_segments(
-        self, batch: Batch, rows: Sequence[Sequence[int]], keep: int
+        self, rows: Sequence[Sequence[int]], keep: int
     ) -> tuple[list[torch.Tensor], list[Memory]]:
         """Rows of any length, from empty memories. Each token sees `keep` others at most."""
         memories: list[Memory] = [{} for _ in rows]
@@ -117,20 +116,20 @@ class TransformerXL(Model):
         for start in range(0, max(map(len, rows)), _SEGMENT):
             going = [number for number, row in enumerate(rows) if len(row) > start]
             segments = [rows[number][start : start + _SEGMENT] for number in going]
-            results = self._segment(batch, segments, [memories[n] for n in going], keep, keep)
+            results = self._segment(segments, [memories[n] for n in going], keep, keep)
             for number, states, memory in zip(going, *results, strict=True):
                 parts[number].append(states)
                 memories[number] = memory
         return [torch.cat(each) for each in parts], memories
 
-    def _stacked(
-        self, batch: Batch, memories: Sequence[Memory]
+    def _stack_memories(
+        self, memories: Sequence[Memory]
     ) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """States, [layers, rows, longest, width], padded on the left; their lengths; the status."""
         lengths = [each["states"].shape[1] if each else 0 for each in memories]
         size = (len(self.layers), len(memories), max(lengths), self.width)
         states = self.head.bias.new_zeros(size)
-        status = torch.zeros(len(memories), PITCHES, dtype=torch.bool, device=batch.device)
+        status = torch.zeros(len(memories), PITCHES, dtype=torch.bool, device=states.device)
         for row, (memory, length) in enumerate(zip(memories, lengths, strict=True)):
             if length:
                 states[:, row, -length:] = memory["states"]
@@ -140,31 +139,19 @@ class TransformerXL(Model):
 
     def _segment(
         self,
-        batch: Batch,
         rows: Sequence[Sequence[int]],
         memories: Sequence[Memory],
         keep: int,
         reach: int | None,
     ) -> tuple[list[torch.Tensor], list[Memory]]:
         """Each row's last states and new memory. No token sees more than `reach` others."""
-        ids, _ = batch.padded(rows)
-        old, lengths, before = self._stacked(batch, memories)
+        ids, _ = pad_rows(rows, self.head.bias.device)
+        old, lengths, before = self._stack_memories(memories)
         status = note_status(ids, before) if self.status else None
-        past, count = old.shape[2], old.shape[2] + ids.shape[1]
-        places = torch.arange(count, device=ids.device)
-        distances = places[past:, None] - places
-        hidden = (distances < 0) | (distances > (count if reach is None else reach))
-        hidden = hidden | (places < past - batch.tensor(lengths)[:, None, None, None])
-
-        states, inputs, positions = (
-            self.embed(self.embedding(ids), status),
-            [],
-            self.positions(count),
-        )
-        for layer, memory in zip(self.layers, old, strict=True):
-            inputs.append(states.detach())
-            states = layer(states, partial(self._attend, memory, positions, hidden))
-        known = torch.cat([old, torch.stack(inputs).to(old.dtype)], 2)
+        mask = _attention_mask(lengths, ids.shape[1], reach, ids.device)
+        states, inputs = self._run_layers(self.embed(self.embedding(ids), status), old, mask)
+        known = torch.cat([old, inputs.to(old.dtype)], 2)
+        past = old.shape[2]
         new: list[Memory] = []
         for row, (tokens, length) in enumerate(zip(rows, lengths, strict=True)):
             end = past + len(tokens)
@@ -172,11 +159,22 @@ class TransformerXL(Model):
             new.append(own if status is None else own | {"status": status[row, len(tokens) - 1]})
         return [own[: len(row)] for own, row in zip(states.unbind(), rows, strict=True)], new
 
+    def _run_layers(
+        self, states: torch.Tensor, memories: torch.Tensor, mask: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last layer's states, and each layer's detached inputs for the next memory."""
+        positions = self.positions(mask.shape[-1])
+        inputs = []
+        for layer, memory in zip(self.layers, memories, strict=True):
+            inputs.append(states.detach())
+            states = layer(states, partial(self._attend, memory, positions, mask))
+        return states, torch.stack(inputs)
+
     def _attend(
         self,
         memory: torch.Tensor,
         positions: torch.Tensor,
-        hidden: torch.Tensor,
+        mask: torch.Tensor,
         layer: Layer,
         queries: torch.Tensor,
         *own: torch.Tensor,
@@ -187,4 +185,17 @@ class TransformerXL(Model):
         codes = layer.by_head(layer.position(positions))
         scores = (queries + self.content_query) * layer.scale @ keys.mT
         scores += by_distance((queries + self.position_query) * layer.scale, codes)
-        return layer.dropout(scores.masked_fill_(hidden, -torch.inf).softmax(-1)) @ values
+        return layer.dropout(scores.masked_fill_(mask, -torch.inf).softmax(-1)) @ values
+
+
+def _attention_mask(
+    memory_lengths: Sequence[int], length: int, reach: int | None, device: torch.device
+) -> torch.Tensor:
+    """True where a key is later, out of reach or padding: [rows, 1, length, memory + length]."""
+    past = max(memory_lengths)
+    count = past + length
+    places = torch.arange(count, device=device)
+    distances = places[past:, None] - places
+    unreachable = (distances < 0) | (distances > (count if reach is None else reach))
+    padding = places < past - to_tensor(memory_lengths, device)[:, None, None, None]
+    return unreachable | padding

@@ -21,15 +21,16 @@ _STRUCTURAL = {"cp_recursion", "pp_recursion", "obj_pp_to_subj_pp"}
 class Cogs(Pairs):
     """A COGS file: sentence, logical form and category, separated by tabs."""
 
-    def __init__(self, path: Path, limit: Count | None = None) -> None:
-        rows = _headless(read_rows(path, "tsv", ["sentence", "form", "category"], quotes=False))
+    def __init__(self, path: Path, limit: Count | None = None, encoding: str | None = None) -> None:
+        columns = ["sentence", "form", "category"]
+        rows = _skip_header(read_rows(path, "tsv", columns, quotes=False, encoding=encoding))
         super().__init__(
             Pair(text_of(r, "sentence"), text_of(r, "form"), extra={"case": text_of(r, "category")})
             for r in islice(rows, limit)
         )
 
 
-def _headless(rows: Iterable[Row]) -> Iterator[Row]:
+def _skip_header(rows: Iterable[Row]) -> Iterator[Row]:
     """COGS has no header, but copies do. Only a primitive's row has no space in it."""
     for number, row in enumerate(rows):
         if number or " " in "".join(row.cells.values()) or row["category"] == "primitive":

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fw import Batch
+from fw.core import to_tensor
 
 Cache = dict[str, torch.Tensor]
 
@@ -15,13 +15,12 @@ Cache = dict[str, torch.Tensor]
 class Layout:
     """Where the tokens of some rows lie in a grid that is padded on the right."""
 
-    def __init__(self, batch: Batch, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self.width = lengths, max(lengths)
-        self._slots = batch.tensor(
-            [row * self.width + at for row, length in enumerate(lengths) for at in range(length)]
-        )
+        slots = [row * self.width + at for row, size in enumerate(lengths) for at in range(size)]
+        self._slots = to_tensor(slots, device)
         self.positions = self._slots % self.width
-        self.mask = torch.arange(self.width, device=batch.device) < batch.tensor(lengths)[:, None]
+        self.mask = torch.arange(self.width, device=device) < to_tensor(lengths, device)[:, None]
 
     def pad(self, states: torch.Tensor) -> torch.Tensor:
         grid = states.new_zeros(self.mask.numel(), *states.shape[1:])

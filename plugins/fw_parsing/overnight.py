@@ -20,9 +20,14 @@ class Overnight(Pairs):
     """
 
     def __init__(
-        self, paths: Sequence[Path], limit: Count | None = None, skip: Natural = 0
+        self,
+        paths: Sequence[Path],
+        limit: Count | None = None,
+        skip: Natural = 0,
+        encoding: str | None = None,
     ) -> None:
-        files = (read_rows(p, "tsv", ["question", "form", "domain"], quotes=False) for p in paths)
+        columns = ["question", "form", "domain"]
+        files = (read_rows(path, "tsv", columns, quotes=False, encoding=encoding) for path in paths)
         super().__init__(
             Pair(
                 text_of(row, "question"),
@@ -33,7 +38,7 @@ class Overnight(Pairs):
         )
 
 
-def _closed_up(form: str) -> str:
+def _normalize_spaces(form: str) -> str:
     return " ".join(form.split()).replace("! ", "!")
 
 
@@ -51,7 +56,7 @@ class OvernightAccuracy(DecodingEvaluator):
     def __call__(self, context: Context) -> dict[str, float]:
         marks = [
             (
-                _closed_up(output) == _closed_up(each.target_text),
+                _normalize_spaces(output) == _normalize_spaces(each.target_text),
                 [each.domain] if each.domain else [],
             )
             for each, output in self.predict(context)

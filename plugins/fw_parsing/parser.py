@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fw import Batch, Model, UserError, register
+from fw import Batch, Example, Model, UserError, register
 from fw.config import Count, Fraction, HubName, Natural
-from fw.core import Continuation
+from fw.core import Continuation, Tokens
 from fw.models import PretrainedEncoder
 from fw_parsing.layers import (
     Cache,
@@ -21,7 +21,7 @@ from fw_parsing.layers import (
     TransformerLayer,
     add_positions,
 )
-from fw_parsing.words import END, Tokens, Vocabulary, WordFormat, split_prompt
+from fw_parsing.words import END, Vocabulary, WordFormat, split_prompt
 
 _MAX_LENGTH = 512
 _IMPOSSIBLE = -1e9  # finite, since derivatives through an infinity are not numbers
@@ -115,7 +115,7 @@ class Parser(Model):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         memory = self.encode(batch, [example.prompt for example in batch.examples])
-        layout = Layout(batch, [len(example.target) for example in batch.examples])
+        layout = Layout([len(example.target) for example in batch.examples], batch.device)
         previous = batch.tensor([t for each in batch.examples for t in (END, *each.target[:-1])])
         return self.decode(memory, previous, layout, layout.positions)
 
@@ -126,7 +126,7 @@ class Parser(Model):
         self._require_vocabulary()
         vocabulary = self.text.tokenizer
         words, pieces, owners = zip(*map(split_prompt, prompts), strict=True)
-        layout = Layout(batch, list(map(len, words)))
+        layout = Layout(list(map(len, words)), batch.device)
         if self.bert:
             states = self._pretrained_states(batch, pieces, owners, layout)
         else:
@@ -201,18 +201,18 @@ def merge_scores(generate: torch.Tensor, copy: torch.Tensor, outputs: torch.Tens
 
 class _Continuation:
     def __init__(self, parser: Parser, prompts: Sequence[Tokens]) -> None:
-        self._parser, self._batch = parser, Batch([], parser.copied.weight.device)
-        self._memory = parser.encode(self._batch, prompts)
+        batch = Batch([Example(prompt, [END]) for prompt in prompts], parser.copied.weight.device)
+        self._parser, self._memory = parser, parser.encode(batch, prompts)
         self._caches: list[Cache] = [{} for _ in parser.decoder]
         self._position = 0
-        self.advance(self._batch.tensor([END] * len(prompts)))
+        self.advance(batch.tensor([END] * len(prompts)))
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if rows is not None:
             old = self._memory  # `packed` is not read again once the caches are filled
             self._memory = Memory(old.packed, old.states[rows], old.mask[rows], old.outputs[rows])
             self._caches = [{k: v[rows] for k, v in each.items()} for each in self._caches]
-        layout = Layout(self._batch, [1] * len(tokens))
+        layout = Layout([1] * len(tokens), tokens.device)
         positions = torch.full_like(tokens, self._position)
         logits = self._parser.decode(self._memory, tokens, layout, positions, self._caches)
         self._position += 1

@@ -5,14 +5,15 @@ from typing import Any
 
 import attrs
 
-from fw import Stage, StageContext, UserError, register
+from fw import StageContext, UserError, register
 from fw.config import Count, DataKey
+from fw.core import QuickStage
 from fw_parsing.parser import Parser
 
 
 @register("stage", "parser_vocabulary")
 @attrs.frozen
-class BuildVocabulary(Stage):
+class BuildVocabulary(QuickStage):
     """Gives a parser the words that occur at least `min_count` times in `data`.
 
     It may generate only those that a target needs and its prompt lacks. The rest it has to copy,
@@ -21,10 +22,6 @@ class BuildVocabulary(Stage):
 
     data: DataKey = DataKey("train")
     min_count: Count = 1
-
-    def rehearse(self, context: StageContext) -> bool:
-        self.run(context)
-        return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
         parser = context.model

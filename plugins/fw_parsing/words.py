@@ -7,13 +7,11 @@ from typing import Any
 import attrs
 
 from fw import Example
-from fw.core import TextFormat
+from fw.core import TextFormat, Tokens
 
 END, UNKNOWN = 0, 1
 _SPECIAL = ["<end>", "<unknown>"]
 _PIECE = 2**32
-
-Tokens = tuple[int, ...]
 
 
 @attrs.frozen(slots=False)

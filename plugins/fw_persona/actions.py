@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from fw import Example, Model, Stage, StageContext, UserError, register
+from fw import Example, Model, StageContext, UserError, register
 from fw.config import Count, DataKey, located
-from fw.core import write_json
+from fw.core import QuickStage, write_json
 from fw.data import Format, Row, read_rows
 from fw_persona.formatter import Formatter
 from fw_persona.readers import SILENCE, DialogueFormat, facts_in, read_dialogues
@@ -59,8 +59,10 @@ class Actions:
         limit: Count | None = None,
         max_length: Count | None = None,
         quotes: bool | None = None,
+        encoding: str | None = None,
     ) -> None:
-        rows = read_rows(path, format, quotes=quotes, wanted=["action", "history", "response"])
+        wanted = ["action", "history", "response"]
+        rows = read_rows(path, format, quotes=quotes, wanted=wanted, encoding=encoding)
         self.acts = list(map(_from_row, islice(rows, limit)))
         self.max_length = max_length
 
@@ -109,11 +111,12 @@ class StandInActions:
         max_length: Count | None = None,
         rules: Sequence[Rule] | None = None,
         requests: Count | None = None,
+        encoding: str | None = None,
     ) -> None:
         rules, self.max_length = chosen_rules(rules), max_length
         acts = [
             _Act("", dialogue.turns[:number], turn, dialogue.origin)
-            for dialogue in read_dialogues(path, format)[:limit]
+            for dialogue in read_dialogues(path, format, encoding)[:limit]
             for number, turn in enumerate(dialogue.turns[:max_turns])
         ]
         if requests:
@@ -139,16 +142,12 @@ class StandInActions:
 
 @register("stage", "list_actions")
 @attrs.frozen
-class ListActions(Stage):
+class ListActions(QuickStage):
     """Notes the actions of a data set, which `fw chat` then offers."""
 
     data: DataKey
 
     keeps_shape = True
-
-    def rehearse(self, context: StageContext) -> bool:
-        self.run(context)
-        return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
         examples = context.examples(self.data)

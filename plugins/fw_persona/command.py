@@ -9,7 +9,6 @@ from pathlib import Path
 
 import fw
 from fw import cli
-from fw.config import located
 from fw.core import Runtime
 from fw.data import read_lines
 from fw_persona.actions import ACTIONS_FILE
@@ -40,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--actions", type=Path, metavar="FILE", help="one to a line; default: those of the run"
     )
     parser.add_argument(
+        "--encoding",
+        metavar="NAME",
+        help="the text encoding of --persona-file and --actions, such as cp1250",
+    )
+    parser.add_argument(
         "--max-length",
         type=int,
         metavar="N",
@@ -50,25 +54,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    facts = facts_in(arguments.persona) + _lines(arguments.persona_file, "--persona-file")
-    if not facts:
-        raise fw.UserError("the bot needs a persona. Give --persona FACT, or --persona-file FILE.")
-    try:
-        "".join(facts).encode()
-    except UnicodeError as error:
-        raise fw.UserError(
-            "it is not valid text in this terminal's encoding.", "--persona"
-        ) from error
-    own_actions, decoder = _lines(arguments.actions, "--actions"), cli.chosen_decoder(arguments)
+    facts = _persona(arguments)
+    own_actions = _lines(arguments.actions, "--actions", arguments.encoding)
+    decoder = cli.chosen_decoder(arguments)
     cli.load_plugins(arguments)
     runtime = Runtime.start(arguments.device)
     model = fw.load_model(arguments.folder, arguments.stage, arguments.checkpoint)
     model.to(runtime.device)
-    limit = arguments.max_length
-    if limit is None:
-        limit = min(_CONTEXT, model.text.max_length or _CONTEXT)
-    if not 8 <= limit <= (most := model.text.max_length or sys.maxsize):
-        raise fw.UserError(f"expected 8 to the model's {most}; got {limit}.", "--max-length")
+    limit = _max_length(model, arguments.max_length)
     conversation = Conversation(model, facts, decoder, limit, arguments.seed, runtime)
     actions = (own_actions, False) if own_actions else _learned_actions(arguments)
     terminal = Terminal(conversation, *actions)
@@ -84,14 +77,40 @@ def run(arguments: argparse.Namespace) -> None:
         raise
 
 
-def _lines(path: Path | None, flag: str) -> list[str]:
+def _persona(arguments: argparse.Namespace) -> list[str]:
+    facts = facts_in(arguments.persona)
+    facts += _lines(arguments.persona_file, "--persona-file", arguments.encoding)
+    if not facts:
+        raise fw.UserError("the bot needs a persona. Give --persona FACT, or --persona-file FILE.")
+    try:
+        "".join(facts).encode()
+    except UnicodeError as error:
+        raise fw.UserError(
+            "it is not valid text in this terminal's encoding.", "--persona"
+        ) from error
+    return facts
+
+
+def _max_length(model: fw.Model, limit: int | None) -> int:
+    if limit is None:
+        limit = min(_CONTEXT, model.text.max_length or _CONTEXT)
+    if not 8 <= limit <= (most := model.text.max_length or sys.maxsize):
+        raise fw.UserError(f"expected 8 to the model's {most}; got {limit}.", "--max-length")
+    return limit
+
+
+def _lines(path: Path | None, flag: str, encoding: str | None) -> list[str]:
     if path is None:
         return []
-    with located(flag):
-        if not path.exists():
-            raise fw.UserError(f"there is no file {path}.")
-        if not (lines := facts_in(read_lines(path))):
-            raise fw.UserError(f"{path} is empty.")
+    if not path.exists():
+        raise fw.UserError(f"there is no file {path}.", flag)
+    try:
+        lines = facts_in(read_lines(path, encoding))
+    except fw.UserError as error:
+        error.place = "--encoding" if error.place == ".encoding" else flag
+        raise
+    if not lines:
+        raise fw.UserError(f"{path} is empty.", flag)
     return lines
 
 

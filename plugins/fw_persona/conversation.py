@@ -6,9 +6,9 @@ from typing import Any
 
 from fw import Lazy, Model, UserError
 from fw.config import located
-from fw.core import Decoder, Runtime, derive_seed
+from fw.core import Decoder, Runtime, Tokens, derive_seed
 from fw.models import StreamingDecoder
-from fw_persona.formatter import CONTROL_TOKENS, REPLY_TOKENS, Formatter, Tokens
+from fw_persona.formatter import CONTROL_TOKENS, REPLY_TOKENS, Formatter
 from fw_persona.readers import SILENCE
 
 Show = Callable[[str], None]
@@ -36,10 +36,8 @@ class Conversation:
         defaults = {"max_new_tokens": reserved, "min_new_tokens": 1}
         lazy = Lazy[Decoder]("decoder", {**defaults, **decoder}, "--decoder").check()
         banned = [*CONTROL_TOKENS, *lazy.config.get("banned_tokens", ())]
-        built, self._reply_length = (
-            lazy.replace(banned_tokens=banned).build(),
-            lazy.config["max_new_tokens"],
-        )
+        built = lazy.replace(banned_tokens=banned).build()
+        self._reply_length = lazy.config["max_new_tokens"]
         # One for each speaker, since their prefixes differ from the first token on.
         with located("--decoder"):
             self._speakers = [StreamingDecoder(model, built) for _ in range(2)]

@@ -34,8 +34,9 @@ class Dialogues:
         joined: bool = True,
         also_second: bool = False,
         shuffle_personas: bool = False,
+        encoding: str | None = None,
     ) -> None:
-        dialogues = read_dialogues(path, format)
+        dialogues = read_dialogues(path, format, encoding)
         if shuffle_personas:
             dialogues = _with_other_personas(dialogues)
         self.dialogues = dialogues = dialogues[:limit]
@@ -71,7 +72,11 @@ class Dialogues:
         kept = sum(len(each.turns[: self.max_turns]) for each in self.dialogues)
         log.info(
             "%s: %d dialogues, %d turns scored; %d have no persona, and %d are past max_turns.",
-            *(self.path.name, len(self.dialogues), used, kept - used, total - kept),
+            self.path.name,
+            len(self.dialogues),
+            used,
+            kept - used,
+            total - kept,
         )
         return examples
 

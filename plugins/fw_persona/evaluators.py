@@ -39,8 +39,8 @@ class StandInFollowing(DecodingEvaluator):
     def scores(self) -> list[str]:
         return [f"{self.prefix}/stand_in_followed"]
 
-    def rehearse(self, context: Context) -> None:
-        super().rehearse(context)
+    def dry_run(self, context: Context) -> None:
+        super().dry_run(context)
         self._rules(context)
 
     def __call__(self, context: Context) -> dict[str, float]:

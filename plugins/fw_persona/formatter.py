@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, pairwise
 
 from fw import Example, Model, UserError
-
-Tokens = tuple[int, ...]
+from fw.core import Tokens
 
 SEPARATOR, START, ACTION = "<|sep|>", "<|start|>", "<|act|>"
 SPEAKERS = ("<|p1|>", "<|p2|>")

@@ -27,11 +27,13 @@ class Dialogue:
         return Dialogue((self.personas[1], self.personas[0]), self.turns[1:], self.origin)
 
 
-def read_dialogues(path: Path, format: DialogueFormat | None = None) -> list[Dialogue]:
-    if format == "parlai" or not (format or detect_format(path) in ("json", "parquet")):
-        dialogues = list(_parlai(path))
+def read_dialogues(
+    path: Path, format: DialogueFormat | None = None, encoding: str | None = None
+) -> list[Dialogue]:
+    if format == "parlai" or not (format or detect_format(path, encoding) in ("json", "parquet")):
+        dialogues = list(_parlai(path, encoding))
     else:
-        dialogues = list(map(_from_row, read_rows(path, format)))
+        dialogues = list(map(_from_row, read_rows(path, format, encoding=encoding)))
     if not dialogues:
         raise UserError(f"{path} has no dialogues.")
     return dialogues
@@ -56,9 +58,9 @@ def _dialogue(
     return dialogue
 
 
-def _parlai(path: Path) -> Iterator[Dialogue]:
+def _parlai(path: Path, encoding: str | None) -> Iterator[Dialogue]:
     blocks: list[list[tuple[str, str]]] = []
-    for line_number, line in enumerate(read_lines(path), 1):
+    for line_number, line in enumerate(read_lines(path, encoding), 1):
         origin = f"{path}:{line_number}"
         if not line.strip():
             continue

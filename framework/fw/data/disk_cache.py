@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import filelock
@@ -13,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from fw.base.errors import summarize
 from fw.base.paths import cache_folder
 from fw.core.runs import storage
 
@@ -33,13 +33,16 @@ def cached_arrays(
     `inputs` is JSON that stands for all that the result depends on, the code's version included.
     """
     file = cache_folder() / name / f"{cache_key(inputs)}.safetensors"
-    with suppress(OSError, safetensors.SafetensorError):  # a missing or damaged entry is made again
-        return dict(safetensors.numpy.load_file(file))
+    if file.is_file():
+        try:
+            return dict(safetensors.numpy.load_file(file))
+        except (OSError, safetensors.SafetensorError) as error:
+            log.warning("Cannot read %s (%s), so it is made again.", file, summarize(error))
     # safetensors stores an array's memory as it lies, whatever its strides.
     arrays = {key: np.asarray(array, order="C") for key, array in compute().items()}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(file.parent / ".lock"):  # several ranks may write at once
+        with filelock.FileLock(cache_folder() / f".{name}.lock"):  # several ranks may write at once
             storage.write_bytes(file, safetensors.numpy.save(arrays))
     except OSError as error:
         _warn_once(f"Cannot cache in {file.parent} ({error.strerror}). FW_CACHE can move it.")

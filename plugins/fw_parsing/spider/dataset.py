@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
 from fw import UserError, register
-from fw.config import Count, located, suggest
+from fw.config import Count, suggest
 from fw.data import Row, read_rows
 from fw_parsing.common import Pair, Pairs, text_of
 from fw_parsing.spider import spelling
@@ -23,6 +23,7 @@ class Spider(Pairs):
 
     `question` is the key of the questions. `only` keeps the given databases, `without` leaves them
     out, and `max_columns` leaves out larger ones. `links` marks the names that a question mentions.
+    `encoding` is the text encoding of both files.
     """
 
     def __init__(
@@ -35,21 +36,23 @@ class Spider(Pairs):
         without: Sequence[str] = (),
         max_columns: Count | None = None,
         limit: Count | None = None,
+        encoding: str | None = None,
     ) -> None:
-        schemas, rows = read_schemas(tables), list(read_rows(path, "json"))
-        present = Counter(text_of(row, "db_id") for row in rows)
-        for key, names in (("only", only or ()), ("without", without)):
-            if unknown := [name for name in names if name not in present]:
-                problem = f'{path.name} has no database "{unknown[0]}".'
-                raise UserError(f"{problem} {suggest(unknown[0], present)}", f".{key}")
-        wanted = set(present if only is None else only) - set(without)
+        schemas = read_schemas(tables, encoding)
+        rows = list(read_rows(path, "json", encoding=encoding))
+        questions = Counter(text_of(row, "db_id") for row in rows)
+        wanted = _chosen_databases(path, questions, only, without)
         sizes = {name: schemas[name].size for name in wanted if name in schemas}
         if large := sorted(n for n, size in sizes.items() if max_columns and size > max_columns):
             log.info(
                 "%s: leaving out the %d questions on %s, for having over %d columns.",
-                *(path.name, sum(present[name] for name in large), ", ".join(large), max_columns),
+                path.name,
+                sum(questions[name] for name in large),
+                ", ".join(large),
+                max_columns,
             )
-        kept = (row for row in rows if text_of(row, "db_id") in wanted.difference(large))
+        wanted -= set(large)
+        kept = (row for row in rows if text_of(row, "db_id") in wanted)
         targets: dict[str, str] = {}  # most queries occur twice
         pairs = []
         for row in islice(kept, limit):
@@ -58,14 +61,26 @@ class Spider(Pairs):
                 targets[query] = targets.get(query) or spelling.target(query)
             except Unparsable as reason:
                 raise gold_error(row.origin, query, reason) from reason
-            with located(".question"):
-                if question not in row.cells:
-                    hint = suggest(question, row.cells)
-                    raise UserError(f'{row.origin} has no "{question}". {hint}')
-            prompt = spelling.prompt(text_of(row, question), schema, links)
+            prompt = spelling.prompt(_question_of(row, question), schema, links)
             extra = {"query": query, "schema": schema, "origin": row.origin}
             pairs.append(Pair(prompt, targets[query], schema.database, extra))
         super().__init__(pairs)
+
+
+def _chosen_databases(
+    path: Path, present: Collection[str], only: Sequence[str] | None, without: Sequence[str]
+) -> set[str]:
+    for key, names in (("only", only or ()), ("without", without)):
+        if unknown := [name for name in names if name not in present]:
+            problem = f'{path.name} has no database "{unknown[0]}".'
+            raise UserError(f"{problem} {suggest(unknown[0], present)}", f".{key}")
+    return set(present if only is None else only) - set(without)
+
+
+def _question_of(row: Row, key: str) -> str:
+    if key not in row.cells:
+        raise UserError(f'{row.origin} has no "{key}". {suggest(key, row.cells)}', ".question")
+    return text_of(row, key)
 
 
 def _schema_of(row: Row, schemas: dict[str, Schema], tables: Path) -> Schema:

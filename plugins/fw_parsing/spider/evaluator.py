@@ -75,8 +75,8 @@ class SpiderAccuracy(DecodingEvaluator):
         names = ["exact_match", "parsed", *(["execution"] if self.databases else [])]
         return [f"{self.prefix}/{name}" for name in names]
 
-    def rehearse(self, context: Context) -> None:
-        super().rehearse(context)
+    def dry_run(self, context: Context) -> None:
+        super().dry_run(context)
         for gold in map(self._gold, context.examples(self.data)):
             if self.databases:
                 gold.rows(self.databases, self.time_limit)

@@ -54,10 +54,12 @@ def _with_columns(query: Query, change: Callable[[Column], Column]) -> Query:
 
 
 def exact_set_match(predicted: Query, gold: Query, schema: Schema) -> bool:
-    return _compared(normalized(predicted, schema)) == _compared(normalized(gold, schema))
+    return _comparison_key(normalized(predicted, schema)) == _comparison_key(
+        normalized(gold, schema)
+    )
 
 
-def _compared(query: Query) -> list[Any]:
+def _comparison_key(query: Query) -> list[Any]:
     conditions, connectors = _all_conditions(query)
     keywords = {each.operator for each in conditions} & {"in", "like"}
     keywords |= {"not" for each in conditions if each.negated} | {"or"} & set(connectors)
@@ -70,7 +72,7 @@ def _compared(query: Query) -> list[Any]:
         query.having if query.group else bool(query.having.items),
         (query.order, query.direction, query.limit is None),
         keywords,
-        (query.set_operator, query.right and _compared(query.right)),
+        (query.set_operator, query.right and _comparison_key(query.right)),
     ]
 
 
@@ -88,7 +90,8 @@ def hardness(query: Query) -> str:
     clauses += len(query.tables) - 1 + connectors.count("or")
     clauses += sum(each.operator == "like" for each in conditions)
     nested = sum(isinstance(x, Query) for each in conditions for x in each.operands)
-    nested += query.right is not None
+    if query.right is not None:
+        nested += 1
 
     columns = [*query.group, *(column for each in query.order for column in each.columns)]
     aggregates = sum(bool(aggregate) for aggregate, _ in query.select)

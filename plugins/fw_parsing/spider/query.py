@@ -195,7 +195,7 @@ class _Reader:
             operands = [node.args["query"]] if node.args.get("query") else node.expressions
         else:
             operands = [node.expression] if node.key in _COMPARISONS else []
-        if len(operands) != 1 + (node.key == "between"):
+        if len(operands) != (2 if node.key == "between" else 1):
             raise _unsupported(node)
         return Condition(
             negated != bool(node.args.get("negate")),

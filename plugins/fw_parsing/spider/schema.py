@@ -25,9 +25,9 @@ class Schema:
         return sum(map(len, self.tables.values()))
 
 
-def read_schemas(path: Path) -> dict[str, Schema]:
+def read_schemas(path: Path, encoding: str | None = None) -> dict[str, Schema]:
     schemas = {}
-    for row in read_rows(path, "json"):
+    for row in read_rows(path, "json", encoding=encoding):
         try:
             schemas[row.cells["db_id"]] = _schema(row.cells)
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:

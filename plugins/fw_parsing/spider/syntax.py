@@ -25,11 +25,13 @@ def sqlglot() -> Any:
 def runnable(query: str) -> str:
     """With `! =` closed up, and the names 18_49_share and cast quoted, for SQLite to read."""
 
-    def mend(match: re.Match[str]) -> str:
+    def fix(match: re.Match[str]) -> str:
         text = match[0]
-        return text if text[0] in "'\"" else f"`{text}`" if text[0].isalnum() else f"{text[0]}="
+        if text[0] in "'\"":
+            return text
+        return f"`{text}`" if text[0].isalnum() else f"{text[0]}="
 
-    return re.sub(f"{_STRING}|{_SPLIT_OPERATOR}|{_AWKWARD_NAME}", mend, query)
+    return re.sub(f"{_STRING}|{_SPLIT_OPERATOR}|{_AWKWARD_NAME}", fix, query)
 
 
 def standard(query: str) -> str:
@@ -49,7 +51,7 @@ def tree(query: str) -> Any:
     try:
         statements = [each for each in sqlglot().parse(query, read="sqlite") if each]
     except sqlglot().errors.SqlglotError as error:
-        details = getattr(error, "errors", None)
+        details = error.errors if isinstance(error, sqlglot().errors.ParseError) else None
         where = f'near "{details[0]["highlight"]}"' if details else "perhaps for an unclosed quote"
         raise Unparsable(f"it is not valid SQL, {where}") from error
     except RecursionError as error:

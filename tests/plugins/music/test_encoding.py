@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fw
-from fw_music import dataset
+from fw.config import cache_folder
 from fw_music.encoding import decode, encode, with_rests_collapsed
 from fw_music.midi import Note, midi_bytes, read_notes
 from tests.plugins.music.pieces import tokens_of, write_midi
@@ -123,7 +123,7 @@ def test_the_cache_follows_content_and_mends_itself(monkeypatch):
     file = file.rename("moved.mid")
     assert tokens_of(file) == [PLAIN]
     assert len(parsed) == 1
-    [entry] = (dataset.cache_folder() / "midi").iterdir()
+    [entry] = (cache_folder() / "midi").iterdir()
     entry.write_bytes(entry.read_bytes()[:40])
     assert tokens_of(file) == [PLAIN]
     file.write_bytes(other)

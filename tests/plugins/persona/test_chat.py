@@ -179,3 +179,12 @@ def test_odd_file_names_lose_no_conversation(chat):
     said = chat("hi", "/save c.txt", "/save ~chat.jsonl", '/save "my chat.jsonl"')
     assert "end the name with .jsonl" in said
     assert Path("~chat.jsonl").read_text() == Path("my chat.jsonl").read_text() != ""
+
+
+def test_the_persona_and_the_actions_are_read_in_the_given_encoding(chat):
+    Path("facts.txt").write_text("soğuk güneş", encoding="cp1254")
+    flags = ["--persona-file", "facts.txt", "--actions", "facts.txt", "--encoding", "cp1254"]
+    assert "soğuk güneş" in chat("hi", "/save talk.jsonl", "/action", flags=flags)
+    [persona, *_] = json.loads(Path("talk.jsonl").read_bytes())["messages"]
+    assert persona["content"] == "soğuk güneş"
+    assert "--encoding: unknown" in chat(flags=[*flags[:-1], "cp0"], status=2)

@@ -153,4 +153,4 @@ def test_a_fitted_model_follows_its_persona_and_its_action():
         assert [chat.act(action, len) for action in "xy"] == ["a job", "a song"]
         assert chat.reply("hi", len) == reply
     listed = json.loads((run.path / "stages/list_actions/actions.json").read_text())
-    assert listed == {"actions": ["x", "y"], "placeholder": False}
+    assert listed == {"actions": ["x", "y"], "stand_in": False}
