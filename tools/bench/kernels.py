@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from statistics import median
+from statistics import quantiles
 from typing import Any
 
 import attrs
@@ -27,28 +27,49 @@ def _torch_attention(module: Any, query: Any, key: Any, value: Any, options: Any
     return packing.sdpa_attention_forward(module, query, key, value, None, **options)[0]
 
 
-_Switch = Callable[[], AbstractContextManager[Any]]
+@attrs.frozen
+class _Case:
+    """A kernel, and a fresh GPT-2 on which its part of the work is large."""
 
-_WITHOUT: dict[str, _Switch] = {
-    "Matrix products through oneDNN": lambda: replaced(
-        cpu_kernels, "prefers_onednn", lambda: False
+    switched_off: Callable[[], AbstractContextManager[Any]]
+    depth: int
+    width: int
+    rows: int
+    long_rows: bool = False
+
+
+_CASES = {
+    "Dropout masks from NumPy": _Case(
+        lambda: replaced(cpu_kernels, "dropout", functional.dropout), 4, 128, 2, long_rows=True
     ),
-    "Dropout masks from NumPy": lambda: replaced(cpu_kernels, "dropout", functional.dropout),
-    "Cross-entropy with one copy": lambda: replaced(cpu_kernels, "token_losses", _torch_losses),
-    "Sparse gradient of a tied lookup": lambda: replaced(layers, "ending_in_head", nullcontext),
-    "Attention with dropout": lambda: replaced(packing, "_causal", _torch_attention),
-    "Attention for each example alone": lambda: replaced(packing, "_LONG", sys.maxsize),
+    "Attention with those masks": _Case(
+        lambda: replaced(packing, "_causal", _torch_attention), 4, 128, 2, long_rows=True
+    ),
+    "Attention for each example alone": _Case(
+        lambda: replaced(packing, "_LONG", sys.maxsize), 4, 128, 4, long_rows=True
+    ),
+    "Cross-entropy with one copy of the logits": _Case(
+        lambda: replaced(cpu_kernels, "token_losses", _torch_losses), 2, 64, 16
+    ),
+    "Sparse gradient of a tied embedding": _Case(
+        lambda: replaced(layers, "ending_in_head", nullcontext), 2, 768, 2
+    ),
 }
+if cpu_kernels.prefers_onednn():
+    _CASES["Matrix products through oneDNN"] = _Case(
+        lambda: replaced(cpu_kernels, "prefers_onednn", lambda: False), 2, 768, 16
+    )
+
+_ROUNDS_A_REPEAT = 3
 
 
-def _step(work: Workload, adapter: str | None) -> Callable[[], float]:
+def _step(work: Workload, case: _Case) -> Callable[[], float]:
     """Takes a training step on one fixed batch, and gives its seconds."""
-    model = fw.build("model", {"name": "causal_lm", "pretrained": work.model, "adapter": adapter})
-    trainable = set(model.default_trainable())
-    for name, parameter in model.train().named_parameters():
-        parameter.requires_grad_(name in trainable)
-    optimizer = fw.build("optimizer", "adamw", [p for p in model.parameters() if p.requires_grad])
-    rows = work.rows()[: work.batch_size]
+    shape = {"n_layer": case.depth, "n_embd": case.width, "n_head": case.width // 32}
+    config = {"name": "causal_lm", "config": {"model_type": "gpt2", **shape}}
+    model = fw.build("model", config | {"tokenizer": work.model}).train()
+    optimizer = fw.build("optimizer", "adamw", model.parameters())
+    rows = attrs.evolve(work, batch_size=case.rows, long_rows=case.long_rows).rows()[: case.rows]
     batch = fw.Batch(model.text.encode([r["prompt"] for r in rows], [r["target"] for r in rows]))
 
     def step() -> float:
@@ -61,31 +82,24 @@ def _step(work: Workload, adapter: str | None) -> Callable[[], float]:
     return step
 
 
-def _gains(step: Callable[[], float], repeats: int) -> dict[str, float]:
-    """Each step without a kernel is set against the mean of the whole steps on either side."""
-    gains: dict[str, list[float]] = {name: [] for name in _WITHOUT}
+def _gains(step: Callable[[], float], case: _Case, rounds: int) -> list[float]:
+    """Each step without the kernel is set against the mean of the two steps around it."""
     step()
-    before = step()
-    for _ in range(repeats):
-        for name, switched_off in _WITHOUT.items():
-            with switched_off():
-                without = step()
-            after = step()
-            gains[name].append(2 * without / (before + after) - 1)
-            before = after
-    return {name: median(values) for name, values in gains.items()}
+    gains, before = [], step()
+    for _ in range(rounds):
+        with case.switched_off():
+            without = step()
+        after = step()
+        gains.append(2 * without / (before + after) - 1)
+        before = after
+    return gains
 
 
 def gains(work: Workload, folder: Path, repeats: int) -> Iterator[str]:
-    cases = {
-        "Whole network, 16 rows": (work, None),
-        "Whole network, 2 rows": (attrs.evolve(work, batch_size=2), None),
-        "LoRA, 4 long rows": (attrs.evolve(work, batch_size=4, long_rows=True), "lora"),
-    }
-    # oneDNN is forced on, so that it is measured on any processor.
-    with replaced(cpu_kernels, "prefers_onednn", lambda: True):
-        columns = [_gains(_step(*case), repeats) for case in cases.values()]
-    yield f"| Kernel | {' | '.join(cases)} |"
-    yield "|---" * (1 + len(cases)) + "|"
-    for name in _WITHOUT:
-        yield f"| {name} | {' | '.join(f'{column[name]:+.1%}' for column in columns)} |"
+    yield "| Kernel | Layers | Width | Rows | Gain (quartiles) |"
+    yield "|---|---|---|---|---|"
+    for name, case in _CASES.items():
+        low, middle, high = quantiles(_gains(_step(work, case), case, _ROUNDS_A_REPEAT * repeats))
+        rows = f"{case.rows} long" if case.long_rows else str(case.rows)
+        gain = f"{middle:.1%} ({low:.1%} to {high:.1%})"
+        yield f"| {name} | {case.depth} | {case.width} | {rows} | {gain} |"
