@@ -8,8 +8,21 @@ import safetensors.torch
 import torch
 
 import fw
+from fw.config import Secret
 from fw.config.secrets import HIDDEN, redact
-from tests.helpers import FW, experiment, pretrained_config, train, write_config
+from fw.models import CausalLM
+from tests import toys  # noqa: F401 (registers its components)
+from tests.helpers import (
+    FW,
+    GPT2,
+    assert_same_run,
+    experiment,
+    interrupt,
+    model_config,
+    pretrained_config,
+    train,
+    write_config,
+)
 
 OWN_CODE = """
 from pathlib import Path
@@ -22,6 +35,16 @@ class Config(transformers.GPT2Config):
 
 class Network(transformers.GPT2LMHeadModel):
     config_class = Config
+"""
+
+JUDGE = """
+import fw
+from fw.config import Secret
+from fw.train.objectives import Likelihood
+
+@fw.register("objective", "judged")
+def judged(passphrase: Secret):
+    return Likelihood()
 """
 
 
@@ -115,10 +138,11 @@ def test_keys_reach_no_file_and_may_change_between_attempts(monkeypatch, capsys)
 
 @pytest.mark.slow
 def test_a_key_on_the_command_line_does_not_reach_wandb():
-    config = write_config(experiment(top={"loggers": [{"name": "wandb", "mode": "offline"}]}))
-    key = "hf_" + "sesame" * 6
-    command = [*FW, "train", "--config", config, "--logdir", "runs"]
-    subprocess.run([*command, "--set", f"data.val.prompt={key} ="], check=True)
+    Path("judge.py").write_text(JUDGE)
+    config = experiment(top={"loggers": [{"name": "wandb", "mode": "offline"}]}, objective="judged")
+    command = [*FW, "train", "--config", write_config(config), "--logdir", "runs"]
+    setting = "train.objective={name: 'judged', passphrase: 'open sesame'}"
+    subprocess.run([*command, "--plugin", "judge.py", "--set", setting], check=True)
     files = [file for file in Path("runs").rglob("*") if file.is_file()]
     assert any(file.suffix == ".wandb" for file in files)
     assert not [file for file in files if b"sesame" in file.read_bytes()]
@@ -138,3 +162,60 @@ def test_what_only_sounds_like_a_key_is_kept(monkeypatch):
         "prompt": "https://example.org/?key={id}&sort_key=name",
     }
     assert redact(config) == config
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "See https://example.org/?key=colour first. ",
+        "https://me@example.org/?key=colour&token=a_long_word_of_text",
+        "<|end_of_text|> ",
+        "hf_" + "abc" * 12,
+    ],
+)
+def test_stored_text_reads_back_as_it_was_written(text, monkeypatch):
+    monkeypatch.setenv("EOS_TOKEN", "<|end_of_text|>")
+    model = model_config(prompt_prefix=text, config=GPT2 | {"n_positions": 128})
+    config = experiment(top={"model": model})
+    config["data"]["val"]["target"] += text
+    interrupt(config, 4)
+    run = train(config)
+    assert run.config == config and run.load_model().text.prompt_prefix == text
+    assert fw.evaluate(run)["val/loss"] == run.results["train"]["val/loss"]
+
+
+def test_credentials_in_an_address_are_hidden_and_the_rest_is_kept():
+    config = {
+        "base_url": "https://example.org/?key=short&n=1",
+        "store": "postgres://me:p@ss@example.org/db?api_key=a&key=colour&sig=b",
+    }
+    assert redact(config) == {
+        "base_url": "https://example.org/?key=<hidden>&n=1",
+        "store": "postgres://<hidden>@example.org/db?api_key=<hidden>&key=colour&sig=<hidden>",
+    }
+
+
+def test_a_resumed_model_gets_its_secret_and_a_loaded_one_a_warning(messages):
+    given = []
+
+    @fw.register("model", "test_locked")
+    def locked(passphrase: Secret):
+        given.append(passphrase)
+        return CausalLM(config=GPT2)
+
+    config = experiment(top={"model": {"name": "test_locked", "passphrase": "abracadabra"}})
+    interrupt(config, 4)
+    run = train(config)
+    assert given == ["abracadabra"] * 2 and "without its secret" not in messages.text
+    assert not [f for f in run.path.rglob("*") if f.is_file() and b"abraca" in f.read_bytes()]
+    run.load_model()
+    assert '"passphrase" was stored without its secret' in messages.text
+
+
+def test_a_run_whose_text_an_earlier_release_hid_resumes():
+    config = experiment()
+    config["data"]["train"]["prompt"] = "?key=colour {question}"
+    interrupt(config, 4)
+    file = Path("runs/run/stages/train/stage.json")
+    file.write_text(file.read_text().replace("key=colour", "key=<hidden>"))
+    assert_same_run(train(config), train(config, "unbroken"))

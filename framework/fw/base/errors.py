@@ -4,6 +4,7 @@ import difflib
 import importlib
 import shlex
 import signal
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -72,4 +73,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise UserError(
             f"cannot import {module} ({error}). It is in the extra [{extra}]. "
             f"Run: pip install {needed or module.partition('.')[0]}"
+        ) from error
+
+
+@contextmanager
+def refusing_exits() -> Iterator[None]:
+    """A component that calls `sys.exit(0)` has not finished its work, whatever its status."""
+    try:
+        yield
+    except SystemExit as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise RuntimeError(
+            f"{frame.filename}:{frame.lineno} called sys.exit({error.code!r}) before the work was "
+            "done. A component should return, or raise an error."
         ) from error

@@ -13,6 +13,7 @@ from fw.config.annotations import (
     Positive,
     Range,
     RunFolder,
+    Secret,
 )
 from fw.config.construct import Lazy, build
 from fw.config.registry import declare_kind, load_plugin, register
@@ -29,6 +30,7 @@ __all__ = [
     "Positive",
     "Range",
     "RunFolder",
+    "Secret",
     "UserError",
     "build",
     "cache_folder",

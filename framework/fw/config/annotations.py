@@ -39,6 +39,12 @@ DataKey = NewType("DataKey", str)
 HubName = NewType("HubName", str)
 """A name on a hub, or a local folder, which is looked for like any relative path."""
 
+Secret = NewType("Secret", str)
+"""A key or password. It is hidden in a run's files and in messages, whatever its name."""
+
+PathPattern = NewType("PathPattern", Path)
+"""A file, a folder or a glob, which is looked for like any relative path."""
+
 RunFolder = NewType("RunFolder", Path)
 """A run's folder. If left at `THIS_RUN`, a `stage` argument beside it names an earlier stage."""
 

@@ -12,10 +12,10 @@ import attrs
 from fw.base.downloads import PublicFile
 from fw.base.errors import UserError, located, suggest
 from fw.base.paths import SearchPath
-from fw.config.annotations import THIS_RUN, DataKey, HubName, Range, RunFolder
+from fw.config.annotations import THIS_RUN, DataKey, HubName, PathPattern, Range, RunFolder, Secret
 from fw.config.near_misses import warn_of_near_misses
 from fw.config.registry import Component, registry
-from fw.config.secrets import redact
+from fw.config.secrets import declare, redact
 from fw.config.signature import (
     LISTS,
     MAPS,
@@ -36,6 +36,8 @@ _JSON_TYPES: dict[Any, tuple[type, ...]] = {
     str: (str,),
     type(None): (type(None),),
     Path: (str, dict),
+    PathPattern: (str, dict),
+    Secret: (str,),
     DataKey: (str,),
     HubName: (str,),
     RunFolder: (str,),
@@ -140,6 +142,8 @@ class Reference:
                 return self.search.run or THIS_RUN
             if self.annotation in (Path, RunFolder):
                 return self.search.find(self.value)
+            if self.annotation is PathPattern:
+                return self.search.find(self.value, glob=True)
             if self.annotation is HubName:
                 return self.search.find_folder_or_name(self.value)
             return self.value
@@ -278,9 +282,11 @@ def _check_list(annotation: Any, value: Any, place: str, search: SearchPath) -> 
 
 
 def _check_scalar(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
-    if annotation is Path and isinstance(value, dict):
+    if annotation is Secret:
+        declare(next(key for key in reversed(place.split(".")) if not key.isdigit()), value)
+    if annotation in (Path, PathPattern) and isinstance(value, dict):
         return Reference(Path, check_call(PublicFile, value, place, search).build(), place, search)
-    if annotation in (Path, DataKey, HubName, RunFolder):
+    if annotation in (Path, PathPattern, DataKey, HubName, RunFolder):
         if not value:
             raise _mismatch(annotation, value, place)
         return Reference(annotation, value, place, search)

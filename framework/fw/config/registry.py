@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from fw.base import source_code
 from fw.base.errors import UserError, suggest, summarize
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,10 @@ class Registry:
         self._broken: dict[str, str] = {}
         self._discovered = False
         self._discovering = False
+        self.named_plugins: list[str] = []
+        """The modules that `load_plugin` has imported."""
+        self.installed_plugins: list[str] = []
+        """The modules that other distributions' entry points have brought."""
 
     def declare_kind(
         self,
@@ -79,6 +84,7 @@ class Registry:
             if len(providers) > 1 and not self._discovering:
                 raise _clash(providers)
             self._components[kind][name] = providers
+            source_code.remember(factory.__module__)
             return factory
 
         return add
@@ -120,13 +126,16 @@ class Registry:
         self._discover()
         try:
             if str(plugin).endswith(".py") or Path(plugin).name != str(plugin):
-                _import_file(Path(plugin))
+                module = _import_file(Path(plugin))
             else:
-                _import_module(str(plugin))
+                module = _import_module(str(plugin))
         except UserError as error:
             raise UserError(str(error), f"plugin {plugin}") from error
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(f"failed to load: {_where(error)}", f"plugin {plugin}") from error
+        if module not in self.named_plugins:
+            self.named_plugins.append(module)
+            source_code.remember(module)
 
     def _discover(self) -> None:
         if self._discovered:
@@ -138,7 +147,9 @@ class Registry:
             for point in sorted(points, key=lambda p: (not p.module.startswith("fw."), p.name)):
                 try:
                     point.load()
-                except Exception as error:
+                    if point.dist and point.dist.name != "fw-train":
+                        self.installed_plugins.append(point.module)
+                except (Exception, SystemExit) as error:
                     self._broken[point.name] = _where(error)
                     log.warning('The plugin "%s" failed to load: %s', point.name, _where(error))
         finally:
@@ -153,23 +164,24 @@ def _clash(providers: Sequence[Component]) -> UserError:
     )
 
 
-def _where(error: Exception) -> str:
+def _where(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     if frame.filename.startswith("<"):
         return summarize(error)
     return f"{summarize(error)} ({frame.filename}:{frame.lineno})"
 
 
-def _import_module(name: str) -> None:
+def _import_module(name: str) -> str:
     # Unlike `python -m fw`, the `fw` script does not have the working directory on its path.
     sys.path.append(str(Path.cwd()))
     try:
-        importlib.import_module(name)
+        return importlib.import_module(name).__name__
     finally:
         sys.path.remove(str(Path.cwd()))
 
 
-def _import_file(path: Path) -> None:
+def _import_file(path: Path) -> str:
+    """Returns the name of its module."""
     file = (path / "__init__.py" if path.is_dir() else path).resolve()
     if not file.is_file():
         raise UserError(f"there is no file {file}.")
@@ -178,7 +190,7 @@ def _import_file(path: Path) -> None:
     while name in sys.modules or _found_elsewhere(name, file):
         loaded = getattr(sys.modules.get(name), "__file__", None)
         if loaded and Path(loaded).resolve() == file:
-            return
+            return name
         name += "_"
     spec = importlib.util.spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
@@ -189,6 +201,7 @@ def _import_file(path: Path) -> None:
     except BaseException:
         del sys.modules[name]
         raise
+    return name
 
 
 def _found_elsewhere(name: str, file: Path) -> bool:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import attrs
 
 from fw.base.errors import UserError, summarize
-from fw.config.annotations import DataKey, HubName, RunFolder
+from fw.config.annotations import DataKey, HubName, PathPattern, RunFolder, Secret
 from fw.config.registry import registry
 
 REQUIRED = inspect.Parameter.empty
@@ -27,6 +27,8 @@ _WORDS: dict[Any, str] = {
     str: "a string",
     type(None): "null",
     Path: "a path",
+    PathPattern: "a path or glob",
+    Secret: "a secret string",
     DataKey: "a key under data",
     HubName: "a hub name or folder",
     RunFolder: "a run's folder",
