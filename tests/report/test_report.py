@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from fw.cli import main
+from fw.core import write_lines
 from fw.report import formats
 from fw.report.tables import Score, Table
 from tests import toys  # noqa: F401 (registers its components)
@@ -106,3 +107,14 @@ def test_a_browser_draws_the_page(runs):
     pixels = matplotlib.image.imread("page.png")[..., :3]
     orange = (pixels[..., 0] > 0.8) & (abs(pixels[..., 1] - 0.45) < 0.15) & (pixels[..., 2] < 0.35)
     assert orange.any(0).sum() > 100  # the second group's curves, and not only its keys
+
+
+def test_the_largest_numbers_crash_no_format(capsys):
+    for seed, values in enumerate([[1e308, -1.7e308], [-1.7e308, 1.7e308]]):
+        run = train(experiment(max_steps=2, report_every_n=1, top={"seed": seed}), f"seed{seed}")
+        records = [r | {"train/loss": v} for r, v in zip(run.metrics, values, strict=True)]
+        write_lines(run.path / "metrics.jsonl", records)
+        run.stage().update(results={"step": 2, "a/x": values[1], "a/y": 1e308, "a/z": 10**400})
+    outputs = [word for end in ("html", "md", "tex", "csv") for word in ("--out", f"r.{end}")]
+    assert main(["report", "runs", *outputs]) == 0 and "1e+308 ± 0" in capsys.readouterr().out
+    assert "in units of 1e+308" in Path("r.html").read_text("utf-8")

@@ -121,3 +121,15 @@ def test_progress_is_a_bar_on_a_terminal():
     assert process.returncode == 0
     bars = [line for line in shown.decode().split("\r") if "━" in line]
     assert all(word in bars[-1] for word in ("8/8", "loss", "tokens/s", "left"))
+
+
+@pytest.mark.slow
+def test_wandb_with_a_login_and_no_network_logs_offline():
+    environment = {k: v for k, v in os.environ.items() if k != "WANDB_MODE"}
+    environment |= {"WANDB_API_KEY": "0" * 40, "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    config = write_config(experiment(top={"loggers": ["wandb"]}))
+    command = [*FW, "train", "--config", config, "--logdir", "runs"]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert process.returncode == 0 and "cannot be reached" in process.stderr
+    [file] = Path("runs/exp/wandb").glob("offline-run-*/*.wandb")
+    assert [record["train/step"] for record in wandb_history(file)] == [2, 4, 6, 8]

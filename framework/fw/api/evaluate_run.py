@@ -10,6 +10,7 @@ from typing import Any
 from fw.base.errors import suggest
 from fw.base.paths import SearchPath
 from fw.config import Lazy, UserError
+from fw.config.secrets import restore
 from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
@@ -43,13 +44,15 @@ def evaluate(
     stages = _configs_of(run, [folder.id] if stage else _stages_of_last_model(run))
     has_val = bool((run.config.get("data") or {}).get("val"))
     evaluators = _choose_evaluators(stages, data, has_val, search)
+    for evaluator in evaluators:
+        restore(evaluator.config, evaluator.place)  # for its warning
     seeds = Seeds(**folder.record["settings"]["seed"])
     datasets = _read_datasets(run, evaluators, search, seeds)
 
     def examples(key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
         then = folder.record["data"].get(key)
-        if then and then["tokens_sha256"] != datasets.describe(key)["tokens_sha256"]:
+        if then and datasets.difference(key, then):
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 
@@ -93,12 +96,14 @@ def _read_datasets(
         if config
     }
     datasets = Datasets(known, seeds.data)
+    datasets.follow(run.stages())
     for key in (reference.value for reference in data_references(evaluators)):
         if key not in known:
             raise UserError(
                 f'the run has no data set "{key}"; --data names one. {suggest(key, known)}'
             )
         check_name(key, "data")
+        restore(known[key].config, f"data.{key}")  # for its warning
         datasets.read([key])
     return datasets
 

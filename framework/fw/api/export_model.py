@@ -17,6 +17,7 @@ from fw.tracking.console import show_messages
 log = logging.getLogger(__name__)
 
 FORMATS = ("transformers", "peft", "fw")
+_MARKS_OF_AN_EXPORT = ("config.json", "adapter_config.json", "model.json")
 
 
 def export(
@@ -37,10 +38,14 @@ def export(
     target = Path(out).expanduser().resolve()
     if in_the_way := [parent for parent in target.parents if parent.is_file()]:
         raise UserError(f"{in_the_way[0]} is a file, so it cannot hold a folder.", "--out")
-    if target.exists() and (target.is_file() or any(target.iterdir())):
+    if target.is_file() or any(file.name != storage.PARTIAL for file in target.glob("*")):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
     model = load_model(run, stage, checkpoint)
-    with storage.atomic_folder(target, replace=False) as partial:
+    if target.exists():
+        writing = storage.filling_folder(target, last=_MARKS_OF_AN_EXPORT)
+    else:
+        writing = storage.atomic_folder(target, replace=False)
+    with writing as partial:
         try:
             if format == "fw":
                 write_model(partial, model)

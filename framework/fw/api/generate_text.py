@@ -1,15 +1,22 @@
 """Generating from a saved model, for prompts that the user gives."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fw.base.paths import SearchPath
-from fw.config import Lazy, UserError
+from fw.base.text_files import TextFile
+from fw.config import Lazy, UserError, located
 from fw.core import Decoder, Runtime
+from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
-from fw.data import Row, read_rows
+from fw.data import Row
+from fw.data.datasets.table import is_table
+from fw.data.readers.formats import format_of, rows_of
+from fw.data.readers.rows import normalized
+from fw.data.readers.values import as_json
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs, Prompt
 from fw.models import load_model
 from fw.tracking.console import show_messages
@@ -31,7 +38,8 @@ def generate(
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
-    `prompts` may be the `Path` of a table, such as JSON Lines, whose other columns are kept.
+    `prompts` may be the `Path` of a table, such as JSON Lines, whose other columns are kept,
+    or that of a text file with a prompt on each line.
     Given an `output` file, the rows are written there too, and an interrupted call resumes.
     """
     show_messages()
@@ -56,14 +64,16 @@ def generate(
 
     if output is None:
         return merged(generation.run("generate"))
-    return merged(generation.write("generate", Path(output), merged))
+    return merged(generation.write("generate", Path(output), merged, save=_save))
+
+
+def _save(path: Path, rows: Iterable[Any]) -> None:
+    storage.write_text(path, "".join(as_json(row) + "\n" for row in rows), replace=False)
 
 
 def _read_prompts(prompts: Sequence[str] | Path, encoding: str | None) -> list[Row]:
     if isinstance(prompts, Path):
-        rows = list(
-            read_rows(SearchPath().find(str(prompts)), wanted=["prompt"], encoding=encoding)
-        )
+        rows = _read_file(TextFile(SearchPath().find(str(prompts)), encoding), encoding)
     else:
         texts = [prompts] if isinstance(prompts, str) else prompts
         rows = [Row({"prompt": text}, f"prompt {number}") for number, text in enumerate(texts, 1)]
@@ -71,6 +81,8 @@ def _read_prompts(prompts: Sequence[str] | Path, encoding: str | None) -> list[R
         raise UserError("there are no prompts.")
     for row in rows:
         prompt = row.cells.get("prompt")
+        with located(row.origin):
+            as_json(row.cells)  # now, and not after all the work
         if not isinstance(prompt, str):
             raise UserError('expected an object such as {"prompt": "some text"}.', row.origin)
         if not prompt.strip():
@@ -80,3 +92,14 @@ def _read_prompts(prompts: Sequence[str] | Path, encoding: str | None) -> list[R
                 f'its "{min(taken)}" would be replaced. Rename that column.', row.origin
             )
     return rows
+
+
+def _read_file(file: TextFile, encoding: str | None) -> list[Row]:
+    """A table or, if it is none by its name, its content and its first line, a prompt a line."""
+    if format_of(file) in ("csv", "tsv") and not is_table(file.path):
+        numbered = enumerate(file.lines(), 1)
+        lines = [(number, line.removesuffix("\n")) for number, line in numbered if line.strip()]
+        first_cells = re.split(r"[,;\t|]", lines[0][1]) if lines else []
+        if not any(normalized(cell.strip(' "')) == "prompt" for cell in first_cells):
+            return [Row({"prompt": line}, f"{file.path}:{number}") for number, line in lines]
+    return list(rows_of(file, wanted=["prompt"], encoding=encoding))

@@ -1,6 +1,7 @@
 """Finding the files that an experiment names."""
 
 import functools
+import glob as globbing
 import hashlib
 import logging
 import os
@@ -36,12 +37,19 @@ class SearchPath:
     def candidates(self, name: str) -> list[Path]:
         return list(dict.fromkeys(root / Path(name).expanduser() for root in self.roots()))
 
-    def find(self, name: str) -> Path:
+    def find(self, name: str, glob: bool = False) -> Path:
+        """A `glob` stays one, below the first root where it matches. `matches` expands it."""
         candidates = self.candidates(name)
         if found := [candidate for candidate in candidates if candidate.exists()]:
             _warn_of_shadowed(*found)
             return found[0]
         looked = ", ".join(str(candidate) for candidate in candidates)
+        if glob and is_glob(name):
+            if not (found := list(filter(matches, candidates))):
+                raise UserError(f'"{name}" matches no file. Correct it.\nLooked for: {looked}')
+            if found[1:] and not matches(found[0])[0].samefile(matches(found[1])[0]):
+                log.warning("Using %s, and not %s. A full path would choose.", *found[:2])
+            return found[0]
         siblings = [
             str(Path(name).with_name(sibling.name))
             for candidate in candidates
@@ -54,9 +62,23 @@ class SearchPath:
         raise UserError(f'"{name}" does not exist. {hint}\nLooked for: {looked}')
 
     def find_folder_or_name(self, name: str) -> str:
-        if name.startswith((".", "/", "~")):
-            return str(self.find(name))
-        return next((str(path) for path in self.candidates(name) if path.is_dir()), name)
+        if name.startswith((".", "/", "~")) or is_glob(name):
+            return str(self.find(name, glob=True))
+        local = (p for p in self.candidates(name) if p.is_dir() or (p.suffix and p.is_file()))
+        return str(next(local, name))
+
+
+def is_glob(name: str) -> bool:
+    return any(character in name for character in "*?[")
+
+
+def matches(pattern: Path) -> list[Path]:
+    """The files that a glob names, in order. `**` goes to any depth, and skips hidden folders."""
+    # A folder that exists is taken as it is written, even with brackets in its name.
+    root = next(parent for parent in pattern.parents if parent.exists())
+    rest = str(pattern.relative_to(root))
+    names = globbing.glob(rest, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden files)
+    return sorted({root / name for name in names if not (root / name).is_dir()})
 
 
 def files_in(folder: Path) -> list[Path]:

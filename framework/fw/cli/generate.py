@@ -11,8 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_saved_run(parser)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
-    source.add_argument("--input", type=Path, metavar="FILE", help='JSON Lines with a "prompt"')
-    parser.add_argument("--output", type=Path, metavar="FILE", help='the same, with "output" added')
+    source.add_argument(
+        "--input", type=Path, metavar="FILE", help='rows with a "prompt", or a prompt a line'
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help='JSON Lines, with "output" added'
+    )
     parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1250")
     options.add_decoder(parser, {"name": "greedy"})
     parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="sequences at once")
@@ -23,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     decoder = options.chosen_decoder(arguments)
     options.load_plugins(arguments)
-    from fw.core.runs.storage import to_json
+    from fw.data.readers.values import as_json
 
     rows = fw.generate(
         arguments.folder,
@@ -41,4 +45,4 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         print(f"Wrote {len(rows)} outputs to {arguments.output}")
     else:
-        print(*(to_json(row) if arguments.input else row["output"] for row in rows), sep="\n")
+        print(*(as_json(row) if arguments.input else row["output"] for row in rows), sep="\n")

@@ -28,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fw.core.runs import storage
     from fw.core.runs.run import find_runs
-    from fw.report import formats, tables
+    from fw.report import files, formats, tables
     from fw.tracking.console import show_messages
 
     show_messages()
@@ -38,17 +37,15 @@ def run(arguments: argparse.Namespace) -> None:
     for file in arguments.out:
         if file.suffix.lower() not in (".html", *writers):
             raise UserError(f"{file} must end in .html, .md, .tex or .csv.", "--out")
-        if file.exists() and not formats.is_report(file):
-            raise UserError(f"{file} exists, and is no report of fw's. Name a new file.", "--out")
+        files.check_replaceable(file)
     groups = tables.grouped(find_runs(arguments.folders))
     table = tables.scores(groups, arguments.metric)
     print(formats.terminal(table))
     for file in arguments.out:
-        file.parent.mkdir(parents=True, exist_ok=True)
         if write := writers.get(file.suffix.lower()):
-            storage.write_text(file, write(table))
+            files.write_report(file, write(table))
         else:
             from fw.report import page  # matplotlib is slow to import
 
-            storage.write_text(file, page.render(groups, table))
+            files.write_report(file, page.render(groups, table))
         print(f"Wrote {file}")

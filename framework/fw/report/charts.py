@@ -14,6 +14,8 @@ from matplotlib.ticker import MaxNLocator
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _MAX_POINTS = 300
+_MAX_VALUE = 1e100
+"""Far beyond this, the arithmetic of an axis overflows."""
 _STYLE = {
     "axes.formatter.useoffset": False,
     "axes.grid": True,
@@ -48,14 +50,19 @@ def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
 def chart(lines: Sequence[Line]) -> Markup:
     """An <svg> element, in which each line shows its name under the pointer."""
     output = io.StringIO()
+    largest = max(abs(value) for line in lines for _, value in line.points)
+    unit = 10.0 ** int(math.log10(largest)) if largest > _MAX_VALUE else 1
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.9, 2.2))
         figure.subplots_adjust(left=0.16, right=0.95, bottom=0.12, top=0.92)
         axes = figure.subplots()
         for number, line in enumerate(lines):
-            steps, values = zip(*_thinned(line.points), strict=True)
+            points = [(step, value / unit) for step, value in line.points]
+            steps, values = zip(*_thinned(points), strict=True)
             marker = "o" if len(steps) == 1 else None
             axes.plot(steps, values, color=line.colour, marker=marker, gid=f"curve-{number}")
+        if unit != 1:
+            axes.set_ylabel(f"in units of {unit:g}")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])

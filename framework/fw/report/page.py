@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -30,7 +31,8 @@ def _curves(groups: Sequence[Group]) -> dict[str, dict[str, list[Line]]]:
             points = defaultdict(list)
             for record in run.metrics:
                 for name, value in record.items():
-                    if _CURVES.search(name) and isinstance(value, int | float):
+                    is_finite = isinstance(value, int | float) and abs(value) <= sys.float_info.max
+                    if _CURVES.search(name) and is_finite:
                         points[record["stage"], name].append((record["step"], value))
             for (stage, name), own in points.items():
                 if own[-1][0]:  # a stage that only evaluates has no curve

@@ -2,9 +2,12 @@
 
 import json
 import logging
+import math
 import os
 import re
 import statistics
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import combinations
@@ -19,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _SEEDS = ("init_seed", "data_seed", "model_seed")
 _NO_SETTINGS = ("seed", *_SEEDS, "device", "loggers")
+_MAX_SPELT_OUT = 1e15
 _MAX_KEYS = 4
 """More would crowd the scores out. The page has them all."""
 
@@ -29,7 +33,7 @@ class Group:
     runs: list[Run]
     name: str = ""
     data: dict[str, str] = attrs.field(factory=dict)
-    """The checksums of each data set's files, as far as its runs have read them."""
+    """The checksums of its data sets' files and its plugins' code, as far as its runs got."""
 
     def conflicts(self, data: dict[str, str]) -> list[str]:
         return [key for key in self.data if data.get(key, self.data[key]) != self.data[key]]
@@ -46,15 +50,20 @@ class Score:
         finite = [value for value in self.values if value is not None]
         if not finite or len(finite) < len(self.values):
             return None, None
-        return statistics.mean(finite), statistics.stdev(finite) if finite[1:] else None
+        try:
+            return statistics.mean(finite), statistics.stdev(finite) if finite[1:] else None
+        except OverflowError:
+            return statistics.mean(finite), math.inf
 
     def __str__(self) -> str:
         mean, deviation = self.numbers()
         if mean is None:
             return "not finite" if self.values else ""
-        text = f"{mean:.0f}" if abs(mean) >= 1000 else f"{mean:.4g}"
+        text = f"{mean:.0f}" if 1000 <= abs(mean) < _MAX_SPELT_OUT else f"{mean:.4g}"
         if deviation is not None:
-            text += f" ± {deviation:.0f}" if deviation >= 10 else f" ± {deviation:.2g}"
+            text += (
+                f" ± {deviation:.0f}" if 10 <= deviation < _MAX_SPELT_OUT else f" ± {deviation:.2g}"
+            )
         if len(self.values) < self.runs:
             text += f" (n={len(self.values)})"
         return text
@@ -115,11 +124,36 @@ def _seeds(run: Run) -> list[Any]:
     return [config.get("seed", 0) if config.get(key) is None else config[key] for key in _SEEDS]
 
 
+def _code_versions(run: Run) -> dict[str, list[str]]:
+    """For each module and component of a plugin, the checksums that it has had in the run."""
+    hashes: dict[str, dict[str, None]] = defaultdict(dict)
+    for version in (each for stage in run.stages() for each in stage.record.get("code", [])):
+        for module, entry in version["files"].items():
+            hashes[f"code of {module}"][entry["sha256"][:8]] = None
+        for name, entry in version["components"].items():
+            if entry["file"] is None:
+                hashes[f"code of {name}"][entry["sha256"][:8]] = None
+    return {name: list(own) for name, own in hashes.items()}
+
+
+def _has_mixed_code(run: Run) -> bool:
+    within_a_stage = any(len(stage.record.get("code", [])) > 1 for stage in run.stages())
+    return within_a_stage or any(len(own) > 1 for own in _code_versions(run).values())
+
+
 def _add_to_group(run: Run, groups: list[Group]) -> None:
     data = {
-        key: " ".join(file["sha256"][:8] for file in used["files"])
+        f"data.{key}": " ".join(file["sha256"][:8] for file in used["files"])
         for key, used in run.info.get("data", {}).items()
     }
+    # A folder's first checksum covers only names and sizes.
+    data |= {
+        f"data.{key}.{number}": file["contents"][:8]
+        for key, used in run.info.get("data", {}).items()
+        for number, file in enumerate(used["files"])
+        if "contents" in file
+    }
+    data |= {name: " ".join(hashes) for name, hashes in _code_versions(run).items()}
     settings = dict(_flat({k: v for k, v in run.config.items() if k not in _NO_SETTINGS}))
     for group in groups:
         is_alike = group.settings == settings and not group.conflicts(data)
@@ -135,7 +169,7 @@ def _note_data_differences(groups: Sequence[Group]) -> None:
     pairs = [(a, b) for a, b in combinations(groups, 2) if a.settings == b.settings]
     for key in sorted({key for a, b in pairs for key in a.conflicts(b.data)}):
         for group in groups:
-            group.settings[f"data.{key} (sha256)"] = group.data.get(key, "(not read)")
+            group.settings[f"{key} (sha256)"] = group.data.get(key, "(not read)")
 
 
 def _common_name(names: Sequence[str]) -> str:
@@ -152,6 +186,10 @@ def differences(groups: Sequence[Group]) -> Table:
 
 
 def _status(run: Run) -> str:
+    return _progress(run) + (", code changed" if _has_mixed_code(run) else "")
+
+
+def _progress(run: Run) -> str:
     status = str(run.info.get("status"))
     if status == "finished" or not (open_ := [s.id for s in run.stages() if not s.finished]):
         return status
@@ -161,7 +199,7 @@ def _status(run: Run) -> str:
 
 def _scores(run: Run) -> dict[str, float | None]:
     return {
-        f"{stage}:{name}": value
+        f"{stage}:{name}": value if value is None or abs(value) <= sys.float_info.max else None
         for stage, results in run.results.items()
         for name, value in results.items()
         if name != "step" and (value is None or isinstance(value, int | float))

@@ -25,7 +25,7 @@ class _ConsoleHandler(logging.Handler):
         # Look sys.stderr up each time: a live progress bar stands in for it.
         if not getattr(record, "file_only", False):
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            with suppress(OSError):  # a run outlives its terminal, and a full disk behind it
+            with suppress(OSError, ValueError):  # a run outlives its terminal
                 print(prefix + scrub(record.getMessage()), file=sys.stderr, flush=True)
 
 
@@ -104,16 +104,18 @@ class Progress:
             transient=True,
         )
         self._task = self._bar.add_task(label, total=total, completed=done, status="")
-        self._live = sys.stderr.isatty() and not current_rank()
+        self._live = self._bar.console.file.isatty() and not current_rank()
 
     def __enter__(self) -> Self:
         if self._live:
-            self._bar.start()
+            with suppress(OSError):
+                self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
     def update(self, done: int, tokens: int) -> None:
         """`tokens` counts from the moment that this bar was made."""

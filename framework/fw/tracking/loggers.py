@@ -1,6 +1,9 @@
 """Copies of the metric records for other tools. `metrics.jsonl` stays the record."""
 
+import http.client
 import logging
+import urllib.error
+import urllib.request
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -15,14 +18,31 @@ from fw.core.runtime.randomness import private_random
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_ANSWER = 10
+
 
 def _values(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in ("stage", "step")}
 
 
+def _obstacle_to_wandb() -> str | None:
+    import wandb
+
+    if not wandb.login(prompt=False, verify=False):
+        return "wandb has no login, which `wandb login` makes"
+    # Asked here, since wandb itself would try for minutes, and then fail.
+    try:
+        urllib.request.urlopen(wandb.setup().settings.base_url, timeout=_SECONDS_TO_ANSWER).close()
+    except urllib.error.HTTPError as error:
+        return f"wandb's server answers with {error.code}" if error.code >= 500 else None
+    except (OSError, http.client.HTTPException) as error:
+        return f"wandb's server cannot be reached ({summarize(error)})"
+    return None
+
+
 @register("logger", "wandb")
 class Wandb:
-    """Weights & Biases. It never prompts: without a login it logs offline, and says so."""
+    """Weights & Biases. It never prompts: without a login or a network it logs offline."""
 
     def __init__(
         self,
@@ -36,10 +56,10 @@ class Wandb:
         import wandb
 
         chosen = mode or wandb.setup().settings.mode
-        if chosen == "online" and not wandb.login(prompt=False):
+        if chosen == "online" and (obstacle := _obstacle_to_wandb()):
             log.warning(
-                "wandb has no login, so it logs offline. Run `wandb login`, "
-                "then `wandb sync %s/wandb/offline-run-*` to upload.",
+                "%s, so it logs offline. To upload later, run `wandb sync %s/wandb/offline-run-*`.",
+                obstacle,
                 run.path,
             )
             chosen = "offline"
@@ -123,7 +143,7 @@ class Loggers:
             try:
                 with private_random(torch.device("cpu")):
                     action(config)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._failed.add(config)
                 log.warning(
                     'The logger "%s" failed and is switched off; metrics.jsonl is complete. %s',

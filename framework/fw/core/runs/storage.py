@@ -1,5 +1,6 @@
 """Writing files so that a kill leaves the old version or the new one, and never with pickle."""
 
+import errno
 import json
 import math
 import os
@@ -19,14 +20,29 @@ from fw.config import UserError
 PARTIAL = ".partial"
 
 
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_UNSUPPORTED_OR_REFUSED = {*_UNSUPPORTED, errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR}
+
+
+@contextmanager
+def _where_supported(numbers: Collection[int]) -> Iterator[None]:
+    """SMB and some FUSE file systems can hold a run, but lack calls that only make it safer."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in numbers:
+            raise
+
+
 def sync(path: Path) -> None:
     if os.name != "posix":  # elsewhere, a folder or a read-only file cannot be flushed
         return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with _where_supported(_UNSUPPORTED_OR_REFUSED if path.is_dir() else _UNSUPPORTED):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def partial_path(path: Path) -> Path:
@@ -34,22 +50,37 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+def write_text(path: Path, text: str, replace: bool = True) -> None:
+    write_bytes(path, text.encode(), replace)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    partial = partial_path(path)
+def write_bytes(path: Path, content: bytes, replace: bool = True) -> None:
+    """Unless it may `replace` a file, it writes beside one, and raises an error that says where."""
+    partial = partial_path(path if replace else path.with_name(f"{path.name}.{os.getpid()}"))
     try:
         partial.write_bytes(content)
         sync(partial)
-        partial.replace(path)
+        target = path if replace else _reserve(path)
+        partial.replace(target)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
         error.filename = str(path)
         raise
     sync(path.parent)
+    if target != path:
+        raise UserError(f"{path} has appeared meanwhile, and is untouched. The result is {target}.")
+
+
+def _reserve(path: Path) -> Path:
+    """Creates `path` or, if that exists, the first numbered name that does not."""
+    candidate, number = path, 0
+    while True:
+        with suppress(FileExistsError):
+            candidate.touch(exist_ok=False)
+            return candidate
+        number += 1
+        candidate = path.with_stem(f"{path.stem}-{number}")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -71,8 +102,8 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
-def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(to_json(row) + "\n" for row in rows))
+def write_lines(path: Path, rows: Iterable[Any], replace: bool = True) -> None:
+    write_text(path, "".join(to_json(row) + "\n" for row in rows), replace)
 
 
 def damaged(path: Path, cause: object, advice: str = "Restore it from a copy.") -> UserError:
@@ -120,22 +151,49 @@ def append_to_journal(path: Path, value: Any) -> None:
 @contextmanager
 def atomic_folder(path: Path, replace: bool = True) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path` in one rename."""
-    partial = partial_path(path)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    with _scratch_folder(partial_path(path)) as partial:
         yield partial
-        for written in [*partial.rglob("*"), partial]:
-            if written.is_file() and written.stat().st_nlink == 1:
-                # safetensors makes its files private, whatever the umask says.
-                written.chmod(partial.stat().st_mode & 0o666)
-            sync(written)
+        _flush_folder(partial)
         if path.exists():
             (remove_folder if replace else Path.rmdir)(path)
         partial.rename(path)
         sync(path.parent)
+
+
+@contextmanager
+def filling_folder(path: Path, last: Collection[str]) -> Iterator[Path]:
+    """For an empty folder that must stay itself, such as a shell's working directory or a mount.
+
+    Yields a folder to fill, whose files then move into `path`: those named in `last` at the end.
+    """
+    with _scratch_folder(path / PARTIAL) as partial:
+        yield partial
+        _flush_folder(partial)
+        files = sorted(partial.iterdir(), key=lambda file: file.name in last)
+        if taken := [file.name for file in files if (path / file.name).exists()]:
+            raise UserError(f"{path / taken[0]} has appeared meanwhile. Name a new folder.")
+        for file in files:
+            file.rename(path / file.name)
+        sync(path)
+
+
+@contextmanager
+def _scratch_folder(path: Path) -> Iterator[Path]:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    try:
+        yield path
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _flush_folder(folder: Path) -> None:
+    for written in [*folder.rglob("*"), folder]:
+        if written.is_file() and written.stat().st_nlink == 1:
+            # safetensors makes its files private, whatever the umask says.
+            with _where_supported(_UNSUPPORTED_OR_REFUSED):
+                written.chmod(folder.stat().st_mode & 0o666)
+        sync(written)
 
 
 def remove_folder(path: Path) -> None:

@@ -9,10 +9,11 @@ import attrs
 import safetensors
 import torch
 
+from fw.base import revisions
 from fw.base.paths import SearchPath
 from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
-from fw.config.secrets import redact
+from fw.config.secrets import redact, restore
 from fw.core.model import Model
 from fw.core.runs.storage import damaged, read_json, write_json, write_tensors
 from fw.core.weights import fingerprint, weights
@@ -23,8 +24,9 @@ FORMAT_VERSION = 1
 MODEL_FILES = ("model.json", "model.safetensors")
 
 
-def build_model(lazy: Lazy[Model]) -> Model:
-    model = lazy.build()
+def build_model(lazy: Lazy[Model], tokenizers: revisions.Pins | None = None) -> Model:
+    with revisions.pinning(tokenizers or {}) as pins:
+        model = lazy.build()
     if not isinstance(model, Model):
         raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
     if model._source is None:  # a model read from a checkpoint already knows its origin
@@ -32,6 +34,8 @@ def build_model(lazy: Lazy[Model]) -> Model:
             "config": lazy.config | _local_folders(lazy) | model.pinned_arguments(),
             "search": [str(root) for root in lazy.search.roots()],
         }
+        if pins:
+            model._source["tokenizers"] = pins
     return model
 
 
@@ -80,7 +84,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     pretrained = {n: digest for n, digest in fingerprints.items() if loaded.get(n) == digest}
     return {
         "format_version": FORMAT_VERSION,
-        "source": redact(model._source),
+        "source": model._source and model._source | {"config": redact(model._source["config"])},
         "shape": model.shape(),
         "stored": {name: digest for name, digest in fingerprints.items() if name not in pretrained},
         "pretrained": pretrained,
@@ -120,7 +124,8 @@ def read_model(folder: Path) -> Model:
     # The run's own list grows when it is resumed from elsewhere.
     later = read_json(run / "run.json").get("search", []) if run else []
     search = SearchPath.recorded([*source["search"], *later], run)
-    model = build_model(Lazy("model", source["config"], place, search))
+    config = restore(source["config"], place)
+    model = build_model(Lazy("model", config, place, search), source.get("tokenizers"))
     model._source = source
     model.reshape(description["shape"])
     _check_rebuilt(model, description, place)

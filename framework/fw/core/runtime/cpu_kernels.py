@@ -69,6 +69,11 @@ def linear(
 
 def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
     """NumPy draws the mask several times as fast. Its seed comes from torch's generator."""
+    if torch.overrides.has_torch_function_unary(values):  # a mode sees it as it sees torch's own
+        result: torch.Tensor = torch.overrides.handle_torch_function(
+            dropout, [values], values, rate
+        )
+        return result
     count = values.numel()
     if count < _MIN_ELEMENTS or not 0 < rate < 1 or not _is_plain(values):
         return torch.nn.functional.dropout(values, rate)

@@ -11,6 +11,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from fw.base.process import LAUNCHED, usable_cores
+from fw.core.runtime.signals import stop_signals
 
 
 def launch(ranks: int, module: str, words: Sequence[str]) -> int:
@@ -20,6 +21,7 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # the ranks have no need of the network
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    options.append(f"--signals-to-handle={','.join(each.name for each in stop_signals())}")
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     # The rank that fails tells its own error; torchrun's account of it would only bury that.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -49,4 +51,4 @@ def _status(codes: dict[int, int]) -> int:
         if code < 0 and code != -signal.SIGTERM:
             print(f"rank {rank} was ended by {signal.Signals(-code).name}.", file=sys.stderr)
             return 1
-    return next((status for status in (1, 130, 143) if status in codes.values()), 1)
+    return next((status for status in (1, 129, 130, 143) if status in codes.values()), 1)

@@ -1,14 +1,22 @@
-"""SIGINT and SIGTERM, held back while stopping would lose work."""
+"""SIGINT, SIGTERM and SIGHUP, held back while stopping would lose work."""
 
-import logging
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fw.base import streams
 from fw.base.errors import Interrupted
+from fw.base.process import current_rank
 
-log = logging.getLogger(__name__)
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, a hang-up stays ignored."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 class Signals:
@@ -20,10 +28,11 @@ class Signals:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM)
+        numbers = stop_signals()
         if threading.current_thread() is not threading.main_thread():
             yield  # Python lets only the main thread handle signals
             return
+        streams.stopping = False
         previous = [signal.signal(number, self._receive) for number in numbers]
         try:
             yield
@@ -44,11 +53,13 @@ class Signals:
 
     def _receive(self, number: int, _frame: object) -> None:
         impatient = self.pending is not None and number == signal.SIGINT
-        self.pending = number
+        self.pending, streams.stopping = number, True
         if impatient:
             raise Interrupted(number)
         self._raise_unless_held()
-        log.warning("Saving after this step. Press Ctrl-C again to stop without saving.")
+        if not current_rank():
+            notice = "Saving after this step. Press Ctrl-C again to stop without saving.\n"
+            streams.write_if_ready(notice)
 
     def _raise_unless_held(self) -> None:
         if self.pending is not None and not self._held:
