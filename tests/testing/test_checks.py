@@ -1,9 +1,14 @@
+from pathlib import Path
+
 import pytest
+import torch
+from torch.nn.functional import dropout
 
 import fw
 import fw.testing
+from fw.core.runtime import cpu_kernels
 from tests import toys  # noqa: F401
-from tests.helpers import experiment, model_config
+from tests.helpers import GPT2, experiment, model_config, write_rows
 
 IN_PROCESS = [name for name in fw.testing.CHECKS if name != "ranks"]
 
@@ -54,3 +59,26 @@ def test_the_same_algorithm_without_a_fault_passes_every_check():
 def test_an_unknown_check_is_refused():
     with pytest.raises(fw.UserError, match='Did you mean "resume"'):
         fw.testing.check(by_hand(), ["resum"])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_stock_trainer_passes_where_numpy_draws_the_masks(recompute):
+    write_rows(Path("train.csv"), range(1000, 1064))
+    model = model_config(config=GPT2 | {"n_embd": 64})
+    settings = {"max_steps": 2, "batch_size": 32, "activation_checkpointing": recompute}
+    fw.testing.check(fw.Experiment(experiment(top={"model": model}, **settings)), ["micro_batches"])
+
+
+def test_every_kind_of_dropout_is_switched_off():
+    values = torch.randn(4, 64, 128)
+    layers = [
+        torch.nn.AlphaDropout(0.5),
+        torch.nn.Sequential(torch.nn.TransformerEncoderLayer(128, 2, 8, dropout=0.5)),
+        torch.nn.LSTM(128, 4, 2, dropout=0.5),
+    ]
+    expected = [layer.eval()(values)[0] for layer in layers]
+    with fw.testing.without_dropout():
+        torch.testing.assert_close([layer.train()(values)[0] for layer in layers], expected)
+        assert torch.equal(dropout(values, 0.5), values)
+        assert torch.equal(cpu_kernels.dropout(values, 0.5), values)
+    assert not torch.equal(cpu_kernels.dropout(values, 0.5), values)

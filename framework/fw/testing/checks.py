@@ -71,7 +71,8 @@ class _Checks:
         _compare(run, self.plain, 0)
 
     def micro_batches(self) -> None:
-        """Splitting the batch changes the result. Is each loss weighted by batch.share?"""
+        """Splitting the batch changes the result. Is each loss weighted by batch.share, and
+        is all noise but dropout keyed by seed, step and row?"""
         trainers = [each.stage for each in self.plan.stages if isinstance(each.stage, Trainer)]
         assert all(each.batch_size > 1 for each in trainers), "A batch of 1 cannot be split."
         config = self._config(lambda trainer: {"micro_batch_size": _unequal(trainer.batch_size)})
@@ -134,11 +135,11 @@ class _Checks:
         stages = [
             config | (change(planned.stage) if isinstance(planned.stage, Trainer) else {})
             for (_, config), planned in zip(
-                stage_configs(self.plan.config), self.plan.stages, strict=True
+                stage_configs(self.plan.given_config), self.plan.stages, strict=True
             )
         ]
         fixed: dict[str, Any] = {"train": None, "loggers": [], "device": "cpu", "precision": "fp32"}
-        return self.plan.config | fixed | {"stages": stages}
+        return dict(self.plan.given_config) | fixed | {"stages": stages}
 
     def _train(self, name: str, config: dict[str, Any]) -> Run:
         return Experiment(config, name, self.source).train(self.folder)

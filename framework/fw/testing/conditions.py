@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.nn import functional
 
 from fw.config import DataKey
 from fw.core import StageContext
@@ -19,16 +18,10 @@ from fw.evaluation.loss_evaluator import Loss
 from fw.experiment.runner import Runner
 from fw.optim import Updater
 from fw.stages.evaluate import Evaluate
+from fw.testing.dropout import without_dropout
 from fw.train import Trainer
 from fw.train.loop import Loop
 
-# The functions that drop values out, with the position and the name of their probability.
-_DROPOUTS = {
-    "dropout": (1, "p"),
-    "dropout1d": (1, "p"),
-    "dropout2d": (1, "p"),
-    "scaled_dot_product_attention": (4, "dropout_p"),
-}
 _MIN_EPS = 1e-4
 
 
@@ -46,17 +39,6 @@ def around(owner: Any, method: str, wrapper: Callable[..., Any]) -> AbstractCont
     return mock.patch.object(owner, method, wrapped)
 
 
-def _without_dropout(name: str) -> AbstractContextManager[Any]:
-    original, (position, keyword) = getattr(functional, name), _DROPOUTS[name]
-
-    def replacement(*arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) > position:
-            return original(*arguments[:position], 0.0, *arguments[position + 1 :], **keywords)
-        return original(*arguments, **keywords | {keyword: 0.0})
-
-    return mock.patch.object(functional, name, replacement)
-
-
 @contextmanager
 def comparable() -> Iterator[None]:
     """Removes what rightly differs when a batch is split another way.
@@ -71,15 +53,7 @@ def comparable() -> Iterator[None]:
                 group["eps"] = max(group["eps"], _MIN_EPS)
         call()
 
-    def steady(call: Callable[[], Any], recurrent: torch.nn.RNNBase, *_: Any) -> Any:
-        recurrent.dropout = 0.0
-        return call()
-
-    with around(Updater, "step", damp), ExitStack() as stack:
-        for name in _DROPOUTS:
-            stack.enter_context(_without_dropout(name))
-        for kind in (torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM):
-            stack.enter_context(around(kind, "forward", steady))
+    with around(Updater, "step", damp), without_dropout():
         yield
 
 
