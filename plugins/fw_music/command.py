@@ -67,8 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not notes:
         raise fw.UserError("the model wrote no note. Ask for more, or try another --seed.")
     midi.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(midi, midi_bytes(notes))
-    write_bytes(picture, piano_roll(notes, seconds_in(tidy(prefix))))
+    write_bytes(midi, midi_bytes(notes), replace=False)
+    write_bytes(picture, piano_roll(notes, seconds_in(tidy(prefix))), replace=False)
     length = max(note.end for note in notes)
     print(f"Wrote {len(notes)} notes, {length:.1f} s, to {midi}, and their picture to {picture}")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from fw import register
 from fw.config import Count
 from fw.core import Context
-from fw.data import Row, read_rows
+from fw.data import Row
 from fw.evaluation import DecodingEvaluator
-from fw_parsing.common import Pair, Pairs, percentages, text_of
+from fw_parsing.common import Pair, Pairs, percentages, read_tsv, text_of
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +21,15 @@ _STRUCTURAL = {"cp_recursion", "pp_recursion", "obj_pp_to_subj_pp"}
 class Cogs(Pairs):
     """A COGS file: sentence, logical form and category, separated by tabs."""
 
-    def __init__(self, path: Path, limit: Count | None = None, encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        limit: Count | None = None,
+        encoding: str | None = None,
+        quotes: bool | None = None,
+    ) -> None:
         columns = ["sentence", "form", "category"]
-        rows = _skip_header(read_rows(path, "tsv", columns, quotes=False, encoding=encoding))
+        rows = _skip_header(read_tsv(path, columns, quotes, encoding))
         super().__init__(
             Pair(text_of(r, "sentence"), text_of(r, "form"), extra={"case": text_of(r, "category")})
             for r in islice(rows, limit)

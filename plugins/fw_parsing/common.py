@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from fw import Example, Model, UserError
-from fw.data import Row
+from fw.data import Row, by_first_rules, read_rows
 
 
 @attrs.frozen
@@ -35,6 +36,15 @@ class Pairs:
             attrs.evolve(example, domain=pair.domain, extra=pair.extra)
             for example, pair in zip(encoded, pairs, strict=True)
         ]
+
+
+def read_tsv(
+    path: Path, columns: Sequence[str], quotes: bool | None, encoding: str | None
+) -> Iterable[Row]:
+    """The benchmarks' own files quote nothing, but a copy that went through a spreadsheet does."""
+    if quotes is None and by_first_rules():
+        quotes = False
+    return read_rows(path, "tsv", columns, quotes, encoding=encoding)
 
 
 def text_of(row: Row, column: str) -> str:

@@ -7,9 +7,8 @@ from pathlib import Path
 from fw import register
 from fw.config import Count, Natural
 from fw.core import Context
-from fw.data import read_rows
 from fw.evaluation import DecodingEvaluator
-from fw_parsing.common import Pair, Pairs, percentages, text_of
+from fw_parsing.common import Pair, Pairs, percentages, read_tsv, text_of
 
 
 @register("dataset", "overnight")
@@ -25,9 +24,10 @@ class Overnight(Pairs):
         limit: Count | None = None,
         skip: Natural = 0,
         encoding: str | None = None,
+        quotes: bool | None = None,
     ) -> None:
         columns = ["question", "form", "domain"]
-        files = (read_rows(path, "tsv", columns, quotes=False, encoding=encoding) for path in paths)
+        files = (read_tsv(path, columns, quotes, encoding) for path in paths)
         super().__init__(
             Pair(
                 text_of(row, "question"),

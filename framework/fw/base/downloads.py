@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import attrs
@@ -54,4 +55,6 @@ class PublicFile:
                 f"cannot download {self.url} ({summarize(error)})\n"
                 f"Check the url and the sha256, or put the file at $FW_DATA/{self.file}."
             ) from error
+        with suppress(OSError):
+            os.utime(target.parent)  # `fw cache` prunes by the time of last use
         return target

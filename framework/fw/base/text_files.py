@@ -3,18 +3,25 @@
 import io
 import json
 import logging
-import lzma
 import math
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from lzma import LZMAError
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 from fw.base.errors import UserError
 from fw.base.limits import MAX_CHARACTERS, too_long
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 log = logging.getLogger("fw.files")
 """Tells what was detected at the level DEBUG, which `fw check` shows."""
@@ -59,9 +66,22 @@ class TextFile:
                 name = infer_compression(self.path.name.lower().removesuffix(".gz"))
                 compression = "gzip" if file.read(2) == b"\x1f\x8b" else name
                 file.seek(0)
-                yield decompressors[compression](file, mode="rb")
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                if compression == "zip":
+                    member = self._only_member(file)
+                    yield decompressors[compression](file, mode="rb", filename=member)
+                else:
+                    yield decompressors[compression](file, mode="rb")
+        except (OSError, EOFError, zlib.error, LZMAError, ZstdError, BadZipFile) as error:
             raise UserError(f"cannot read {self.path} ({error}). Is it damaged?") from error
+
+    def _only_member(self, archive: IO[bytes]) -> str:
+        names = ZipFile(archive).namelist()
+        files = [name for name in names if not name.endswith("/") and "__MACOSX/" not in name]
+        if len(files) != 1:
+            raise UserError(
+                f"{self.path} holds {len(files)} files. Unpack it, and name the folder."
+            )
+        return files[0]
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:

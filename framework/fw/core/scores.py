@@ -1,6 +1,11 @@
-"""Whether a score should rise or fall."""
+"""Whether a score should rise or fall, and whether it is finite."""
 
-from typing import Literal
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
 
 from fw.config import UserError
 
@@ -12,3 +17,18 @@ def cost_sign(metric: str, mode: Mode | None, advice: str = "add mode: 'max' or 
     if mode is None and not metric.endswith(("loss", "perplexity")):
         raise UserError(f'say whether "{metric}" should rise or fall: {advice}.')
     return -1 if mode == "max" else 1
+
+
+def not_finite(scores: Mapping[str, Any]) -> list[str]:
+    """Their names. A score may also be a tensor, an array or a container."""
+    names: list[str] = []
+    for name, value in scores.items():
+        try:
+            json.dumps(value, allow_nan=False, skipkeys=True, default=_as_list)
+        except ValueError:
+            names.append(name)
+    return names
+
+
+def _as_list(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else None

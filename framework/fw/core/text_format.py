@@ -9,6 +9,7 @@ import attrs
 
 from fw.config import UserError
 from fw.core.examples import Example, Tokens
+from fw.core.long_texts import tokenize_in_pieces
 
 
 @attrs.frozen(slots=False)
@@ -36,16 +37,18 @@ class TextFormat:
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         """Without any start or end token. If `plain`, the name of a special token is just text."""
-        if not texts:
-            return []
-        encoded = self.tokenizer(
-            list(texts),
-            add_special_tokens=False,
-            split_special_tokens=plain,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        return [tuple(ids) for ids in encoded["input_ids"]]
+
+        def tokenize(some: list[str]) -> list[Tokens]:
+            encoded = self.tokenizer(
+                some,
+                add_special_tokens=False,
+                split_special_tokens=plain,
+                return_attention_mask=False,
+                verbose=False,
+            )
+            return [tuple(ids) for ids in encoded["input_ids"]]
+
+        return tokenize_in_pieces(tokenize, texts)
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         """`prompt` is for a subclass whose tokens can point into it."""
@@ -77,8 +80,7 @@ class TextFormat:
 
     def unwritable(self, example: Example) -> list[str]:
         """The words of its target that the model has no tokens for."""
-        unknown = getattr(self.tokenizer, "unk_token_id", None)
-        if unknown == self.end or unknown not in example.target:
+        if (unknown := self._unknown) is None or unknown not in example.target:
             return []
         words = example.target_text.split()
         return [w for w, ids in zip(words, self.tokenize(words), strict=True) if unknown in ids]
@@ -92,10 +94,10 @@ class TextFormat:
         self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
     ) -> list[Example]:
         """Tokenise prompt and target apart, so that no token spans both, and add end-of-text."""
-        limit = self.limit(max_length)
+        limit, end = self.limit(max_length), self.end
         encoded = zip(self.encode_prompts(prompts), self.tokenize(targets), strict=True)
         return [
-            self.fit(Example(prompt, (*target, self.end), prompt_text, target_text), limit)
+            self.fit(Example(prompt, (*target, end), prompt_text, target_text), limit)
             for (prompt, target), prompt_text, target_text in zip(
                 encoded, prompts, targets, strict=True
             )
@@ -135,6 +137,11 @@ class TextFormat:
         cut = len(example) - len(prompt) - len(target)
         uncut = example.prompt if self.joined and prompt != example.prompt else None
         return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
+
+    @cached_property
+    def _unknown(self) -> int | None:
+        unknown: int | None = getattr(self.tokenizer, "unk_token_id", None)
+        return None if unknown == self.end else unknown
 
     @cached_property
     def _special_affixes(self) -> tuple[Tokens, Tokens]:

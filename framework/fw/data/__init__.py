@@ -1,8 +1,10 @@
 """Readers, data sets and data schedulers."""
 
 from fw.data import datasets  # noqa: F401 (registers its components)
+from fw.data.datasets.token_cache import cached_examples
 from fw.data.disk_cache import cached_arrays
 from fw.data.readers import Format, detect_format, read_hub, read_lines, read_rows
+from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import Row
 from fw.data.schedulers import Cursor, Feed, Stream, micro_batches
 from fw.data.schedulers.episodes import EpisodeCursor
@@ -14,7 +16,9 @@ __all__ = [
     "Format",
     "Row",
     "Stream",
+    "by_first_rules",
     "cached_arrays",
+    "cached_examples",
     "detect_format",
     "micro_batches",
     "read_hub",

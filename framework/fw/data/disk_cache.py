@@ -4,7 +4,10 @@ import functools
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import filelock
@@ -25,6 +28,12 @@ def cache_key(inputs: Any) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
+def mark_used(entry: Path) -> None:
+    """For `fw cache`, which prunes by the time of last use."""
+    with suppress(OSError):  # someone else's cache may be read-only
+        os.utime(entry)
+
+
 def cached_arrays(
     name: str, inputs: Any, compute: Callable[[], Mapping[str, np.ndarray]]
 ) -> dict[str, np.ndarray]:
@@ -35,6 +44,7 @@ def cached_arrays(
     file = cache_folder() / name / f"{cache_key(inputs)}.safetensors"
     if file.is_file():
         try:
+            mark_used(file)
             return dict(safetensors.numpy.load_file(file))
         except (OSError, safetensors.SafetensorError) as error:
             log.warning("Cannot read %s (%s), so it is made again.", file, summarize(error))

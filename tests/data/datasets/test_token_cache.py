@@ -1,10 +1,22 @@
+import hashlib
+import importlib.util
+import os
+import sys
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 import fw
+from fw.base import checksums
+from fw.base.text_files import TextFile
+from fw.cli import main
 from fw.core import TextFormat
+from fw.data import cached_arrays, cached_examples
 from fw.data.datasets import token_cache
+from fw.data.datasets.summary import summarize
 from tests import toys  # noqa: F401 (registers its components)
 from tests.helpers import assert_same_run, experiment, interrupt, tiny_model, train, write_rows
 
@@ -76,3 +88,82 @@ def test_a_run_resumes_from_the_cache(request):
     interrupt(experiment(), 4)
     assert_same_run(train(experiment()), unbroken)
     assert entries()
+
+
+def test_a_few_long_documents_are_cached_and_not_read_again(monkeypatch, messages):
+    Path("x.txt").write_bytes(("café " * 100 + "\n").encode("cp1252") * 3)
+    config, model = {"name": "text", "path": "x.txt"}, tiny_model()
+    expected = examples(config, model)
+    monkeypatch.setattr(token_cache, "IN_MEMORY_CHARACTERS", 600)
+    messages.clear()
+    assert list(examples(config, model)) == expected and len(entries()) == 1
+    assert messages.text.count("read as Windows-1252") == 1
+    messages.clear()
+    monkeypatch.delattr(TextFile, "binary")
+    assert list(examples(config, model)) == expected
+    assert "read as Windows-1252" in messages.text and "3 of 3 documents" in messages.text
+
+
+def test_a_remembered_checksum_does_not_outlive_a_change(monkeypatch):
+    monkeypatch.setattr(checksums, "_MIN_BYTES", 1)
+    monkeypatch.setattr(checksums, "_CLOCK_TICK", 0.05)
+    file = Path("train.csv")
+    first, before = checksums.files_sha256([file]), file.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr(checksums, "file_sha256")
+        assert checksums.files_sha256([file]) == first
+    file.write_bytes(file.read_bytes()[::-1])
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert checksums.files_sha256([file]) == [hashlib.sha256(file.read_bytes()).hexdigest()]
+
+
+def test_a_plugin_s_examples_are_cached_whole():
+    extra = {"label": 1, "spans": [(0, 2)], 3: {"a"}, "raw": b"\0", "odd": float("inf")}
+    arrays = {"a": np.eye(2).T, "t": torch.ones(2).bfloat16(), "n": np.int8(3)}
+    made = [
+        fw.Example([1], [2, 3], "a", "é", extra=extra, task="t", between=[(1, (4,))], domain="d"),
+        fw.Example([1], [2], extra=arrays),
+    ]
+    calls, model = [], tiny_model()
+
+    def make():
+        calls.append(1)
+        return made
+
+    for _ in range(2):
+        first, second = stored = cached_examples(model, make, [Path("train.csv")], {"a": 1})
+    assert first == made[0] and len(calls) == 1
+    torch.testing.assert_close(second.extra, arrays)
+    assert summarize(stored, model) == summarize(list(stored), model) == summarize(made, model)
+    cached_examples(model, make, [Path("train.csv")], {"a": 2})
+    made.append(fw.Example([1], [2], extra={"path": Path()}))
+    with pytest.raises(fw.UserError, match="which the cache cannot"):
+        cached_examples(model, make, [Path("val.csv")])
+    assert len(calls) == 3 and len(entries()) == 2
+
+
+def test_a_plugin_s_cache_follows_its_code():
+    for token in (2, 30):
+        Path("maker.py").write_text(f"import fw\ndef make(): yield fw.Example([1], [{token}])")
+        spec = importlib.util.spec_from_file_location("maker", Path("maker.py").resolve())
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        with mock.patch.dict(sys.modules, maker=module):
+            assert cached_examples(tiny_model(), module.make, [])[0].target == (token,)
+
+
+def test_the_command_shows_and_prunes_only_what_fw_wrote(large, capsys):
+    in_use = examples()
+    cached_arrays("test", 1, lambda: {"a": np.zeros(2)})
+    others = [Path(".cache/tokens/notes.txt"), Path(f".cache/downloads/{'0' * 64}/dev.csv")]
+    for file in others:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    assert main(["cache"]) == 0
+    assert "22 examples of" in capsys.readouterr().out and len(entries()) == 1
+    os.utime(entries()[0].parent, (0, 0))
+    assert main(["cache", "--prune", "--unused-days", "30"]) == 0
+    assert not entries() and list(Path(".cache/test").iterdir()) and len(list(in_use)) == 22
+    assert main(["cache", "--prune"]) == 0
+    assert not list(Path(".cache/test").iterdir()) and all(map(Path.exists, others))
+    assert main(["cache", "--prune", "--downloads"]) == 0
+    assert list(map(Path.exists, others)) == [True, False]

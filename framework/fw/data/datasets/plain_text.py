@@ -1,20 +1,21 @@
 """Plain text for language modelling."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Literal
 
 from fw.base.limits import MAX_CHARACTERS, too_long
-from fw.base.paths import file_sha256, files_in
-from fw.base.text_files import TextFile
+from fw.base.text_files import TextFile, log, uncompressed_suffix
 from fw.config import Count, UserError, register
-from fw.core import Example, Model
-from fw.data.datasets.table import MaxLength
-from fw.data.datasets.token_cache import Source
-
-log = logging.getLogger(__name__)
+from fw.config.annotations import PathPattern
+from fw.core import Example, Model, TextFormat
+from fw.data.datasets.source import Source
+from fw.data.datasets.table import MaxLength, is_table
+from fw.data.datasets.template import cell_text
+from fw.data.readers.file_lists import list_files
+from fw.data.readers.first_rules import by_first_rules
+from fw.data.readers.formats import Format, format_of, read_rows
 
 
 def _documents(file: TextFile, unit: str) -> Iterator[str]:
@@ -33,45 +34,90 @@ def _documents(file: TextFile, unit: str) -> Iterator[str]:
 
 
 def _is_text(path: Path) -> bool:
-    return path.name.lower().endswith((".txt", ".txt.gz"))
+    if by_first_rules():
+        return path.name.lower().endswith((".txt", ".txt.gz"))
+    return uncompressed_suffix(path) == ".txt"
+
+
+def _refuse_table(file: TextFile) -> None:
+    """Its syntax would be learned along with its text."""
+    advice = "To read one of its columns, give it as in column: 'text'. For all, format: 'text'."
+    if format_of(file) not in ("csv", "tsv"):
+        if not by_first_rules(f"the syntax of {file.path.name} is read as text"):
+            raise UserError(f"{file.path} holds rows, and not plain text. {advice}")
+    elif is_table(file.path):
+        log.warning("%s is read as plain text, with its header. %s", file.path, advice)
+
+
+def _cells(path: Path, column: str, format: Format | None, encoding: str | None) -> Iterator[str]:
+    blank = 0
+    for row in read_rows(path, format, wanted=[column], encoding=encoding):
+        if (text := cell_text(row, column)).strip():
+            yield text
+        else:
+            blank += 1
+    if blank:
+        log.info('%s: %d rows have a blank "%s", and are no documents.', path.name, blank, column)
 
 
 @register("dataset", "text")
 class Text:
-    """A text file, or a folder of .txt files. Every token of every document is scored once.
+    """Text files, or one `column` of tables. Every token of every document is scored once.
 
     A document over `max_length` is split into pieces, each led by the token before it.
     """
 
     def __init__(
         self,
-        path: Path,
+        path: PathPattern | list[PathPattern],
         document: Literal["line", "paragraph", "file"] = "line",
         max_length: MaxLength | None = None,
         limit: Count | None = None,
         encoding: str | None = None,
+        column: str | None = None,
+        format: Literal["text", Format] | None = None,
     ) -> None:
-        files = list(filter(_is_text, files_in(path))) if path.is_dir() else [path]
+        if column and document != "line":
+            raise UserError("each cell of a column is one document. Remove this.", ".document")
+        if format and (format == "text") == bool(column):
+            raise UserError("a table needs a column, and plain text has none.", ".format")
+        wanted = (is_table, "tables") if column else (_is_text, ".txt files")
+        files = list_files(path, *wanted)
+        # A pipe can be opened only once.
+        pipes = {file: TextFile(file, encoding) for file in files if not (column or file.is_file())}
+
+        def read(path: Path) -> Iterator[str]:
+            if column and format != "text":
+                return _cells(path, column, format, encoding)
+            file = pipes.get(path) or TextFile(path, encoding)
+            if format is None:
+                _refuse_table(file)
+            return _documents(file, document)
+
+        reading = [encoding, column, format, [file.suffixes for file in files]]
         self.source = Source(
-            lambda: islice(
-                (d for f in files for d in _documents(TextFile(f, encoding), document)), limit
-            ),
-            lambda: ["text", list(map(file_sha256, files)), document, max_length, limit, encoding],
+            lambda: islice(chain.from_iterable(map(read, files)), limit),
+            files,
+            ["text", reading, document, max_length, limit],
         )
-        self.max_length, self.path = max_length, path
-        if not self.source.first:
-            raise UserError(f"there is no text in {path}.")
+        self.max_length = max_length
+        self.path: Path = path if isinstance(path, Path) else path[0]
+        if self.source.is_empty:
+            raise UserError(f"there is no text in {self.path}.")
 
     def examples(self, model: Model) -> Sequence[Example]:
-        text = model.text
-        if not text.joined:
+        if not model.text.joined:
             raise UserError("plain text has no prompt for an encoder. Use table, or a causal_lm.")
-        limit, total, long_ones = text.limit(self.max_length), 0, 0
+        limit = model.text.limit(self.max_length)
+        return self.source.examples(model, lambda groups: self._encode(model.text, limit, groups))
 
-        def encode(documents: list[str]) -> Iterator[Example]:
-            nonlocal total, long_ones
+    def _encode(
+        self, text: TextFormat, limit: int | None, groups: Iterable[list[str]]
+    ) -> Iterator[Example]:
+        first, end, total, long_ones = text.start, text.end, 0, 0
+        for documents in groups:
             for document, ids in zip(documents, text.tokenize(documents), strict=True):
-                tokens = (text.start, *ids, text.end)
+                tokens = (first, *ids, end)
                 starts = range(1, len(tokens), (limit or len(tokens)) - 1)
                 total += 1
                 if len(starts) > 1:
@@ -80,8 +126,6 @@ class Text:
                     target = tokens[start : start + starts.step]
                     shown = document if len(starts) == 1 else text.decode(target)
                     yield Example(tokens[start - 1 : start], target, target_text=shown)
-
-        examples = self.source.examples(model, encode)
         if long_ones:
             log.info(
                 "%s: %d of %d documents are over %d tokens, and were split into pieces.",
@@ -90,4 +134,3 @@ class Text:
                 total,
                 limit,
             )
-        return examples

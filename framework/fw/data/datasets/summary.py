@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 import attrs
 
 from fw.core import Example, Model, ReadsText
+from fw.data.datasets.fingerprints import Fingerprints, further_fields
 
 
 @attrs.define
@@ -21,6 +22,9 @@ class Summary:
     cut_tokens: int = 0
     unwritable: Counter[str] = attrs.field(factory=Counter)
     sha256: str = ""
+    """Of the tokens and domains, which is all that the first release recorded."""
+    whole_sha256: str = ""
+    has_further_fields: bool = False
 
 
 @runtime_checkable
@@ -33,7 +37,8 @@ class Summarized(Protocol):
 def summarize(examples: Iterable[Example], model: Model) -> Summary:
     if isinstance(examples, Summarized) and isinstance(examples.summary, Summary):
         return examples.summary
-    summary, digest = Summary(), hashlib.sha256()
+    summary, digest, rest = Summary(), hashlib.sha256(), hashlib.sha256()
+    fingerprint = Fingerprints()
     text = model.text if isinstance(model, ReadsText) else None
     for each in examples:
         summary.examples += 1
@@ -49,7 +54,12 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
         for start, read in each.between:
             digest.update(array("q", (start, *read, -2)))
         digest.update((each.domain or "").encode())
+        rest.update(ascii((each.prompt_text, each.target_text, each.uncut_prompt)).encode())
+        if further := further_fields(each):
+            summary.has_further_fields = True
+            rest.update(fingerprint(further).encode())
     summary.sha256 = digest.hexdigest()
+    summary.whole_sha256 = hashlib.sha256(digest.digest() + rest.digest()).hexdigest()
     return summary
 
 
@@ -60,4 +70,6 @@ def combine(parts: Sequence[Summary]) -> Summary:
         longest=max(part.longest for part in parts),
         unwritable=sum((part.unwritable for part in parts), Counter()),
         sha256=hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),
+        whole_sha256=hashlib.sha256("".join(p.whole_sha256 for p in parts).encode()).hexdigest(),
+        has_further_fields=any(part.has_further_fields for part in parts),
     )

@@ -1,36 +1,111 @@
-"""Templates that substitute `{column}`, and nothing more."""
+"""Templates that substitute `{column}` or `{column.field}`, and nothing more."""
 
 import json
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from fw.config import UserError
-from fw.data.readers.json_rows import Verbatim
+from fw.config import UserError, suggest
+from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import Row
+from fw.data.readers.values import ClassLabel, Float32, Verbatim, decoded
 
 _BRACED = re.compile(r"\{([^{}]+)\}")
 # Other braces are text unless a column has that name, so a template can hold JSON or code.
 _NAME = re.compile(r'(?=.*\w)(?!\s)[^"!:;,=+*<>|\\^\n\t]+(?<!\s)')
+_OTHER_SYNTAX = re.compile(r"\{\{[^{}]+\}\}|\{[^{}]+\}")
+_FIRST_NAME = re.compile(r"\{+\s*([^{}!:|.\[]*[^{}!:|.\[\s])")
+
+Defaults = Mapping[str, str]
 
 
 def columns_in(template: str) -> list[str]:
     return list(filter(_NAME.fullmatch, _BRACED.findall(template)))
 
 
-def fill(template: str, row: Row) -> str:
+def fill(template: str, row: Row, defaults: Defaults | None = None) -> str:
     def substitute(match: re.Match[str]) -> str:
         is_column = _NAME.fullmatch(match[1]) or match[1] in list(row.cells)
-        return cell_text(row, match[1]) if is_column else match[0]
+        return cell_text(row, match[1], defaults) if is_column else match[0]
 
     return _BRACED.sub(substitute, template)
 
 
-def cell_text(row: Row, column: str) -> str:
-    value = row[column]
+def foreign_syntax(template: str, row: Row) -> list[tuple[str, str]]:
+    """Each part that names a column as Jinja or `str.format` would, with that column."""
+    found = []
+    for part in _OTHER_SYNTAX.findall(template):
+        is_ours = part[1] != "{" and (_NAME.fullmatch(part[1:-1]) or part[1:-1] in list(row.cells))
+        if not is_ours and (name := _FIRST_NAME.match(part)) and name[1] in row.cells:
+            found.append((part, name[1]))
+    return found
+
+
+def has_cell(row: Row, name: str) -> bool:
+    try:
+        _find(row, name)
+    except UserError:
+        return False
+    return True
+
+
+def cell_text(row: Row, name: str, defaults: Defaults | None = None) -> str:
+    has_default = defaults is not None and name in defaults
+    value = None if has_default and not has_cell(row, name) else _find(row, name)
+    if isinstance(value, str):
+        return value
+    try:
+        value = _plain(value)
+    except UserError as error:
+        raise UserError(f'{row.origin} has no text for "{name}": {error.message}') from None
     if value is None or (isinstance(value, float) and math.isnan(value)):
-        raise UserError(f'{row.origin} has no value for "{column}". Fill it in or remove the row.')
+        if defaults and has_default:
+            return defaults[name]
+        raise UserError(
+            f'{row.origin} has no value for "{name}". Fill it in, remove the row, or {_offer(name)}'
+        )
     return _json(value) if isinstance(value, bool | list | dict) else str(value)
+
+
+def _offer(name: str) -> str:
+    key = name if name.isidentifier() else repr(name)
+    return f"give defaults: {{{key}: ''}}."
+
+
+def _find(row: Row, name: str) -> Any:
+    """A column that has the very name comes before a field of another."""
+    if name in row.cells:
+        return row.cells[name]
+    column, *fields = name.split(".")
+    if not fields or not isinstance(value := row.cells.get(column, ""), dict | list | None):
+        problem = f'{row.origin} has no column "{name}". {suggest(name, row.cells)}'
+        raise UserError(f"{problem} If some rows lack it, {_offer(name)}")
+    for field in fields:
+        if value is None:
+            return None
+        inner = {str(n): each for n, each in enumerate(value)} if isinstance(value, list) else value
+        if not isinstance(inner, dict) or field not in inner:
+            hint = suggest(field, inner if isinstance(inner, dict) else ())
+            problem = f'{row.origin} has no field "{field}" in "{column}". {hint}'
+            raise UserError(f"{problem} If some rows lack it, {_offer(name)}")
+        column, value = f"{column}.{field}", inner[field]
+    return value
+
+
+def _plain(value: Any) -> Any:
+    """With texts for bytes and for classes, and with no more digits than were stored."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, ClassLabel):
+        return int(value) if by_first_rules("classes are written as numbers") else value.name
+    if isinstance(value, Float32):
+        return float(value if by_first_rules("32-bit numbers get 17 digits") else str(value))
+    if isinstance(value, bytes) and not by_first_rules("bytes are written as b'...'"):
+        return decoded(value)
+    return value
 
 
 def _json(value: Any) -> str:

@@ -1,70 +1,63 @@
 """Large data sets, tokenised once and then read from memory-mapped files."""
 
+import functools
+import hashlib
 import logging
 import mmap
+import sys
+import tempfile
+import time
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, islice, pairwise
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import filelock
 
-from fw.base.paths import file_sha256
+from fw.base import source_code
+from fw.base.checksums import files_sha256
+from fw.base.grouping import groups_of
 from fw.config import UserError, cache_folder
-from fw.core import Example, Model, TextFormat
+from fw.core import Example, Model, ReadsText, TextFormat
 from fw.core.runs import storage
+from fw.data.datasets import notes
+from fw.data.datasets.example_records import pack, unpack
 from fw.data.datasets.summary import Summary, summarize
-from fw.data.disk_cache import cache_key
+from fw.data.disk_cache import cache_key, mark_used
+from fw.data.readers.first_rules import by_first_rules
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
+Make = Callable[[], Iterable[Example]]
+Item = TypeVar("Item", bound=Sequence[Any])
+"""A document, or the texts of a row."""
 
-IN_MEMORY = 10_000
-"""Up to this many rows or documents, a data set is simply a list."""
+FOLDER = "tokens"
+IN_MEMORY, IN_MEMORY_CHARACTERS = 10_000, 2**22
+"""Up to this many rows or documents, and to this size, a data set is simply a list."""
 
-_VERSION = 1
+_AT_ONCE, _CHARACTERS_AT_ONCE = 1000, 2**20
+_VERSION = 2
 """Raise it when the layout changes, or the examples that a file gives."""
 _FILES = ("records", "ends")
-_AT_ONCE = 1000
-
-
-def _pack(example: Example) -> bytes:
-    ids = [example.prompt, example.target, example.uncut_prompt or ()]
-    texts = [example.prompt_text, example.target_text, example.domain or ""]
-    parts = [*(array("i", each).tobytes() for each in ids), *(each.encode() for each in texts)]
-    return array("i", [example.cut, *map(len, parts)]).tobytes() + b"".join(parts)
-
-
-def _unpack(record: bytes) -> Example:
-    cut, *sizes = array("i", record[:28])
-    parts = [record[a:b] for a, b in pairwise(accumulate(sizes, initial=28))]
-    prompt, target, uncut = (tuple(array("i", each)) for each in parts[:3])
-    prompt_text, target_text, domain = (each.decode() for each in parts[3:])
-    return Example(
-        prompt,
-        target,
-        prompt_text,
-        target_text,
-        cut=cut,
-        uncut_prompt=uncut or None,
-        domain=domain or None,
-    )
+_READS_BETWEEN_RELEASES = 256
+_SECONDS_BETWEEN_REPORTS = 30
 
 
 class Stored(Sequence[Example]):
     def __init__(self, folder: Path) -> None:
         manifest = storage.read_json(folder / "manifest.json")
-        if any(file_sha256(folder / name) != manifest["files"][name] for name in _FILES):
+        if files_sha256([folder / name for name in _FILES]) != manifest["sha256"]:
             raise ValueError(f"{folder} is damaged")
         self.summary = Summary(**manifest["summary"])
         self.summary.unwritable = Counter(self.summary.unwritable)
+        self.notes: list[notes.Note] = manifest["notes"]
         self._records, ends = (_mapped(folder / name) for name in _FILES)
         self._ends = memoryview(ends).cast("q")
+        self._reads = 0
 
     def __len__(self) -> int:
         return self.summary.examples
@@ -73,7 +66,10 @@ class Stored(Sequence[Example]):
         rows = range(len(self))[index]
         if isinstance(rows, range):
             return [self[row] for row in rows]
-        return _unpack(self._records[self._ends[rows] : self._ends[rows + 1]])
+        self._reads += 1
+        if sys.platform != "win32" and self._reads % _READS_BETWEEN_RELEASES == 0:
+            self._records.madvise(mmap.MADV_DONTNEED)  # or all that was read counts as our memory
+        return unpack(self._records[self._ends[rows] : self._ends[rows + 1]])
 
 
 def _mapped(path: Path) -> mmap.mmap:
@@ -81,72 +77,127 @@ def _mapped(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _write(folder: Path, examples: Iterable[Example], model: Model) -> None:
-    with storage.atomic_folder(folder) as partial:
+def cached_examples(
+    model: Model, make: Make, files: Sequence[Path], settings: Any = None
+) -> Sequence[Example]:
+    """The examples that `make` yields, kept on disk for this start and for later ones.
+
+    They may depend on the content of `files`, on `settings`, which is JSON, on the model's
+    tokenizer, and on the code of the module that defines `make`, with what that imports.
+    """
+    function: Any = make.func if isinstance(make, functools.partial) else make
+    sources = source_code.files_behind(function.__module__).values()
+    code = [hashlib.sha256(source_code.read(file)).hexdigest() for file in sources]
+    key = content_key(files, [settings, code, source_code.sha256_of(function)])
+    # In a notebook, what `make` calls can change without a trace.
+    return load_or_make(model, make, key if code else None, files, told=set())
+
+
+def size_of(item: Item) -> int:
+    return len(item) if isinstance(item, str) else sum(map(len, filter(None, item)))
+
+
+def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """As many as are tokenised at once."""
+    return groups_of(items, size_of, _CHARACTERS_AT_ONCE, _AT_ONCE)
+
+
+def content_key(files: Sequence[Path], settings: Any) -> str:
+    return cache_key([_VERSION, by_first_rules(), files_sha256(files), settings])[:32]
+
+
+def has_entry(key: str) -> bool:
+    """Whether that content was once read to its end without a fault, for any tokenizer."""
+    return any((cache_folder() / FOLDER).glob(f"{key}*/manifest.json"))
+
+
+def load_or_make(
+    model: Model, make: Make, key: str | None, files: Sequence[Path], told: set[str]
+) -> Sequence[Example]:
+    root, rule = cache_folder() / FOLDER, _tokenizer_identity(model)
+    try:
+        if key and rule is not None:
+            stored = _load_or_write(root / (key + cache_key(rule)[:32]), model, make, files)
+        else:
+            log.info("These examples cannot be cached, so they are tokenised at each start.")
+            root.mkdir(parents=True, exist_ok=True)
+            # The maps outlive the files.
+            with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as scratch:
+                stored = _write(Path(scratch, "examples"), model, make, files)
+    except OSError as error:
+        log.warning(
+            "Cannot cache tokens in %s (%s), so they stay in memory. FW_CACHE can move it.",
+            root,
+            error.strerror,
+        )
+        return list(make())
+    notes.tell(stored.notes, told)
+    return stored
+
+
+def _load(folder: Path) -> Stored | None:
+    with suppress(UserError, OSError, ValueError, KeyError, TypeError):
+        stored = Stored(folder)
+        mark_used(folder)
+        return stored
+    return None
+
+
+def _load_or_write(folder: Path, model: Model, make: Make, files: Sequence[Path]) -> Stored:
+    if stored := _load(folder):
+        return stored
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if stored := _load(folder):  # another rank or run has made it meanwhile
+            return stored
+        log.info("Tokenising into %s, for later starts too.", folder.parent)
+        return _write(folder, model, make, files)
+
+
+def _write(folder: Path, model: Model, make: Make, files: Sequence[Path]) -> Stored:
+    with storage.atomic_folder(folder) as partial, notes.collecting() as collected:
         with (partial / "records").open("wb") as records, (partial / "ends").open("wb") as ends:
+            digests = [hashlib.sha256() for _ in _FILES]
 
             def written() -> Iterator[Example]:
-                ends.write(array("q", [end := 0]))
-                for example in examples:
-                    end += records.write(_pack(example))
-                    ends.write(array("q", [end]))
+                ends.write(end := array("q", [0]))
+                digests[1].update(end)
+                for example in _reporting(make()):
+                    end[0] += records.write(record := pack(example))
+                    ends.write(end)
+                    digests[0].update(record)
+                    digests[1].update(end)
                     yield example
 
             summary = summarize(written(), model)
+        if not summary.examples:
+            raise UserError("it has no examples.")
         manifest = {
+            "source": [str(files[0]), len(files)] if files else None,
             "summary": attrs.asdict(summary, recurse=False),
-            "files": {name: file_sha256(partial / name) for name in _FILES},
+            "notes": collected,
+            "sha256": [digest.hexdigest() for digest in digests],
         }
         storage.write_json(partial / "manifest.json", manifest)
+    return Stored(folder)
 
 
-def _tokenizer_identity(text: TextFormat) -> list[Any] | None:
+def _reporting(examples: Iterable[Example]) -> Iterator[Example]:
+    spoke = time.monotonic()
+    for number, example in enumerate(examples, 1):
+        if time.monotonic() - spoke > _SECONDS_BETWEEN_REPORTS:
+            log.info("Tokenised %s examples so far.", f"{number:,}")
+            spoke = time.monotonic()
+        yield example
+
+
+def _tokenizer_identity(model: Model) -> list[Any] | None:
     """All that decides a text's tokens, if that can be told."""
+    if not isinstance(model, ReadsText):
+        return []
+    text = model.text
     backend = getattr(text.tokenizer, "backend_tokenizer", None)
     if type(text) is not TextFormat or backend is None:
         return None
     probe = text.encode_prompts(["", "a"])  # also resets the backend's padding and truncation
     return [backend.to_str(), probe, text.end, text.joined, text.max_length, text.prompt_prefix]
-
-
-class Source(Generic[Item]):
-    """Rows or documents. The first are read at once, so that a mistake shows early."""
-
-    def __init__(self, read: Callable[[], Iterable[Item]], content: Callable[[], Any]) -> None:
-        """`content` gives JSON that stands for all the items, and for how they are encoded."""
-        self._read, self._content = read, content
-        self.first = list(islice(read(), IN_MEMORY + 1))
-
-    def examples(
-        self, model: Model, encode: Callable[[list[Item]], Iterable[Example]]
-    ) -> Sequence[Example]:
-        if len(self.first) <= IN_MEMORY:
-            return list(encode(self.first))
-
-        def encoded() -> Iterator[Example]:
-            items = iter(self._read())
-            while some := list(islice(items, _AT_ONCE)):
-                yield from encode(some)
-
-        if (rule := _tokenizer_identity(model.text)) is None:
-            log.info("This model's tokens cannot be cached, so the examples stay in memory.")
-            return list(encoded())
-        key = cache_key([_VERSION, self._content(), rule])
-        folder = cache_folder() / "tokens" / key
-        with suppress(UserError, OSError, ValueError, KeyError, TypeError):
-            return Stored(folder)
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(folder.with_suffix(".lock")):
-                with suppress(UserError, OSError, ValueError, KeyError, TypeError):
-                    return Stored(folder)  # another rank or run has made it meanwhile
-                log.info("Tokenising into %s, for later starts too.", folder.parent)
-                _write(folder, encoded(), model)
-                return Stored(folder)
-        except OSError as error:
-            log.warning(
-                "Cannot cache tokens in %s (%s), so they stay in memory. FW_CACHE can move it.",
-                folder.parent,
-                error.strerror,
-            )
-            return list(encoded())

@@ -10,8 +10,9 @@ from typing import Literal
 import attrs
 
 from fw.base.limits import MAX_CHARACTERS, too_long
-from fw.base.text_files import TextFile
+from fw.base.text_files import TextFile, log
 from fw.config import UserError
+from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import (
     HEAD_RECORDS,
     Grid,
@@ -99,12 +100,31 @@ class Delimited:
             dialect = attrs.evolve(dialect, quotes=_quotes_enclose_cells(file, line, len(names)))
         self._dialect, head, word = dialect, dialect.head(), _DELIMITERS[dialect.delimiter]
         advice = f"Put cells that contain {word} in double quotes."
+        self._header_width = len(self._header(head)[1])
         self._grid = Grid.under(self._header(head), head, str(file.path), advice)
         finding = f"a table with {word} between cells, the columns {' | '.join(self._grid.names)}"
         file.announce(finding if dialect.quotes else f"{finding}, quotes as text")
 
     def __iter__(self) -> Iterator[Row]:
-        return self._grid.rows(self._dialect.records())
+        records = self._dialect.records()
+        is_text = self._dialect.delimiter != "\t"
+        return self._grid.rows(self._minding_last_delimiters(records) if is_text else records)
+
+    def _minding_last_delimiters(self, records: Iterator[Record]) -> Iterator[Record]:
+        """One at the end of a line makes an empty cell, which is dropped. But it may be text."""
+        width = max(len(self._grid.names), self._header_width)
+        has_told = False
+        for line, cells in records:
+            is_surplus = len(cells) > width and not "".join(cells[width:]).strip()
+            if is_surplus and line > self._grid.header_line and any(cells) and not has_told:
+                has_told = True
+                problem = f'{self._grid.file}:{line} ends with a "{self._dialect.delimiter}"'
+                advice = "If it belongs to the text, put the cell in double quotes."
+                if width > 1:
+                    log.warning("%s, which is dropped, there and below. %s", problem, advice)
+                elif not by_first_rules(f"{problem}, which is dropped"):
+                    raise UserError(f"{problem}, but there is one column. {advice}")
+            yield line, cells
 
     def _header(self, head: Sequence[Record]) -> Record:
         return (0, list(self._columns)) if self._columns else find_header(head, self._wanted)

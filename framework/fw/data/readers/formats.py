@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import attrs
 
-from fw.base.errors import import_extra, summarize
 from fw.base.text_files import TextFile, log, uncompressed_suffix
 from fw.config import UserError
+from fw.data.readers.arrow import parquet_rows
 from fw.data.readers.delimited import Delimited, Delimiter
 from fw.data.readers.json_rows import JsonRows
 from fw.data.readers.rows import Row
@@ -29,10 +29,10 @@ def read_lines(path: Path, encoding: str | None = None) -> list[str]:
 
 def detect_format(path: Path, encoding: str | None = None) -> Format:
     """By its content, and then by its name. Text that is not JSON counts as a table."""
-    return _format_of(TextFile(path, encoding))
+    return format_of(TextFile(path, encoding))
 
 
-def _format_of(file: TextFile) -> Format:
+def format_of(file: TextFile) -> Format:
     suffix = uncompressed_suffix(file.path)
     if file.start.startswith(b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{file.path} is an old or encrypted Office file. Save it as .xlsx or CSV.")
@@ -64,7 +64,21 @@ def read_rows(
     tell the header from a title. `quotes` says whether double quotes enclose cells, or are text.
     """
     file = TextFile(path, encoding)
-    name = "xlsx" if file.start.startswith(b"PK\x03\x04") else format or _format_of(file)
+    return rows_of(file, format, columns, quotes, wanted, sheet, delimiter, encoding)
+
+
+def rows_of(
+    file: TextFile,
+    format: Format | None = None,
+    columns: Sequence[str] | None = None,
+    quotes: bool | None = None,
+    wanted: Collection[str] = (),
+    sheet: str | None = None,
+    delimiter: Delimiter | None = None,
+    encoding: str | None = None,
+) -> Iterable[Row]:
+    path = file.path
+    name = "xlsx" if file.start.startswith(b"PK\x03\x04") else format or format_of(file)
     if delimiter and name not in ("csv", "tsv"):
         raise UserError(f"a {name} file has no delimiter. Remove this key.", ".delimiter")
     if encoding and name in ("xlsx", "parquet"):
@@ -79,40 +93,9 @@ def read_rows(
         raise UserError(f"a {name} file names its own columns. Remove this key.", ".columns")
     if name == "parquet":
         log.debug("%s: read as Parquet.", path.name)
-        return _Numbered(str(path), lambda: _parquet(file))
+        return _Numbered(str(path), lambda: parquet_rows(file))
     file.announce("JSON")
     return JsonRows(file, wanted)
-
-
-def read_hub(
-    path: str,
-    split: str | None = None,
-    subset: str | None = None,
-    revision: str | None = None,
-    encoding: str | None = None,
-) -> Iterable[Row]:
-    """One split of a data set that the `datasets` library loads, by hub name or from a folder."""
-    datasets = import_extra("datasets", "hub")
-    datasets.disable_progress_bars()
-    saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
-    wanted = split or "train"
-    if saved and (subset or revision or encoding):
-        raise UserError("a folder that save_to_disk wrote has no subset, revision or encoding.")
-    try:
-        if saved:
-            loaded = datasets.load_from_disk(path)
-            loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
-        else:
-            options = {"encoding": encoding} if encoding else {}
-            loaded = datasets.load_dataset(path, subset, split=wanted, revision=revision, **options)
-    except Exception as error:  # `datasets` has no common base class for its errors
-        raise UserError(
-            f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
-            "Check the name, subset and split, and the network."
-        ) from error
-    if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
-        raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
-    return _Numbered(path, lambda: loaded)
 
 
 @attrs.frozen
@@ -123,13 +106,3 @@ class _Numbered:
     def __iter__(self) -> Iterator[Row]:
         for number, cells in enumerate(self.objects(), 1):
             yield Row(cells, f"{self.source}, row {number}")
-
-
-def _parquet(file: TextFile) -> Iterator[dict[str, Any]]:
-    parquet = import_extra("pyarrow.parquet", "parquet")
-    with file.binary() as stream:
-        try:
-            for part in parquet.ParquetFile(stream).iter_batches(4096):
-                yield from part.to_pylist()
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot read {file.path} as Parquet ({summarize(error)})") from error

@@ -11,22 +11,13 @@ from fw.base.limits import MAX_CHARACTERS, MAX_NESTING, too_deep, too_long
 from fw.base.text_files import TextFile
 from fw.config import UserError
 from fw.data.readers.rows import Row
+from fw.data.readers.values import Verbatim
 
 _GAP = re.compile(r"[\s\ufeff,\[\]]*")
 """What stands between two rows."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ADVICE = 'Write each row as {"column": "text"}: one to a line, or in one list, between commas.'
-
-
-class Verbatim(float):
-    """A number that prints as the file wrote it: 1.50 must not reach the model as 1.5."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __str__(self) -> str:
-        return self.text
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import attrs
 
 from fw.base.text_files import log
 from fw.config import UserError, suggest
+from fw.data.readers.values import Origin
 
 Record = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
@@ -43,7 +44,7 @@ class Cells(dict[str, Any]):
 @attrs.frozen
 class Row:
     cells: Mapping[str, Any] = attrs.field(converter=Cells)
-    origin: str = attrs.field()
+    origin: str = attrs.field(converter=Origin)
     """The file and line, for error messages."""
 
     def __getitem__(self, column: str) -> Any:

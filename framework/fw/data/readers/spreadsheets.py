@@ -5,12 +5,15 @@ import decimal
 import io
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
+
+import attrs
 
 from fw.base.errors import summarize
 from fw.base.text_files import TextFile, log
 from fw.config import UserError, suggest
+from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import (
     HEAD_RECORDS,
     Grid,
@@ -75,7 +78,7 @@ def _open(file: TextFile, **options: bool) -> Any:
 
 def read_workbook(
     file: TextFile, sheet: str | None, columns: Sequence[str] | None, wanted: Collection[str]
-) -> list[Row]:
+) -> Iterable[Row]:
     book = _open(file, data_only=True)
     sheets = {each.title: records for each in book.worksheets if (records := _records(each))}
     if not sheets:
@@ -91,9 +94,37 @@ def read_workbook(
     grid = Grid.under(header, sheets[sheet], str(file.path), "Give each column a name.")
     names = " | ".join(grid.names)
     log.debug('%s: read as the sheet "%s", the columns %s.', file.path.name, sheet, names)
-    _check_formulas(file, book[sheet], grid, {*map(normalized, wanted or grid.names)})
+    used = {*map(normalized, wanted or grid.names)}
+    _check_formulas(file, book[sheet], grid, used)
+    errors = _errors(file, book[sheet], grid, used)
     padding = [""] * len(grid.names)
-    return list(grid.rows((line, cells + padding) for line, cells in sheets[sheet]))
+    rows = list(grid.rows((line, cells + padding) for line, cells in sheets[sheet]))
+    return _Sheet(rows, errors)
+
+
+@attrs.frozen
+class _Sheet:
+    rows: list[Row]
+    errors: dict[str, str]
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in self.rows:
+            if (problem := self.errors.get(row.origin)) and not by_first_rules(problem):
+                raise UserError(f"{problem}. Correct its formula, or remove the row.")
+            yield row
+
+
+def _errors(file: TextFile, sheet: Any, grid: Grid, wanted: Collection[str]) -> dict[str, str]:
+    """What is wrong, by the origin of each row in which a cell shows an error such as #N/A."""
+    return {
+        f"{file.path}:{cell.row}": (
+            f'{file.path}:{cell.row} has the error {cell.value} for "{name}", '
+            f"in the cell {cell.coordinate}"
+        )
+        for row in sheet.iter_rows(min_row=grid.header_line + 1)
+        for name, cell in zip(grid.names, row, strict=False)
+        if cell.data_type == "e" and normalized(name) in wanted
+    }
 
 
 def _check_formulas(file: TextFile, values: Any, grid: Grid, wanted: Collection[str]) -> None:

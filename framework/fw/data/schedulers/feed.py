@@ -116,7 +116,10 @@ class Stream:
     ) -> None:
         self.batches_per_epoch = len(rows) // size if drop_last else math.ceil(len(rows) / size)
         self._size = size
-        self._order = lru_cache(1)(lambda epoch: feed.random(*keys, epoch).permutation(rows))
+        # A count gives the same order as its range, without making each number an object.
+        is_all = isinstance(rows, range) and rows == range(len(rows))
+        shuffled: Any = len(rows) if is_all else rows
+        self._order = lru_cache(1)(lambda epoch: feed.random(*keys, epoch).permutation(shuffled))
 
     def batch(self, number: int) -> list[int]:
         epoch, index = divmod(number, self.batches_per_epoch)

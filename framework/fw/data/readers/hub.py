@@ -1,0 +1,72 @@
+"""Rows of whatever the `datasets` library loads."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fw.base.errors import import_extra, summarize
+from fw.base.paths import is_glob, matches
+from fw.config import UserError
+from fw.data.readers.arrow import typed_rows
+from fw.data.readers.rows import Row
+
+
+@attrs.frozen
+class HubRows:
+    source: str
+    loaded: Any
+
+    def __iter__(self) -> Iterator[Row]:
+        rows = typed_rows(self.loaded, self.loaded.features.arrow_schema)
+        for number, cells in enumerate(rows, 1):
+            yield Row(cells, f"{self.source}, row {number}")
+
+    @property
+    def files(self) -> list[Path]:
+        """Those in which `datasets` keeps the rows."""
+        return [Path(each["filename"]) for each in self.loaded.cache_files]
+
+
+def read_hub(
+    path: str,
+    split: str | None = None,
+    subset: str | None = None,
+    revision: str | None = None,
+    encoding: str | None = None,
+) -> Iterable[Row]:
+    """One split of a data set that the `datasets` library loads: a hub name, or local files."""
+    return load_split(path, split, subset, revision, encoding)
+
+
+def load_split(
+    path: str, split: str | None, subset: str | None, revision: str | None, encoding: str | None
+) -> HubRows:
+    datasets = import_extra("datasets", "hub")
+    datasets.disable_progress_bars()
+    saved = any((Path(path) / name).exists() for name in ("dataset_dict.json", "state.json"))
+    wanted = split or "train"
+    if saved and (subset or revision or encoding):
+        raise UserError("a folder that save_to_disk wrote has no subset, revision or encoding.")
+    options: dict[str, Any] = {"encoding": encoding} if encoding else {}
+    name = path
+    if not Path(path).is_dir() and (is_glob(path) or Path(path).is_file()):
+        files = [Path(path)] if Path(path).is_file() else matches(Path(path))
+        name = os.path.commonpath([file.absolute().parent for file in files])
+        options["data_files"] = {wanted.partition("[")[0]: [str(f.absolute()) for f in files]}
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(path)
+            loaded = loaded[wanted] if isinstance(loaded, dict) else loaded
+        else:
+            loaded = datasets.load_dataset(name, subset, split=wanted, revision=revision, **options)
+    except Exception as error:  # `datasets` has no common base class for its errors
+        raise UserError(
+            f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
+            "Check the name, subset and split, and the network."
+        ) from error
+    if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
+        raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
+    return HubRows(path, loaded)

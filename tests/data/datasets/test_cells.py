@@ -1,0 +1,154 @@
+"""Cells and templates that are easily misread."""
+
+import datetime
+import json
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+import fw
+from fw.cli import main
+from fw.data import read_rows
+from fw.data.readers.first_rules import reading_by_first_rules
+from tests import toys  # noqa: F401 (registers its components)
+from tests.helpers import as_first_released, experiment, interrupt, train
+
+
+def read(path, prompt="{q}", target="{a}", name="table", **more):
+    config = {"name": name, "path": path, "prompt": prompt, "target": target, **more}
+    return [(row.prompt, row.target) for row in fw.build("dataset", config).source.first]
+
+
+def write_jsonl(*rows):
+    Path("x.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return "x.jsonl"
+
+
+def test_a_workbook_s_error_is_named_by_its_cell():
+    book = openpyxl.Workbook()
+    for row in [["q", "a", "unused"], ["x", "y", "#REF!"], ["z", "#N/A"]]:
+        book.active.append(row)
+    book.save("x.xlsx")
+    assert read("x.xlsx", limit=1) == [("x", "y")]
+    with pytest.raises(fw.UserError, match=r'x\.xlsx:3 has the error #N/A for "a", in the cell B3'):
+        read("x.xlsx")
+
+
+def test_parquet_s_bytes_and_narrow_numbers_read_as_they_were_meant():
+    columns = {
+        "q": ["té".encode()],
+        "a": pa.array([0.1], pa.float32()),
+        "more": pa.array([[{"x": 0.3}]], pa.list_(pa.struct([("x", pa.float32())]))),
+        "picture": [b"\xff"],
+    }
+    pyarrow.parquet.write_table(pa.table(columns), "x.parquet")
+    assert read("x.parquet") == [("té", "0.1")]
+    assert read("x.parquet", "{more}", "{more.0.x}") == [('[{"x": 0.3}]', "0.3")]
+    with pytest.raises(fw.UserError, match=r'row 1 has no text for "picture".* not UTF-8'):
+        read("x.parquet", "{picture}")
+
+
+@pytest.fixture
+def classes(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path(".cache").resolve())
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    label = datasets.ClassLabel(names=["bad", "good"])
+    features = datasets.Features(q=datasets.Value("string"), a=label, tags=datasets.List(label))
+    rows = {"q": ["x", "y", "z"], "a": [1, 0, -1], "tags": [[0, 1], [], []]}
+    table = datasets.Dataset.from_dict(rows, features)
+    table.save_to_disk("saved")
+    table.to_parquet("x.parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("hub", "saved"), ("table", "x.parquet"), ("hub", "*.parquet")]
+)
+def test_classes_give_their_names(name, path, classes):
+    assert read(path, "{tags}", name=name, limit=2) == [('["bad", "good"]', "good"), ("[]", "bad")]
+    with pytest.raises(fw.UserError, match='row 3 has no value for "a"'):
+        read(path, name=name)
+    assert [row["a"] for row in read_rows(Path("x.parquet"))] == [1, 0, -1]
+
+
+def test_a_released_run_keeps_the_numbers_that_it_learned(classes, messages, monkeypatch):
+    table = {"name": "hub", "path": "saved", "prompt": "{q}", "target": "{a}", "limit": 2}
+    config = experiment(top={"data": {"train": table, "val": table}})
+    with reading_by_first_rules():
+        interrupt(config, 4)
+        expected = train(config, "unbroken").results
+    as_first_released()
+    messages.clear()
+    run = train(config)
+    assert run.results == expected and "classes are written as numbers" in messages.text
+    assert fw.evaluate(run)["val/loss"] == expected["train"]["val/loss"]
+    assert train(config, redo="train").results != expected
+
+
+@pytest.mark.parametrize("part", ["{{ c }}", "{c:.2f}", "{c!r}", "{ c }", "{{ c | upper }}"])
+def test_another_language_s_braces_stay_with_a_warning(part, messages):
+    path = write_jsonl({"q": "x", "c": 1.5, "a": "y"})
+    assert read(path, '{q} {"c": {c}} {d: 1}') and not messages.text
+    assert read(path, "{q} " + part) == [(f"x {part}", "y")]
+    assert f'names the column "c" in {part}' in messages.text
+
+
+def test_nested_fields():
+    path = write_jsonl({"t": {"en": "hi", "de": ["hallo"]}, "t.fr": "salut"})
+    assert read(path, "{t.en} {t.fr}", "{t.de.0}") == [("hi salut", "hallo")]
+    with pytest.raises(fw.UserError, match=r'x\.jsonl:1 has no field "enn" in "t". Did you mean'):
+        read(path, "{t.enn}", "{t.en}")
+
+
+def test_defaults_stand_for_absent_and_null_cells(messages):
+    path = write_jsonl(*({"a": "y", **more} for more in [{"q": ""}, {}, {"q": None}, {"q": "x"}]))
+    for skip in (1, 2):
+        with pytest.raises(fw.UserError, match=r"defaults: \{q: ''\}"):
+            read(path, skip=skip)
+    assert [prompt for prompt, _ in read(path, defaults={"q": "-"})] == ["", "-", "-", "x"]
+    with pytest.raises(fw.UserError, match='defaults: no template names "qq"'):
+        read(path, defaults={"qq": ""})
+    assert not messages.text and read(path, "{t.x}", defaults={"t.x": "-"})[0] == ("-", "y")
+    assert 'None of the 4 rows has "t.x"' in messages.text
+
+
+def test_a_comma_at_the_end_of_a_line_is_never_dropped_in_silence(messages):
+    Path("x.csv").write_text("a\nRoses are red,\nSugar is sweet\n")
+    with pytest.raises(fw.UserError, match=r'x\.csv:2 ends with a ","'):
+        read("x.csv", "")
+    Path("x.csv").write_text("q,a\n1,Sugar is sweet\n2,Roses are red,\n")
+    assert read("x.csv")[1] == ("2", "Roses are red") and "x.csv:3 ends with" in messages.text
+
+
+@pytest.mark.parametrize("line", ['"A cat ."\t"cat ( x , y )"\t"a"', 'A cat .\t"cat ( x , y )"\ta'])
+@pytest.mark.parametrize(
+    "config", [{"name": "cogs", "path": "x.tsv"}, {"name": "overnight", "paths": ["x.tsv"]}]
+)
+def test_a_benchmark_that_went_through_a_spreadsheet_loses_its_quotes(config, line):
+    Path("x.tsv").write_text(f"{line}\n" * 3)
+    pair = fw.build("dataset", config).pairs[0]
+    assert (pair.prompt, pair.target) == ("A cat .", "cat ( x , y )")
+
+
+def test_generate_keeps_the_other_columns_as_they_are_and_takes_plain_lines(capsys):
+    def generate(name, *more):
+        capsys.readouterr()
+        words = ["generate", "runs/run", "--input", name, "--decoder", "{max_new_tokens: 1}"]
+        assert main([*words, *more]) == 0
+        return capsys.readouterr().out
+
+    train(experiment(max_steps=1))
+    Path("x.jsonl").write_text(row := '{"Prompt": "a", "id": 1.50, "n": [12345678901234567890.5]}')
+    generate("x.jsonl", "--output", "out.jsonl")
+    assert Path("out.jsonl").read_text() == generate("x.jsonl")
+    assert Path("out.jsonl").read_text().startswith(row[:-1])
+    table = pa.table({"prompt": ["a"], "day": [datetime.date(2020, 1, 2)]})
+    pyarrow.parquet.write_table(table, "x.parquet")
+    assert json.loads(generate("x.parquet"))["day"] == "2020-01-02"
+    for text in ('one, "two"\n\nprompt\n', 'prompt\tid\none, "two"\t1\nprompt\t2\n'):
+        Path("x.txt").write_text(text)
+        rows = map(json.loads, generate("x.txt").splitlines())
+        assert [row["prompt"] for row in rows] == ['one, "two"', "prompt"]
