@@ -18,6 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tabulate import tabulate
 
     from fw.core.runs.storage import to_json
+    from fw.core.scores import not_finite
 
     options.load_plugins(arguments)
     scores = fw.evaluate(
@@ -31,3 +32,5 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [(name, str(round(value, 4))) for name, value in scores.items()]
     table = tabulate(rows, tablefmt="plain", disable_numparse=True)
     print(to_json(scores) if arguments.json else table)
+    if names := not_finite(scores):
+        raise FloatingPointError(f"these scores are not finite: {', '.join(names)}.")

@@ -8,17 +8,20 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from importlib import metadata
 from types import ModuleType
 
-from fw.base.errors import Interrupted, suggest, summarize
+from fw.base.errors import Interrupted, refusing_exits, suggest, summarize
 from fw.base.process import current_rank, exit_with_launcher, launched_ranks
+from fw.base.streams import guarded_console
 from fw.cli.allocator import keep_freed_memory
 from fw.config import UserError
 from fw.config.secrets import scrub
 
 BUILT_IN = ("train", "check", "eval", "generate", "export", "sweep", "report", "list", "init")
+_NEWER = ("cache",)
+"""Built in since the first release, so a plugin that has the name keeps it."""
 _SIGPIPE = 13
 """Windows has no signal.SIGPIPE."""
 
@@ -30,7 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(words)
         if arguments.runs_model:
             keep_freed_memory(arguments.device)
-        with redirect_stdout(None) if current_rank() else nullcontext():
+        with ExitStack() as stack:
+            if arguments.trains:  # other commands' output is their result, and may not be lost
+                stack.enter_context(guarded_console())
+            if current_rank():
+                stack.enter_context(redirect_stdout(None))
+            if arguments.run.__module__.startswith("fw."):  # a plugin's command may exit
+                stack.enter_context(refusing_exits())
             return int(arguments.run(arguments) or 0)
     except UserError as error:
         if current_rank():
@@ -54,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _fail(message: str, status: int, show_traceback: bool) -> int:
     rank = f"rank {current_rank()}: " if launched_ranks() > 1 else ""
     trace = traceback.format_exc() if show_traceback else ""
-    print(scrub(f"{trace}{rank}{message}"), file=sys.stderr)
+    with guarded_console():
+        print(scrub(f"{trace}{rank}{message}"), file=sys.stderr)
     return status
 
 
@@ -73,20 +83,23 @@ def _parse(words: list[str]) -> argparse.Namespace:
         command.add_argument("--debug", action="store_true", help="show the traceback of an error")
         command.set_defaults(run=module.run)
 
-    for name in BUILT_IN:
+    points = metadata.entry_points(group="fw.commands")
+    for name in [*BUILT_IN, *(name for name in _NEWER if name not in points.names)]:
         add(name, importlib.import_module(f"fw.cli.{name}"))
     wanted = next((word for word in words if not word.startswith("-")), None)
-    for point in metadata.entry_points(group="fw.commands"):
+    for point in points:
         if point.name in commands.choices:
             if point.name == wanted:
                 raise UserError(f'the command "{wanted}" has a second provider, {point.value}.')
         elif point.name != wanted:  # import only the one that is needed
             commands.add_parser(point.name, help=f"From the plugin {point.module.split('.')[0]}.")
         else:
+            if point.name in _NEWER:
+                print(f'Using "{wanted}" of {point.value}, and not fw\'s own.', file=sys.stderr)
             try:
                 add(point.name, point.load())
             except Exception as error:
                 raise UserError(f"{point.value} failed to load: {summarize(error)}") from error
     if wanted and wanted not in commands.choices:
         raise UserError(f'unknown command "{wanted}". {suggest(wanted, commands.choices)}')
-    return parser.parse_args(words, argparse.Namespace(words=words, runs_model=False))
+    return parser.parse_args(words, argparse.Namespace(words=words, runs_model=False, trains=False))

@@ -10,6 +10,7 @@ from fw.config import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_experiment(parser, device="one worker for each of a list, such as cuda:0,cuda:1")
+    parser.set_defaults(trains=True)
     parser.add_argument("--logdir", type=Path, required=True, metavar="DIR", help="holds the sweep")
     parser.add_argument("--name", help="the sweep's folder in DIR; default: the file's stem")
     parser.add_argument(

@@ -20,6 +20,7 @@ _SHOWN = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_experiment(parser)
+    parser.set_defaults(trains=True)
     parser.add_argument("--logdir", type=Path, required=True, metavar="DIR", help="holds the runs")
     parser.add_argument("--name", help="the run's folder in DIR; default: the file's stem")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks on this machine")

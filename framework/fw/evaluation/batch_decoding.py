@@ -153,6 +153,7 @@ class Generation:
         destination: Path,
         rows: Callable[[Outputs], Iterable[Any]],
         keep_journal: bool = False,
+        save: Callable[[Path, Iterable[Any]], None] = storage.write_lines,
     ) -> Outputs:
         """Writes `rows(outputs)` as JSON Lines. Until then, a journal beside the file has them."""
         model = describe_model(self.model)
@@ -168,7 +169,7 @@ class Generation:
         outputs = self.run(label, journal)
 
         def write() -> None:
-            storage.write_lines(destination, rows(outputs))
+            save(destination, rows(outputs))
             if not keep_journal:
                 journal.unlink(missing_ok=True)
 

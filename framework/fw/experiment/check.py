@@ -8,6 +8,7 @@ from fw.config import Lazy
 from fw.config.construct import walk
 from fw.core import Example, Model, ReadsText
 from fw.core.runtime.devices import choose_device
+from fw.data.datasets.summary import summarize
 from fw.experiment.data_loading import Datasets
 from fw.experiment.dry_run import dry_run
 from fw.experiment.plan import Plan, StagePlan, data_references
@@ -20,11 +21,6 @@ def check(plan: Plan, shown: int) -> str:
     """For `fw check`: makes a dry run of every stage, and returns a report on the data sets."""
     choose_device(plan.device)
     datasets = Datasets(plan.data, plan.seeds.data)
-    text_files.log.setLevel(logging.DEBUG)
-    try:
-        datasets.read(plan.given_data)
-    finally:
-        text_files.log.setLevel(logging.NOTSET)
     reports: dict[str, str] = {}
     sets: dict[str, Sequence[Example]] = {}
 
@@ -33,10 +29,15 @@ def check(plan: Plan, shown: int) -> str:
         reports[key] = _report(key, encoded, model, shown)  # early stages may add tokens
         return encoded
 
-    model = dry_run(plan, plan.stages, examples)
-    for key in plan.given_data:
-        if model and key not in reports:
-            examples(plan.stages[-1], model, key)
+    text_files.log.setLevel(logging.DEBUG)
+    try:
+        datasets.read(plan.given_data)
+        model = dry_run(plan, plan.stages, examples)
+        for key in plan.given_data:
+            if model and key not in reports:
+                examples(plan.stages[-1], model, key)
+    finally:
+        text_files.log.setLevel(logging.NOTSET)
     _warn_of_overlap(plan, sets)
     return "\n".join(reports[key] for key in sorted(reports))
 
@@ -50,10 +51,12 @@ def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
         held_out |= own & sets.keys()
         if isinstance(planned.stage, Trainer):
             trained |= (set(planned.data_keys) - own | {planned.stage.data}) & sets.keys()
-    for training in sorted(trained):
-        seen = {hash((each.prompt, each.target)) for each in sets[training]}
-        for key in sorted(held_out - trained):
-            both = [n for n, e in enumerate(sets[key], 1) if hash((e.prompt, e.target)) in seen]
+    hashes = {key: [hash((e.prompt, e.target)) for e in sets[key]] for key in held_out - trained}
+    wanted = {each for own in hashes.values() for each in own}
+    for training in sorted(trained) if wanted else ():
+        seen = wanted.intersection(hash((each.prompt, each.target)) for each in sets[training])
+        for key in sorted(hashes):
+            both = [number for number, each in enumerate(hashes[key], 1) if each in seen]
             if both:
                 log.warning(
                     "data.%s: %d of %d examples are also in data.%s, first example %d. "
@@ -72,7 +75,7 @@ def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> 
             return model.text.decode(ids, prompt)
         return " ".join(map(str, ids))
 
-    counts = f"{len(examples):,} examples, {sum(example.cut > 0 for example in examples):,} cut"
+    counts = f"{len(examples):,} examples, {summarize(examples, model).cut_examples:,} cut"
     if domains := {example.domain for example in examples} - {None}:
         counts += ", in 1 domain" if len(domains) == 1 else f", in {len(domains):,} domains"
     lines = [f"data.{key}: {counts}. Scored tokens are in «».", ""]

@@ -8,6 +8,7 @@ import attrs
 
 from fw.config import UserError
 from fw.config.construct import canonical
+from fw.config.secrets import stands_for
 from fw.core.runs.run import StageFolder
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
@@ -47,7 +48,7 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Chan
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, (*path, str(index)))
-    elif old != new:
+    elif not stands_for(old, new):
         yield Change(path, old, new)
 
 
@@ -80,13 +81,12 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> AcceptedChanges:
     return accepted
 
 
-def check_data(folder: StageFolder, key: str, now: dict[str, Any]) -> None:
-    then = folder.record["data"].get(key, now)
-    if then["tokens_sha256"] != now["tokens_sha256"]:
+def check_data(folder: StageFolder, key: str, datasets: Datasets) -> None:
+    then = folder.record["data"].get(key)
+    if then and (difference := datasets.difference(key, then)):
         raise UserError(
-            f'the examples are not the ones that stage "{folder.id}" began with '
-            f"({then['examples']} then, {now['examples']} now). Restore the data, "
-            f"or pass --redo {folder.id}.",
+            f'the examples are not the ones that stage "{folder.id}" began with ({difference}). '
+            f"Restore the data, or pass --redo {folder.id}.",
             f"data.{key}",
         )
 

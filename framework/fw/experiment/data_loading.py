@@ -2,21 +2,31 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fw.base.checksums import files_sha256
 from fw.base.errors import located, suggest
-from fw.base.paths import file_sha256, files_in
+from fw.base.paths import files_in, matches
 from fw.config import Lazy, UserError
+from fw.config.annotations import PathPattern
 from fw.config.construct import Reference, canonical, walk
 from fw.core import Dataset, Example, Model
+from fw.core.runs.run import StageFolder
 from fw.core.runtime.randomness import private_random
 from fw.data.datasets.summary import Summary, summarize
+from fw.data.disk_cache import cache_key
+from fw.data.readers.first_rules import reading_by_first_rules
 
 log = logging.getLogger(__name__)
+
+_READING_RULES = 2
+"""Raised when a file comes to give other texts. A run keeps the rules that it began with."""
 
 
 class Datasets:
@@ -24,18 +34,31 @@ class Datasets:
         self.configs, self._seed = configs, seed
         self._read: dict[str, Dataset] = {}
         self._summaries: dict[str, Summary] = {}
+        self._rules = _READING_RULES
+
+    def follow(self, stages: Iterable[StageFolder]) -> None:
+        """Read files by the rules that these stages of the run read theirs by."""
+        used = (each for stage in stages for each in stage.record["data"].values())
+        rules = min((each.get("reading_rules", 1) for each in used), default=_READING_RULES)
+        if rules != self._rules:
+            self._rules, self._read = rules, {}
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return reading_by_first_rules() if self._rules == 1 else nullcontext()
 
     def read(self, keys: Iterable[str]) -> None:
         for key in keys:
             if key not in self.configs:
                 raise UserError(f'there is no data set "{key}". {suggest(key, self.configs)}')
             if key not in self._read:
-                self._read[key] = self.configs[key].build()
+                with self._reading():
+                    self._read[key] = self.configs[key].build()
 
     def encode(self, key: str, model: Model) -> Sequence[Example]:
         self.read([key])
         with located(f"data.{key}"), private_random(torch.device("cpu"), self._seed):
-            examples = self._read[key].examples(model)
+            with self._reading():
+                examples = self._read[key].examples(model)
             if not examples:
                 raise UserError("it has no examples.")
         summary = self._summaries[key] = summarize(examples, model)
@@ -59,7 +82,9 @@ class Datasets:
         if lost := summary.unwritable:
             log.warning(
                 "data.%s: the model cannot write %d words of the targets, such as %s. %s",
-                *(key, lost.total(), ", ".join(repr(word) for word, _ in lost.most_common(3))),
+                key,
+                lost.total(),
+                ", ".join(repr(word) for word, _ in lost.most_common(3)),
                 model.text.unwritable_advice,
             )
         return examples
@@ -69,39 +94,57 @@ class Datasets:
         summary = self._summaries[key]
         return {
             "config": canonical(self.configs[key]),
-            "files": [_describe_file(path) for path in self.files(key)],
+            "files": [_describe(each) for each in self._references(key)],
             "examples": summary.examples,
             "cut": summary.cut_examples,
             "tokens_sha256": summary.sha256,
+            "examples_sha256": summary.whole_sha256,
+            "reading_rules": self._rules,
         }
 
+    def difference(self, key: str, then: Mapping[str, Any]) -> str | None:
+        """How it differs, as it was last encoded, from an earlier description."""
+        now = self._summaries[key]
+        if then["tokens_sha256"] != now.sha256:
+            return f"{then['examples']} then, {now.examples} now"
+        if "examples_sha256" in then:
+            differs = then["examples_sha256"] != now.whole_sha256
+            return "their tokens are, but not their texts, tasks or extras" if differs else None
+        # The first release hashed only the tokens, so the files must vouch for the rest.
+        if now.has_further_fields and self.files_changed(key, then):
+            return "their tokens are, but their files have changed"
+        return None
+
     def files_changed(self, key: str, described: Mapping[str, Any]) -> bool:
-        """Only a file that has been touched is read, and one that is gone does not count."""
-        try:
-            pairs = list(zip(self.files(key, public=False), described["files"], strict=True))
-        except (UserError, ValueError):
-            return False
-        return any(
-            (path.is_dir() or path.stat().st_mtime != then["modified"])
-            and _sha256(path) != then["sha256"]
-            for path, then in pairs
-        )
+        """A file that is gone does not count, and a public one cannot change."""
+        for reference, then in zip(self._references(key), described["files"], strict=False):
+            with suppress(UserError):
+                now = _describe(reference) if isinstance(reference.value, str) else then
+                if any(now[n] != then[n] for n in ("sha256", "contents") if n in then and n in now):
+                    return True
+        return False
 
-    def files(self, key: str, public: bool = True) -> list[Path]:
-        """The files and folders that its config names. A missing one is an error."""
-        named = [p for p in walk(self.configs[key]) if isinstance(p, Reference)]
-        wanted = [p for p in named if p.annotation is Path and (public or isinstance(p.value, str))]
-        return [each.resolve() for each in wanted]
+    def files(self, key: str) -> list[Path]:
+        """The files, folders and globs that its config names. A missing one is an error."""
+        return [each.resolve() for each in self._references(key)]
 
-
-def _describe_file(path: Path) -> dict[str, Any]:
-    return {"path": str(path), "sha256": _sha256(path), "modified": path.stat().st_mtime}
+    def _references(self, key: str) -> list[Reference]:
+        named = [part for part in walk(self.configs[key]) if isinstance(part, Reference)]
+        return [each for each in named if each.annotation in (Path, PathPattern)]
 
 
-def _sha256(path: Path) -> str:
-    """Of a folder, only its files' names and sizes: it may hold gigabytes that nobody reads."""
+def _describe(reference: Reference) -> dict[str, Any]:
+    path: Path = reference.resolve()
     if path.is_file():
-        return file_sha256(path)
-    files = (file for file in files_in(path) if file.exists())
+        [digest] = files_sha256([path])
+        return {"path": str(path), "sha256": digest, "modified": path.stat().st_mtime}
+    if not path.exists():
+        return {"path": str(path), "sha256": cache_key(files_sha256(matches(path)))}
+    files = [file for file in files_in(path) if file.exists()]
     listing = [(file.relative_to(path).as_posix(), file.stat().st_size) for file in files]
-    return hashlib.sha256(repr(listing).encode()).hexdigest()
+    described = {"path": str(path), "sha256": hashlib.sha256(repr(listing).encode()).hexdigest()}
+    # Another data set's folder may hold gigabytes that nobody reads.
+    if reference.annotation is PathPattern:
+        readable = [file for file in files if file.is_file() and os.access(file, os.R_OK)]
+        described["contents"] = cache_key(files_sha256(readable))
+    return described

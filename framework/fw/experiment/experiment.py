@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import attrs
 
+from fw.base.errors import refusing_exits
 from fw.base.paths import SearchPath
 from fw.config.jsonnet import evaluate_file
 from fw.core import Run
@@ -53,7 +54,8 @@ class Experiment:
 
     def check(self, examples: int = 3) -> str:
         """Read the data and set every stage up. Returns counts and a few `examples` of each set."""
-        return check(self._plan, examples)
+        with refusing_exits():
+            return check(self._plan, examples)
 
     def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
         """Run in `logdir/<name>`, or resume there."""

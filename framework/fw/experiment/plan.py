@@ -81,8 +81,8 @@ def stage_configs(config: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]
 class Plan:
     def __init__(self, config: Mapping[str, Any], search: SearchPath) -> None:
         self.search = search
-        self.config: dict[str, Any] = redact(dict(config))
-        """As the run stores it."""
+        self.given_config = config
+        redact(dict(config))  # so that an error below cannot show a secret
         top = check_call(TopLevel, config, "", search, owner="an experiment").build()
         self.device: str = top.device
         self.precision: Precision = top.precision
@@ -112,6 +112,9 @@ class Plan:
             self.stages.append(planned)
             self._offer_output(planned)
         self._check_earlier_stages(list(self.data.values()))
+        # Last, since checking the arguments shows which of them are secrets.
+        self.config: dict[str, Any] = redact(dict(config))
+        """As the run stores it."""
 
     @property
     def given_data(self) -> list[str]:

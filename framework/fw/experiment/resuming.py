@@ -14,7 +14,7 @@ from fw.core import Example, Model, Run
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.run import StageFolder
-from fw.experiment import config_changes, run_writing
+from fw.experiment import code_record, config_changes, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.dry_run import dry_run
 from fw.experiment.plan import Plan, StagePlan
@@ -57,6 +57,8 @@ def prepare_run(
     stages = Run(path).stages() if (path / "run.json").exists() else []
     point = _find_resume_point(plan, stages, redo)
     _warn_of_changes(plan, point.done)
+    code_record.warn_of_changes(point.done, plan)
+    datasets.follow(point.kept)
     if remaining := plan.stages[len(point.done) :]:
         _read_data(plan, datasets, point.done)
         is_new_config = not stages or _stored_config(path) != plan.config
@@ -137,7 +139,7 @@ def _dry_run_remaining(plan: Plan, datasets: Datasets, point: _ResumePoint) -> N
     def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
         if planned.id in folders:
-            config_changes.check_data(folders[planned.id], key, datasets.describe(key))
+            config_changes.check_data(folders[planned.id], key, datasets)
         return encoded
 
     start = _starting_checkpoint(point, remaining[0])

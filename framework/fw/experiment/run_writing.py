@@ -94,8 +94,15 @@ def summarize(run: Run, status: str) -> None:
         for stage in run.stages()
         for key, used in stage.record["data"].items()
     }
+    components = {
+        name: entry
+        for stage in run.stages()
+        for version in stage.record.get("code", [])
+        for name, entry in version["components"].items()
+    }
+    summary = {"status": status, "data": data, "components": components}
     storage.write_json(run.path / "results.json", run.results)
-    storage.write_json(run.path / "run.json", run.info | {"status": status, "data": data})
+    storage.write_json(run.path / "run.json", run.info | summary)
 
 
 def archive_stages(run: Run, stages: Sequence[StageFolder]) -> None:

@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 
-from fw.base.errors import located, summarize
+from fw.base.errors import located, refusing_exits, summarize
+from fw.base.streams import guarded_console
+from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
 from fw.core.runs.stored_models import build_model
+from fw.core.runtime.hangs import naming_hung_rank
 from fw.core.runtime.randomness import GlobalRandom, private_random
-from fw.experiment import config_changes, run_writing
+from fw.experiment import code_record, config_changes, divergence, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.resuming import final_checkpoint, prepare_run
@@ -43,7 +46,12 @@ class Runner:
     def run(self, redo: str | None = None) -> Run:
         signals = self.runtime.signals
         with signals.installed(), private_random(self.runtime.device), ExitStack() as stack:
+            stack.enter_context(guarded_console())
+            stack.enter_context(refusing_exits())
             stack.enter_context(_explaining_write_errors(self.path))
+            stack.enter_context(restoring_from(self.plan.given_config))
+            if self.ranks.size > 1:
+                stack.enter_context(naming_hung_rank(self.ranks.rank))
 
             def prepare() -> tuple[int, list[str]]:
                 if not self.path.exists():  # so that a mistake in the data leaves no folder
@@ -53,6 +61,7 @@ class Runner:
 
             finished, notices = self.ranks.on_main(prepare)
             run = Run(self.path)
+            self.datasets.follow(self.ranks.on_main(run.stages))
             # Several ranks have to stop at the same point, so they agree on a signal first.
             with copy_messages(self.path / "log.txt"), signals.held(self.ranks.size > 1):
                 for notice in notices:
@@ -68,7 +77,9 @@ class Runner:
         try:
             for planned in stages:
                 self.runtime.stop_if_signalled()
-                self._run_stage(planned, run, loggers)
+                with refusing_exits():
+                    self._run_stage(planned, run, loggers)
+            divergence.check_scores(run)
             status = "finished"
         except KeyboardInterrupt:
             status = "interrupted"
@@ -101,6 +112,8 @@ class Runner:
         results = {"step": context.step, **scores}
         self.model = context.model  # the stage may have wrapped it
         self.model.zero_grad(set_to_none=True)
+        infinite_before = self.ranks.on_main(lambda: folder.record["infinite_weights"])
+        divergence.check_weights(planned.id, self.model, infinite_before)
         self.ranks.on_main(lambda: self._record_end(folder, context, results))
         log.info("%s: finished.  %s", planned.id, format_values(results))
 
@@ -119,7 +132,10 @@ class Runner:
             settings=self.plan.settings(planned),
             precision=precision,
             data=folder.record.get("data", {}),
+            code=code_record.record(folder, self.plan, planned, context.model),
         )
+        if not context.resumed or "infinite_weights" not in folder.record:
+            folder.update(infinite_weights=divergence.infinite_weights(context.model))
         for key in planned.data_keys:
             context.examples(key)
         ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
@@ -130,8 +146,15 @@ class Runner:
         self, folder: StageFolder, context: StageContext, results: Mapping[str, Any]
     ) -> None:
         self._save_final_checkpoint(context)
+        records = [record for record in self.metrics.read() if record["stage"] == folder.id]
+        if lost := divergence.lost_scores(results, records):
+            log.warning("%s: not finite, so the run will fail: %s.", folder.id, ", ".join(lost))
         folder.update(
-            results=results, records=context.records, step=context.step, outputs=folder.outputs()
+            results=results,
+            not_finite=lost,
+            records=context.records,
+            step=context.step,
+            outputs=folder.outputs(),
         )
 
     def _context(
@@ -146,9 +169,8 @@ class Runner:
         def examples(key: str) -> Sequence[Example]:
             encoded = self.datasets.encode(key, model)
             if self.ranks.is_main:
-                described = self.datasets.describe(key)
-                config_changes.check_data(folder, key, described)
-                folder.update(data=folder.record["data"] | {key: described})
+                config_changes.check_data(folder, key, self.datasets)
+                folder.update(data=folder.record["data"] | {key: self.datasets.describe(key)})
             return encoded
 
         return StageContext(

@@ -1,6 +1,7 @@
 """Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
 
 import functools
+import hashlib
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from fw.base import revisions
 from fw.base.errors import suggest, summarize
 from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
@@ -105,6 +107,9 @@ def byte_tokenizer() -> Any:
 def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool = True) -> Any:
     if name == BYTES:
         return byte_tokenizer()
+    is_folder = Path(name).is_dir()
+    if not is_folder:
+        revision = revision or next(iter(revisions.required(name)), None)
     with _explaining_load_errors("tokenizer", name, place):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, **_source(name, revision), trust_remote_code=trusts_model()
@@ -114,7 +119,31 @@ def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool 
         raise UserError(f'"{name}" has no tokenizer files. Name a tokenizer to use.', ".tokenizer")
     if needs_end and tokenizer.eos_token_id is None:
         raise UserError(f'the tokenizer of "{name}" has no end-of-text token. Name another.', place)
+    if is_folder:
+        _pin_vocabulary(Path(name), tokenizer, place)
+    elif commit := _tokenizer_commit(name, revision):
+        revisions.note(name, commit)
     return tokenizer
+
+
+def _tokenizer_commit(name: str, revision: str | None) -> str | None:
+    for file in ("tokenizer_config.json", "tokenizer.json", "config.json"):
+        if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
+            return Path(cached).parent.name
+    return None
+
+
+def _pin_vocabulary(folder: Path, tokenizer: Any, place: str) -> None:
+    """A folder has no revisions, so a change can only be noticed."""
+    name = f"./{folder.name}"  # without its place, since a run may move
+    digest = hashlib.sha256(ascii(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    if revisions.required(name) and digest not in revisions.required(name):
+        raise UserError(
+            f"the tokenizer in {folder} has other tokens than when this model was trained. "
+            "Restore the original.",
+            place,
+        )
+    revisions.note(name, digest)
 
 
 def text_format(tokenizer: str) -> TextFormat:

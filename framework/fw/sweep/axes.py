@@ -10,7 +10,7 @@ import attrs
 
 from fw.config import UserError
 from fw.config.jsonnet import evaluate_value
-from fw.config.secrets import redact
+from fw.config.secrets import map_texts, redact, scrub
 
 ARGS = "args."
 Point = Mapping[str, Any]
@@ -57,7 +57,7 @@ def trial_name(point: Point) -> str:
     ends = [path.rpartition(".")[2] for path in point]
     parts = []
     for (path, value), end in zip(point.items(), ends, strict=True):
-        value = redact(value, end)
+        value = map_texts(lambda _, text: scrub(text), redact(value, end))
         shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         parts.append(f"{end if ends.count(end) == 1 else path}={shown}")
     name = ",".join(parts)

@@ -14,6 +14,7 @@ from fw.core import Run
 from fw.core.runs import storage
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
+from fw.experiment import code_record
 from fw.experiment.config_changes import changed_data
 from fw.experiment.plan import Plan, StagePlan
 from fw.train.trainer import Trainer
@@ -50,6 +51,8 @@ def _reusable_stages(plan: Plan, run: Path) -> list[StageFolder]:
             same = (stage.id, stage.record["settings"]) == (id_, settings)
             if not (stage.finished and same and same_data) or changed_data(stage, plan):
                 break
+            if code_record.changes(stage, plan, plan.stages[len(usable)]):
+                break
             usable.append(stage)
     return usable
 
@@ -62,12 +65,13 @@ def begin_with(stages: list[StageFolder], plan: Plan, run: Path) -> None:
     """Weights are shared by hard links, so the run is whole without the other."""
     source = stages[0].path.parents[1]
 
-    def copy(old: str, new: str) -> None:
-        (storage.link if old.endswith(".safetensors") else shutil.copyfile)(Path(old), Path(new))
-
     with storage.atomic_folder(run, replace=False) as partial:
-        for stage in stages:
-            shutil.copytree(stage.path, partial / "stages" / stage.id, copy_function=copy)
+        # Not copytree, which fails where a file system has no permissions to copy.
+        for folder in [*(stage.path for stage in stages), source / code_record.FOLDER]:
+            for file in filter(Path.is_file, folder.rglob("*")):
+                target = partial / file.relative_to(source)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (storage.link if file.suffix == ".safetensors" else shutil.copyfile)(file, target)
         shutil.copyfile(source / "metrics.jsonl", partial / "metrics.jsonl")
         ends = {stage.id: (stage.record["step"], stage.record["records"]) for stage in stages}
         MetricsFile(partial / "metrics.jsonl").keep(ends)

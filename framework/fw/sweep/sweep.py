@@ -14,7 +14,7 @@ import attrs
 from fw.base.paths import SearchPath
 from fw.config import UserError, import_extra, suggest
 from fw.config.jsonnet import evaluate_file, joined_args
-from fw.config.secrets import redact
+from fw.config.secrets import redact, stands_for
 from fw.core import Run
 from fw.core.runs import storage
 from fw.core.runs.locking import exclusive_lock
@@ -22,6 +22,7 @@ from fw.core.runs.stored_models import FORMAT_VERSION, check_format
 from fw.core.runtime.devices import choose_device
 from fw.core.runtime.signals import Signals
 from fw.core.scores import Mode, cost_sign
+from fw.experiment import code_record
 from fw.experiment.check import check
 from fw.experiment.config_changes import changed_data
 from fw.experiment.data_loading import Datasets
@@ -68,7 +69,7 @@ class Sweep:
         self._check()
         with self._opened() as record:
             space = json.loads(json.dumps(redact([*map(attrs.asdict, self.axes)])))
-            if record.setdefault("search", space) != space:
+            if not stands_for(record.setdefault("search", space), space):
                 raise UserError(f"{self.path} searched other axes. Choose another --name.")
             history = self._run_search(record, budget, metric, sign)
         scored = [(cost, number) for number, (_, cost) in enumerate(history) if cost is not None]
@@ -127,6 +128,7 @@ class Sweep:
                 plan = Plan(config, SearchPath((self.config.parent.resolve(),)))
             except UserError as error:
                 raise UserError(str(error), f"trial {name}") from error
+            name = self._name(point, own)  # again, since the plan has shown what is a secret
             options: dict[str, Sequence[object]] = {
                 "config": [self.config],
                 "logdir": [self.path],
@@ -205,7 +207,7 @@ def _is_finished(trial: Trial) -> bool:
     """With another config, its own `fw train` decides whether it can go on."""
     try:
         run = Run(trial.path)
-        same = run.config | {"device": None} == trial.plan.config | {"device": None}
+        same = stands_for(run.config | {"device": None}, trial.plan.config | {"device": None})
         if not same or run.info["status"] != "finished":
             return False
         if any(changed_data(stage, trial.plan) for stage in run.stages()):
@@ -214,6 +216,7 @@ def _is_finished(trial: Trial) -> bool:
                 "For the new, use another --name.",
                 trial.path.name,
             )
+        code_record.warn_of_changes(run.stages(), trial.plan)
         return True
     except UserError:
         return False

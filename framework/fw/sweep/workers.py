@@ -12,6 +12,7 @@ from pathlib import Path
 import attrs
 
 from fw.base.process import LAUNCHED, usable_cores
+from fw.core import Run
 from fw.experiment.plan import Plan
 from fw.sweep import sharing
 
@@ -66,6 +67,9 @@ def run_trials(trials: Sequence[Trial], devices: Sequence[str | None]) -> list[T
                     if status := worker.wait():
                         log.warning("%s failed with status %d.", worker.trial.path.name, status)
                         failed.append(worker.trial)
+                    elif not _has_finished(worker.trial):
+                        log.warning("%s ended before it had finished.", worker.trial.path.name)
+                        failed.append(worker.trial)
                 busy = [worker.trial for worker in working.values()]
                 if slot not in working and (trial := _next_trial(waiting, busy)):
                     working[slot] = _Worker(trial, device, threads)
@@ -76,6 +80,11 @@ def run_trials(trials: Sequence[Trial], devices: Sequence[str | None]) -> list[T
         for worker in working.values():
             worker.wait()
     return failed
+
+
+def _has_finished(trial: Trial) -> bool:
+    """`os._exit(0)` cannot be caught in the process that calls it."""
+    return (trial.path / "run.json").exists() and Run(trial.path).info["status"] == "finished"
 
 
 def _next_trial(waiting: list[Trial], busy: Sequence[Trial]) -> Trial | None:

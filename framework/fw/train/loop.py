@@ -81,6 +81,7 @@ class Loop:
                 self.after_step(progress)
             self.save()
             self.runtime.stop_if_signalled()
+        self.skips.check_progress(MAIN, self.context.step)
         self.training.engine.finish()
         if self.best.out_of_patience:
             log.info("Stopped early: no improvement since step %s.", self.best.step)

@@ -13,6 +13,7 @@ class SkippedUpdates:
     def __init__(self, precision: str) -> None:
         # In fp16 the loss scale first has to fall to what the model can bear.
         self._limit = 30 if precision == "fp16" else 10
+        self._precision = precision
         self._streaks: dict[str, int] = {}
 
     def count(self, updater: str, norms: Sequence[float], step: int) -> int:
@@ -38,6 +39,15 @@ class SkippedUpdates:
                 updater,
             )
         return skipped
+
+    def check_progress(self, updater: str, steps: int) -> None:
+        """A stage may be too short for the streak that would stop it."""
+        # In fp16, the first updates are skipped as a matter of course.
+        if steps and self._streaks.get(updater, 0) >= steps and self._precision != "fp16":
+            raise FloatingPointError(
+                f"in all {steps} steps the gradient was not finite, so nothing was trained. "
+                "Look for a fault in the loss or the data."
+            )
 
     def state_dict(self) -> dict[str, int]:
         return dict(self._streaks)
