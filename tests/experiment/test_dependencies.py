@@ -193,6 +193,8 @@ def save_tokenizer(folder, *more):
 def test_a_separate_tokenizer_stays_at_its_revision(monkeypatch):
     def publish(commit, token):
         save_tokenizer(repository / "snapshots" / commit, token)
+        (repository / ".no_exist" / commit).mkdir(parents=True)
+        (repository / ".no_exist" / commit / "config.json").touch()  # it holds no model
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs/main").write_text(commit)
 

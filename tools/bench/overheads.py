@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import count as count_from
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
@@ -19,6 +20,13 @@ from tools.bench.workload import Workload
 
 FW = [sys.executable, "-m", "fw"]
 ROWS = (1000, 100_000, 1_000_000)
+CORPORA = {  # the number of files, the size of each, and what a document is
+    "One file of 10 kB": (1, 10**4, "file"),
+    "One document of 15 MB": (1, 15 * 10**6, "file"),
+    "1,500 files of 100 kB": (1500, 10**5, "file"),
+    "10,000 files of 100 kB": (10_000, 10**5, "file"),
+    "One file of 1 GB": (1, 10**9, "line"),
+}
 
 # Runs a command of fw's, and ends it as its first step ends.
 _UNTIL_A_STEP = """
@@ -112,10 +120,40 @@ def scale(work: Workload, folder: Path, repeats: int) -> Iterator[str]:
         yield f"| {count:,} | {' | '.join(cells)} |"
 
 
+def _write_corpus(work: Workload, folder: Path, files: int, size: int) -> None:
+    """Paragraphs of about 2 kB, each made unique."""
+    folder.mkdir()
+    sentences, numbers = cycle(row["target"] for row in work.rows()), count_from(0)
+    for name in range(files):
+        with (folder / f"{name}.txt").open("w", encoding="utf-8") as file:
+            written = 0
+            while written < size:
+                written += file.write(f"{next(numbers)}{''.join(islice(sentences, 16))}\n")
+
+
+def corpus(work: Workload, folder: Path, repeats: int) -> Iterator[str]:
+    yield "| Corpus | First start | Second start |\n|---|---|---|"
+    for name, (files, size, document) in CORPORA.items():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            texts, config = Path(scratch, "texts"), Path(scratch, "text.jsonnet")
+            _write_corpus(work, texts, files, size)
+            settings = _config(work, texts, data_scheduler="shuffle", batch_size=1, max_steps=20)
+            data = {"name": "text", "path": str(texts), "document": document, "max_length": 64}
+            config.write_text(json.dumps(settings | {"data": {"train": data}}), encoding="utf-8")
+            words = ["train", "--config", str(config), "--logdir", scratch]
+            cells = []
+            for attempt in ("first", "second"):
+                command = [sys.executable, "-c", _UNTIL_A_STEP, *words, "--name", attempt]
+                seconds, told = _timed(command, env=os.environ | {"FW_CACHE": scratch}, check=True)
+                cells.append(f"{seconds:.0f} s, {float(told.split()[1]):.2f} GiB")
+            yield f"| {name} | {' | '.join(cells)} |"
+
+
 MEASURES: dict[str, Callable[[Workload, Path, int], Iterator[str]]] = {
     "overhead": overhead,
     "startup": startup,
     "scale": scale,
+    "corpus": corpus,
     "kernels": kernels.gains,
 }
 

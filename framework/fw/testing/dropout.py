@@ -41,9 +41,8 @@ class without_dropout(torch.overrides.TorchFunctionMode):
     ) -> Any:
         kwargs = dict(kwargs or {})
         if func in _BACKWARD_PASSES and hasattr(torch.overrides, "redispatch_function"):
-            with (
-                self
-            ):  # torch leaves a mode while it calls through it, but blocks may be recomputed
+            # torch leaves a mode while it calls through it, but blocks may be recomputed.
+            with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         if func in _TAKE_A_RATE:
             kwargs |= dict.fromkeys(_RATE_KEYWORDS & kwargs.keys(), 0.0)

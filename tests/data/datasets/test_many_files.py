@@ -46,7 +46,7 @@ def test_any_common_compression(ending):
             file.write('{"a": "text"}' if "jsonl" in name else "text")
     assert targets("rows") == documents("texts") == ["text"]
     file = Path(f"rows/x.jsonl.{ending}")
-    file.write_bytes(file.read_bytes()[:12] + bytes(range(200)))
+    file.write_bytes(file.read_bytes()[:14])
     with pytest.raises(fw.UserError, match="Is it damaged"):
         targets("rows")
 
