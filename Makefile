@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Tiny models gain nothing from threads, so the cores go to separate workers.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install quickstart test test-slow lint bench gpu-check
+.PHONY: install quickstart test test-slow test-cuda lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -17,10 +17,13 @@ quickstart: install
 	$(BIN)/fw train --config experiments/quickstart.jsonnet --logdir runs/
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not cuda'
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-cuda: install
+	$(PYTEST) -m cuda
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,5 +34,5 @@ lint: install
 bench: install
 	$(BIN)/python -m tools.bench
 
-gpu-check: install
-	$(BIN)/python -m tools.gpu_check
+gpu-check: test-cuda
+	$(BIN)/python -m tools.gpu_check --experiments

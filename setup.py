@@ -28,6 +28,7 @@ setup(
         "numpy>=1.26",
         "openpyxl>=3.1",
         "pooch>=1.8",
+        "psutil>=5.9",
         "rich>=13.7",
         "rouge-score>=0.1.2",
         "sacrebleu>=2.4",

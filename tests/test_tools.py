@@ -21,7 +21,7 @@ def test_the_gpu_check_needs_no_download_and_no_wandb():
         "PYTHONPATH": path,
     }
     command = [sys.executable, "-m", "tools.gpu_check", "--device", "cpu", "--cases", "lora"]
-    command += ["--precisions", "bf16", "fp16"]
+    command += ["--precisions", "bf16", "fp16", "--experiments", "finetune", "meta"]
     process = subprocess.run(
         command, cwd=ROOT, env=os.environ | offline, capture_output=True, text=True
     )

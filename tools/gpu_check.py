@@ -2,7 +2,8 @@
 
     python -m tools.gpu_check
 
-It needs neither wandb nor any download. With `--device cpu` it checks itself.
+`--experiments` without names leaves only the benchmarks. It needs neither wandb nor any download.
+With `--device cpu` it checks itself.
 """
 
 import argparse
@@ -156,7 +157,7 @@ def checks(
                 f"{name}, {parallel}",
                 partial(agrees_with_cpu, file, device=device, parallel=parallel),
             )
-    if device != "cpu":
+    if device != "cpu" and experiments:
         yield "variable-length attention", partial(variable_length_attention, device)
 
 
@@ -199,7 +200,9 @@ def main() -> int:
 
     hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else "CPU"
     print(f"\n{hardware}, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| Check | Outcome | Detail |", "|---|---|---|", *rows, "", table(benchmarks), sep="\n")
+    if rows:
+        print("| Check | Outcome | Detail |", "|---|---|---|", *rows, "", sep="\n")
+    print(table(benchmarks))
     return int(failed or any("FAILED" in row for row in benchmarks))
 
 

@@ -38,13 +38,15 @@ class Anchor(Stage):
         self.dry_run(context)
         model, examples = continual(context.model), context.examples(self.data)
         weights = list(model.requires_grad_().parameters())
+        for weight, anchor in zip(weights, model.anchors, strict=True):
+            weight.data = weight.data.to(anchor.get_buffer("value").dtype)  # not a half type
         importances = [anchor.get_buffer("importance") for anchor in model.anchors]
         chunks, tokens = micro_batches(examples, self.batch_size), 0
         with Progress(context.id, len(chunks), 0) as progress:
             for number, chunk in enumerate(chunks, 1):
                 context.runtime.stop_if_signalled()
                 batch = Batch(chunk, context.runtime.device)
-                loss = batch.token_losses(model(batch)).mean() / len(batch)
+                loss = -model.target_log_probs(batch).mean() / len(batch)
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 for importance, gradient in zip(importances, gradients, strict=True):
                     importance.addcmul_(gradient, gradient, value=1 / len(examples))

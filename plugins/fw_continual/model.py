@@ -31,6 +31,10 @@ def adapter_of(task: str) -> str:
     return f"task_{task}"
 
 
+def _wide(weight: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
 @register("model", "continual_lm")
 class ContinualLM(CausalLM):
     """A `causal_lm` that learns up to `max_tasks` tasks in turn.
@@ -50,8 +54,9 @@ class ContinualLM(CausalLM):
         max_tasks: Count = 16,
         token_center: Literal["zero", "mean"] = "zero",
         token_std: Positive = 0.02,
+        dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     ) -> None:
-        super().__init__(pretrained, revision, config, tokenizer, fast_path=fast_path)
+        super().__init__(pretrained, revision, config, tokenizer, fast_path=fast_path, dtype=dtype)
         tokens = [ANSWER, *map(generation_token, range(max_tasks))]
         self.add_tokens(tokens, center=token_center, std=token_std)
         self.text = TaskFormat(self.text.tokenizer, True, self.text.max_length)
@@ -113,12 +118,12 @@ class ContinualLM(CausalLM):
                 self._chosen = None
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        names = sorted({example.task for example in batch.examples}, key=str)
-        if len({tuple(self.task(name).path) for name in names if name}) > 1 and not self._chosen:
-            raise UserError(f"one batch has the tasks {names}, whose paths differ. Split the data.")
-        with self.on_task(names[0]):
-            self._require_task()
+        with self._on_task_of(batch):
             return super().forward(batch)
+
+    def target_log_probs(self, batch: Batch) -> torch.Tensor:
+        with self._on_task_of(batch):
+            return super().target_log_probs(batch)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         self._require_task()
@@ -139,13 +144,13 @@ class ContinualLM(CausalLM):
 
     def add_choices(self, layer: int, logits: Sequence[float]) -> None:
         like = next(self.network.parameters())
-        self.choices[str(layer)] = torch.nn.Parameter(like.new_tensor(logits))
+        self.choices[str(layer)] = torch.nn.Parameter(like.new_tensor(logits, dtype=_wide(like)))
 
     def add_anchors(self) -> None:
         for parameter in self.parameters():
             self.anchors.append(anchor := torch.nn.Module())
-            anchor.register_buffer("value", parameter.detach().clone())
-            anchor.register_buffer("importance", torch.zeros_like(parameter))
+            anchor.register_buffer("value", parameter.detach().to(_wide(parameter), copy=True))
+            anchor.register_buffer("importance", torch.zeros_like(anchor.get_buffer("value")))
 
     def shape(self) -> dict[str, Any]:
         return super().shape() | {
@@ -167,6 +172,15 @@ class ContinualLM(CausalLM):
             raise NotExportable("its tasks take different paths, which only the format fw holds")
         with self.on_task(self.newest.name):
             super().export(folder, format)
+
+    @contextmanager
+    def _on_task_of(self, batch: Batch) -> Iterator[None]:
+        names = sorted({example.task for example in batch.examples}, key=str)
+        if len({tuple(self.task(name).path) for name in names if name}) > 1 and not self._chosen:
+            raise UserError(f"one batch has the tasks {names}, whose paths differ. Split the data.")
+        with self.on_task(names[0]):
+            self._require_task()
+            yield
 
     def _choices(self) -> dict[int, torch.Tensor]:
         frozen = self.choices_frozen

@@ -32,7 +32,7 @@ class TaskLikelihood:
         model, task_targets = continual(model), _count_targets(batch.examples)
         generator = _generator_examples(model, batch.examples) if self.generator_weight else []
         both = Batch([*batch.examples, *generator], batch.device)
-        losses = both.token_losses(model(both))
+        losses = -model.target_log_probs(both)
         values = {"task_loss": losses[:task_targets].mean()}
         total = values["task_loss"]
         if generator:

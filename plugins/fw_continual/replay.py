@@ -45,6 +45,8 @@ class Replay(Stage):
     batch_size: Count = 64
     stored: Sequence[EarlierStage] | None = None
 
+    only_reads_model = True
+
     def adjustable(self, finished: bool) -> Collection[str]:
         return ("batch_size",)
 
@@ -149,6 +151,8 @@ class Store(Stage):
 
     data: DataKey
     ratio: Positive = 0.2
+
+    only_reads_model = True
 
     def dry_run(self, context: StageContext) -> bool:
         return True

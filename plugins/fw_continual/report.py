@@ -52,6 +52,8 @@ class ScoreTasks(Stage):
     previous: EarlierStage | None = None
     replay: EarlierStage | None = None
 
+    only_reads_model = True
+
     def validate(self, data_keys: Collection[str]) -> None:
         import_extra("matplotlib", "continual")
 

@@ -30,6 +30,7 @@ class Label(Stage):
 
     output_dataset = "labelled"
     keeps_shape = True
+    only_reads_model = True
 
     def dry_run(self, context: StageContext) -> bool:
         self.oracle.build()

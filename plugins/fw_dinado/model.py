@@ -149,7 +149,7 @@ class Steered(Model):
 
     def _in_full_precision(self, head: Any, states: torch.Tensor) -> torch.Tensor:
         """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
-        with torch.autocast(states.device.type, enabled=False):
+        with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
             result: torch.Tensor = head(states.to(torch.promote_types(states.dtype, torch.float32)))
         return result
 
@@ -170,8 +170,9 @@ class Steered(Model):
 
     @torch.no_grad()
     def _sizes(self) -> tuple[int, int, torch.Tensor]:
-        """The width and the vocabulary, and a tensor of the weights' type and device."""
-        like = next(self.base.parameters())
+        """The width and the vocabulary, and a tensor of the type and device for new weights."""
+        weight = next(self.base.parameters())
+        like = weight.new_empty(0, dtype=torch.promote_types(weight.dtype, torch.float32))
         states = self.base.states(Batch([Example([0], [0])], like.device))
         return states.shape[1], self.base.predict(states).shape[1], like
 

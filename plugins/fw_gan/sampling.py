@@ -53,6 +53,8 @@ def straight_through(logits: torch.Tensor, gumbel: torch.Tensor, beta: float) ->
 def gumbel_noise(seeds: Sequence[int], size: tuple[int, int], like: torch.Tensor) -> torch.Tensor:
     """[rows, *size]. A row's noise depends on its own seed alone."""
     uniform = like.new_empty(len(seeds), *size)
+    if like.is_meta:  # as in fw estimate, where there are no values
+        return uniform
     for row, seed in zip(uniform, seeds, strict=True):
         row.uniform_(generator=torch.Generator(like.device).manual_seed(seed))
     return uniform.clamp_(min=torch.finfo(like.dtype).tiny).log_().neg_().log_().neg_()

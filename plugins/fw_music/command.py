@@ -9,7 +9,7 @@ from typing import Any
 import fw
 from fw import cli
 from fw.config import import_extra
-from fw.core import Decoder, Runtime, write_bytes
+from fw.core import Decoder, write_bytes
 from fw_music.composing import compose, first_seconds
 from fw_music.encoding import decode, encode, seconds_in, with_rests_collapsed
 from fw_music.midi import midi_bytes, read_notes
@@ -48,17 +48,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--collapse-rests", action="store_true", help="write several such seconds as one")
     cli.add_decoder(parser, {"name": "sample", "top_k": 32, "temperature": 0.95})
     cli.add_device(parser)
+    cli.add_precision(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     midi, picture = _outputs(arguments.out)
     prefix, decoder = _prefix(arguments), _decoder(arguments)
-    runtime = Runtime.start(arguments.device)
-    model = fw.load_model(arguments.folder, arguments.stage, arguments.checkpoint)
-    if not isinstance(model, TransformerXL):
-        raise fw.UserError(f"that is a {type(model).__name__}. Name a transformer_xl's --stage.")
-    model.to(runtime.device).window = arguments.window or model.window
-    with runtime.autocast():
+    with cli.chosen_model(arguments) as (model, runtime), runtime.autocast():
+        if not isinstance(model, TransformerXL):
+            kind = type(model).__name__
+            raise fw.UserError(f"that is a {kind}. Name a transformer_xl's --stage.")
+        model.window = arguments.window or model.window
         tokens = compose(
             model, decoder, prefix, arguments.seed, arguments.seconds, arguments.longest_rest
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +17,9 @@ from fw_music.stepping import Steps, TokenSteps
 
 Memory = Mapping[str, torch.Tensor]
 """One row's `states`, [layers, tokens, width], and perhaps its note `status`; or nothing."""
+
+Row = Sequence[int] | torch.Tensor
+"""Ids. Those on the device stay there, since reading them would make the host wait."""
 
 _SEGMENT = 128
 
@@ -84,11 +88,11 @@ class TransformerXL(Model):
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         steps = self._steps([prompt[:-1] for prompt in prompts], self.window - 1)
-        last = torch.tensor([prompt[-1] for prompt in prompts], device=self.head.bias.device)
+        last = to_tensor([prompt[-1] for prompt in prompts], self.head.bias.device)
         return TokenSteps(steps, last)
 
     def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
-        return self._steps(prefix.tolist(), self.window - 1 if memory is None else memory)
+        return self._steps(prefix.unbind(), self.window - 1 if memory is None else memory)
 
     def embed(self, rows: torch.Tensor, status: torch.Tensor | None) -> torch.Tensor:
         """`rows` are from the embedding matrix."""
@@ -103,12 +107,12 @@ class TransformerXL(Model):
         return self.dropout(sinusoids(count, self.width, self.max_distance, self.embedding.weight))
 
     @torch.no_grad()
-    def _steps(self, rows: Sequence[Sequence[int]], keep: int) -> Steps:
+    def _steps(self, rows: Sequence[Row], keep: int) -> Steps:
         _, memories = self._in_segments(rows, keep)
         return Steps(self, *self._stack_memories(memories), keep)
 
     def _in_segments(
-        self, rows: Sequence[Sequence[int]], keep: int
+        self, rows: Sequence[Row], keep: int
     ) -> tuple[list[torch.Tensor], list[Memory]]:
         """Rows of any length, from empty memories. Each token sees `keep` others at most."""
         memories: list[Memory] = [{} for _ in rows]
@@ -139,13 +143,13 @@ class TransformerXL(Model):
 
     def _segment(
         self,
-        rows: Sequence[Sequence[int]],
+        rows: Sequence[Row],
         memories: Sequence[Memory],
         keep: int,
         reach: int | None,
     ) -> tuple[list[torch.Tensor], list[Memory]]:
         """Each row's last states and new memory. No token sees more than `reach` others."""
-        ids, _ = pad_rows(rows, self.head.bias.device)
+        ids = _padded(rows, self.head.bias.device)
         old, lengths, before = self._stack_memories(memories)
         status = note_status(ids, before) if self.status else None
         mask = _attention_mask(lengths, ids.shape[1], reach, ids.device)
@@ -186,6 +190,12 @@ class TransformerXL(Model):
         scores = (queries + self.content_query) * layer.scale @ keys.mT
         scores += by_distance((queries + self.position_query) * layer.scale, codes)
         return layer.dropout(scores.masked_fill_(mask, -torch.inf).softmax(-1)) @ values
+
+
+def _padded(rows: Sequence[Any], device: torch.device) -> torch.Tensor:
+    if isinstance(rows[0], torch.Tensor):
+        return nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+    return pad_rows(rows, device)[0]
 
 
 def _attention_mask(

@@ -94,12 +94,18 @@ class LSTMLayer(nn.Module):
         self.lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
 
     def forward(self, states: torch.Tensor, layout: Layout) -> torch.Tensor:
-        lengths = torch.tensor(layout.lengths, device="cpu")
+        # Sorted here, since torch would wait for the device to do it.
+        order = sorted(range(len(layout.lengths)), key=lambda row: -layout.lengths[row])
+        places = sorted(range(len(order)), key=order.__getitem__)
+        lengths = torch.tensor([layout.lengths[row] for row in order], device="cpu")
         grid = layout.pad(self.norm(states).to(self.norm.weight.dtype))
-        # torch keeps a packed sequence's bookkeeping on the host. Many CPUs lack 16-bit LSTMs.
-        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            packed = nn.utils.rnn.pack_padded_sequence(grid, lengths, True, enforce_sorted=False)
+        grid = grid.index_select(0, to_tensor(order, grid.device))
+        # Many CPUs lack 16-bit LSTMs, and autocast would run cuDNN's in fp16 even under bf16.
+        in_fp32 = torch.autocast("cuda" if grid.is_cuda else "cpu", enabled=False)
+        with torch.device("cpu"), in_fp32:  # a packed sequence's bookkeeping is on the host
+            packed = nn.utils.rnn.pack_padded_sequence(grid, lengths, batch_first=True)
             grid, _ = nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], batch_first=True)
+        grid = grid.index_select(0, to_tensor(places, grid.device))
         return states + self.dropout(layout.unpad(grid))
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import fw
 from fw import cli
-from fw.core import Runtime
 from fw.data import read_lines
 from fw_persona.actions import ACTIONS_FILE
 from fw_persona.conversation import Conversation
@@ -51,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     cli.add_decoder(parser, {"name": "sample", "top_k": 10, "top_p": 0.92})
     cli.add_device(parser)
+    cli.add_precision(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -58,14 +58,15 @@ def run(arguments: argparse.Namespace) -> None:
     own_actions = _lines(arguments.actions, "--actions", arguments.encoding)
     decoder = cli.chosen_decoder(arguments)
     cli.load_plugins(arguments)
-    runtime = Runtime.start(arguments.device)
-    model = fw.load_model(arguments.folder, arguments.stage, arguments.checkpoint)
-    model.to(runtime.device)
-    limit = _max_length(model, arguments.max_length)
-    conversation = Conversation(model, facts, decoder, limit, arguments.seed, runtime)
-    actions = (own_actions, False) if own_actions else _learned_actions(arguments)
-    terminal = Terminal(conversation, *actions)
-    if arguments.mode == "action":
+    with cli.chosen_model(arguments) as (model, runtime):
+        limit = _max_length(model, arguments.max_length)
+        conversation = Conversation(model, facts, decoder, limit, arguments.seed, runtime)
+        actions = (own_actions, False) if own_actions else _learned_actions(arguments)
+        _talk(Terminal(conversation, *actions), arguments.mode)
+
+
+def _talk(terminal: Terminal, mode: str) -> None:
+    if mode == "action":
         terminal.offer_actions()
     with suppress(ImportError):
         importlib.import_module("readline")  # gives input() its editing keys and history

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fw.api.inference import runtime_of
 from fw.base.errors import suggest
 from fw.base.paths import SearchPath
 from fw.config import Lazy, UserError
 from fw.config.secrets import restore
-from fw.core import Context, Dataset, Evaluator, Example, Run, Runtime
+from fw.core import Context, Dataset, Evaluator, Example, Run
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
+from fw.core.runtime.devices import Precision
 from fw.core.runtime.randomness import Seeds
 from fw.evaluation import score
 from fw.experiment.data_loading import Datasets
@@ -31,10 +33,12 @@ def evaluate(
     checkpoint: Choice = "last",
     device: str = "auto",
     task: str | None = None,
+    precision: Precision | None = None,
 ) -> dict[str, float]:
     """Score a checkpoint with the run's evaluators (default: loss), on `data` if given.
 
     With `task`, a model that has tasks treats every example as that one's.
+    `precision` defaults to the run's.
     """
     show_messages()
     run = Run(run)
@@ -56,22 +60,22 @@ def evaluate(
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 
-    runtime = Runtime.start(device, folder.record["settings"]["precision"])
-    model = chosen.load_model().to(runtime.device)
-    context = Context(
-        model=model,
-        examples=examples,
-        data_keys=datasets.configs.keys(),
-        folder=_outputs_folder(run, folder.id),
-        runtime=runtime,
-        seeds=seeds.for_stage(folder.id),
-        step=chosen.step,
-    )
-    _, trainer = stages[0]
-    if size := trainer.get("micro_batch_size") or trainer.get("batch_size"):
-        context.batch_size = size
-    with model.on_task(task):
-        return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
+    with runtime_of(run, stage, checkpoint, device, precision) as runtime:
+        model = chosen.load_model().to(runtime.device)
+        context = Context(
+            model=model,
+            examples=examples,
+            data_keys=datasets.configs.keys(),
+            folder=_outputs_folder(run, folder.id),
+            runtime=runtime,
+            seeds=seeds.for_stage(folder.id),
+            step=chosen.step,
+        )
+        _, trainer = stages[0]
+        if size := trainer.get("micro_batch_size") or trainer.get("batch_size"):
+            context.batch_size = size
+        with model.on_task(task):
+            return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
 
 
 def _configs_of(run: Run, stage_ids: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:

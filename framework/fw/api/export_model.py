@@ -7,11 +7,14 @@ from typing import Literal
 
 from fw.base.errors import suggest
 from fw.config import UserError
-from fw.core.model import NotExportable
+from fw.core.building import building
+from fw.core.model import Model, NotExportable
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
 from fw.core.runs.stored_models import write_model
 from fw.models import load_model
+from fw.models.export_formats import writing_in
+from fw.models.weight_types import TYPES
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)
@@ -27,39 +30,58 @@ def export(
     stage: str | None = None,
     checkpoint: Choice = "last",
     format: Literal["transformers", "peft", "fw"] = "transformers",
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
 ) -> Path:
     """Write a checkpoint for plain `transformers`, or for `peft`, or in fw's own format.
 
     A model that `transformers` cannot load is written in fw's format, with a warning.
+    `dtype` defaults to the type that the base was stored in for a merged adapter, or else to fp32.
     """
     show_messages()
     if format not in FORMATS:
         raise UserError(f'unknown format "{format}". {suggest(format, FORMATS)}', "--format")
+    if dtype is not None and dtype not in TYPES:
+        raise UserError(f'unknown type "{dtype}". {suggest(str(dtype), TYPES)}', "--dtype")
     target = Path(out).expanduser().resolve()
     if in_the_way := [parent for parent in target.parents if parent.is_file()]:
         raise UserError(f"{in_the_way[0]} is a file, so it cannot hold a folder.", "--out")
     if target.is_file() or any(file.name != storage.PARTIAL for file in target.glob("*")):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
-    model = load_model(run, stage, checkpoint)
+    with building(as_stored=True):
+        model = load_model(run, stage, checkpoint)
     if target.exists():
         writing = storage.filling_folder(target, last=_MARKS_OF_AN_EXPORT)
     else:
         writing = storage.atomic_folder(target, replace=False)
-    with writing as partial:
-        try:
-            if format == "fw":
-                write_model(partial, model)
-            else:
-                model.export(partial, format)
-        except NotExportable as reason:
-            if format != "transformers":
-                raise
-            write_model(partial, model)
-            log.warning(
-                "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
-                "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
-                reason,
-                out,
-                out,
+    with writing as partial, writing_in(dtype and TYPES[dtype]) as request:
+        obstacle = _write(model, partial, format)
+        if dtype not in (None, "fp32") and not request.honoured:
+            raise UserError(
+                "only the formats transformers and peft, as fw writes them, can change a weight's "
+                f"type{f', and {obstacle}' if obstacle else ''}. Leave it out.",
+                "--dtype",
             )
+    if obstacle:
+        log.warning(
+            "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
+            "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
+            obstacle,
+            out,
+            out,
+        )
     return target
+
+
+def _write(model: Model, folder: Path, format: str) -> str | None:
+    """If it has to use fw's format in place of transformers', it returns why."""
+    if format == "fw":
+        write_model(folder, model)
+        return None
+    try:
+        model.export(folder, format)
+    except NotExportable as obstacle:
+        if format != "transformers":
+            raise
+        write_model(folder, model)
+        return str(obstacle)
+    return None

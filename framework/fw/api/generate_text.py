@@ -6,19 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fw.api.inference import placed_model
 from fw.base.paths import SearchPath
 from fw.base.text_files import TextFile
 from fw.config import Lazy, UserError, located
-from fw.core import Decoder, Runtime
+from fw.core import Decoder
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
+from fw.core.runtime.devices import Precision
 from fw.data import Row
 from fw.data.datasets.table import is_table
 from fw.data.readers.formats import format_of, rows_of
 from fw.data.readers.rows import normalized
 from fw.data.readers.values import as_json
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs, Prompt
-from fw.models import load_model
 from fw.tracking.console import show_messages
 
 
@@ -35,12 +36,14 @@ def generate(
     device: str = "auto",
     task: str | None = None,
     encoding: str | None = None,
+    precision: Precision | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
     `prompts` may be the `Path` of a table, such as JSON Lines, whose other columns are kept,
     or that of a text file with a prompt on each line.
     Given an `output` file, the rows are written there too, and an interrupted call resumes.
+    `precision` defaults to the run's.
     """
     show_messages()
     path = Path(run)
@@ -50,21 +53,20 @@ def generate(
     if output is not None and Path(output).exists():
         raise UserError(f"{output} exists. Name a new file.", "--output")
     rows = _read_prompts(prompts, encoding)
-    runtime = Runtime.start(device)
-    model = load_model(path, stage, checkpoint).to(runtime.device)
     texts = [row.cells["prompt"] for row in rows]
-    with model.on_task(task):
-        encoded = zip(texts, model.text.encode_prompts(texts), rows, strict=True)
-    asked = [Prompt(text, tokens, row.origin, task=task) for text, tokens, row in encoded]
-    generation = Generation(model, lazy, asked, runtime, seed, batch_size)
 
     def merged(groups: Outputs) -> list[dict[str, Any]]:
         pairs = zip(rows, groups, strict=True)
         return [{**row.cells, **each.row()} for row, group in pairs for each in group]
 
-    if output is None:
-        return merged(generation.run("generate"))
-    return merged(generation.write("generate", Path(output), merged, save=_save))
+    with placed_model(path, stage, checkpoint, device, precision) as (model, runtime):
+        with model.on_task(task):
+            encoded = zip(texts, model.text.encode_prompts(texts), rows, strict=True)
+            asked = [Prompt(text, tokens, row.origin, task=task) for text, tokens, row in encoded]
+        generation = Generation(model, lazy, asked, runtime, seed, batch_size)
+        if output is None:
+            return merged(generation.run("generate"))
+        return merged(generation.write("generate", Path(output), merged, save=_save))
 
 
 def _save(path: Path, rows: Iterable[Any]) -> None:

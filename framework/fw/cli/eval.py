@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options.add_task(parser)
     options.add_device(parser)
+    options.add_precision(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoint=arguments.checkpoint,
         device=arguments.device,
         task=arguments.task,
+        precision=arguments.precision,
     )
     rows = [(name, str(round(value, 4))) for name, value in scores.items()]
     table = tabulate(rows, tablefmt="plain", disable_numparse=True)

@@ -16,6 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="transformers",
         help="transformers (default) merges LoRA; peft holds a LoRA alone; fw holds any model",
     )
+    parser.add_argument(
+        "--dtype",
+        choices=["fp32", "bf16", "fp16"],
+        help="default: the base's stored type for a merged adapter, and otherwise fp32",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,5 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
         stage=arguments.stage,
         checkpoint=arguments.checkpoint,
         format=arguments.format,
+        dtype=arguments.dtype,
     )
     print(f"Exported to {arguments.out}")

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="sequences at once")
     options.add_task(parser)
     options.add_device(parser)
+    options.add_precision(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoint=arguments.checkpoint,
         device=arguments.device,
         task=arguments.task,
+        precision=arguments.precision,
         encoding=arguments.encoding,
     )
     if arguments.output:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from fw.base.process import TRUST
 from fw.config.jsonnet import evaluate_file, evaluate_value, joined_args
 
 if TYPE_CHECKING:
+    from fw.core import Model, Runtime
     from fw.experiment import Experiment
 
 
@@ -95,6 +97,26 @@ def add_task(parser: argparse.ArgumentParser) -> None:
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(runs_model=True)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    choices = ["auto", "fp32", "tf32", "bf16", "fp16"]
+    parser.add_argument("--precision", choices=choices, help="default: the run's")
+
+
+def chosen_model(
+    arguments: argparse.Namespace,
+) -> AbstractContextManager[tuple["Model", "Runtime"]]:
+    """On its device. It needs `add_saved_run`, `add_device` and `add_precision`."""
+    from fw.api.inference import placed_model
+
+    return placed_model(
+        arguments.folder,
+        arguments.stage,
+        arguments.checkpoint,
+        arguments.device,
+        arguments.precision,
+    )
 
 
 def add_decoder(parser: argparse.ArgumentParser, default: Mapping[str, Any]) -> None:

@@ -12,8 +12,10 @@ from fw.core.model import Model
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint, Checkpoints
 from fw.core.runs.records import MetricsFile
+from fw.core.runtime import shards
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import Seeds
+from fw.core.weights import weights
 
 
 @attrs.define(kw_only=True)
@@ -68,7 +70,8 @@ class StageContext(Context):
             storage.sync(self._metrics.path)
             self.checkpoints.save(self.step, self.model, state, **notes)
 
-        self.runtime.ranks.on_main(write)
+        with shards.gathering(self.runtime.ranks, [weights(self.model), state]):
+            self.runtime.ranks.on_main(write)
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._began, 3)

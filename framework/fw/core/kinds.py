@@ -138,6 +138,9 @@ class Stage:
     places_model: ClassVar[bool] = False
     """Whether it moves the model to the device itself. If not, the runner does."""
 
+    only_reads_model: ClassVar[bool] = False
+    """Whether it leaves the model as it is, and takes no gradients. FSDP2 then shards the model."""
+
     keeps_shape: ClassVar[bool] = False
     """Whether later stages get a dry run even if this one has to wait for earlier work."""
 

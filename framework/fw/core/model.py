@@ -1,6 +1,6 @@
 """The contract of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import torch
 from fw._moved import forwarding
 from fw.base.renamed import link_method_names
 from fw.config import UserError
+from fw.core.building import conditions
 from fw.core.examples import Batch, Tokens
 from fw.core.text_format import TextFormat
 from fw.core.weights import fingerprint, weights
@@ -57,6 +58,9 @@ class Model(torch.nn.Module):
 
     text: TextFormat
 
+    _frozen_dtype: torch.dtype | None = None
+    """Set if fw loaded its weights in a half type: the type that they have on a device."""
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         link_method_names(cls, "recompute_context", "as_now")
@@ -69,6 +73,13 @@ class Model(torch.nn.Module):
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits that predict `batch.targets`: [scored, vocabulary]."""
         raise NotImplementedError
+
+    def target_log_probs(self, batch: Batch) -> torch.Tensor:
+        """The log-probability of each of `batch.targets`, in at least fp32: [scored].
+
+        A Hugging Face model makes them in pieces, and never holds a large batch's logits.
+        """
+        return -batch.token_losses(self(batch))
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         """Read the prompts, ready for a decoder to go on from them."""
@@ -116,10 +127,38 @@ class Model(torch.nn.Module):
 
     def mark_pretrained(self, names: set[str]) -> None:
         """The constructor loaded these weights, so checkpoints omit them until they change."""
-        self._pretrained = {n: fingerprint(t) for n, t in weights(self).items() if n in names}
+        self._pretrained = fingerprints(self, names)
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         raise NotExportable(f"a {type(self).__name__} has no {format} form")
+
+
+def narrowed_parts(model: Model) -> dict[str, Model]:
+    """The models in it that fw loaded in a half type, by the prefix of their weights' names."""
+    return {
+        f"{name}.".removeprefix("."): part
+        for name, part in model.named_modules()
+        if isinstance(part, Model) and part._frozen_dtype
+    }
+
+
+def fingerprints(model: Model, names: Container[str] | None = None) -> dict[str, str]:
+    """By weight. They do not depend on the type that fw holds a frozen weight in."""
+    if conditions().weightless:
+        return {}
+    narrowed = tuple(narrowed_parts(model))
+    return {
+        name: fingerprint(tensor, as_fp32=name.startswith(narrowed))
+        for name, tensor in weights(model).items()
+        if names is None or name in names
+    }
+
+
+def held_in_fp32(model: Model, trained: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+    """The parameters that must be widened on a device, if they are in a half type."""
+    parts = narrowed_parts(model).values()
+    wide = {p for part in parts if part._frozen_dtype == torch.float32 for p in part.parameters()}
+    return wide | set(trained) if parts else set()
 
 
 @contextmanager

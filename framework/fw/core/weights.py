@@ -2,11 +2,17 @@
 
 import copy
 import hashlib
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
 
+from fw.core.runtime import paging, shards
+
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+_ELEMENTS_AT_ONCE = 2**20
 
 
 def structural_copy(module: AnyModule) -> AnyModule:
@@ -24,14 +30,30 @@ def weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(sorted(named.values(), key=lambda pair: pair[0]))
 
 
-def fingerprint(tensor: torch.Tensor) -> str:
+def widen(parameters: Iterable[torch.Tensor]) -> None:
+    """Those in a half type become fp32."""
+    for parameter in parameters:
+        if parameter.dtype in HALF_TYPES:
+            parameter.data = parameter.data.float()
+
+
+def fingerprint(tensor: torch.Tensor, as_fp32: bool = False) -> str:
     """A hash of the row and column sums of a tensor's bits.
 
-    Integer sums are exact on any device, and only the sums have to leave it.
+    Integer sums are exact on any device, and only the sums have to leave it. `as_fp32` gives a
+    tensor in a half type the fingerprint that it would have in fp32.
     """
-    integer = torch.int32 if tensor.element_size() % 4 == 0 else torch.uint8
-    bits = torch.atleast_2d(tensor.detach()).contiguous().view(integer).flatten(1)
-    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for dimension in (0, 1):
-        digest.update(bits.sum(dimension, dtype=torch.int32).cpu().numpy().tobytes())
+    tensor = shards.whole(tensor).detach()
+    dtype = torch.float32 if as_fp32 and tensor.dtype in HALF_TYPES else tensor.dtype
+    integer = torch.int32 if dtype.itemsize % 4 == 0 else torch.uint8
+    table = torch.atleast_2d(tensor)
+    by_column: list[torch.Tensor] = []
+    by_row = []
+    for part in table.split(max(1, _ELEMENTS_AT_ONCE // max(1, table.shape[1:].numel()))):
+        bits = part.to(dtype).contiguous().view(integer).flatten(1)
+        by_column = [sum(by_column, bits.sum(0, dtype=torch.int32))]
+        by_row.append(bits.sum(1, dtype=torch.int32))
+    paging.release(tensor)
+    digest = hashlib.sha256(f"{dtype}{tuple(tensor.shape)}".encode())
+    digest.update(torch.cat(by_column + by_row).cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -13,10 +13,12 @@ import torch
 from fw.base.errors import located
 from fw.config import Lazy, UserError
 from fw.config.construct import canonical
-from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed
+from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed, to_tensor
+from fw.core.building import conditions
 from fw.core.examples import Tokens
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
+from fw.models.decoding.continuations import Cached
 from fw.tracking import Progress
 
 log = logging.getLogger(__name__)
@@ -108,6 +110,9 @@ class Generation:
     def dry_run(self) -> None:
         """Finds a fault in the prompts or the decoder now, and not after hours of training."""
         _check_prompts(self.model, self.prompts)
+        if conditions().weightless:
+            self._try_largest_batch()
+            return
         brief = {"max_new_tokens": 2} if "max_new_tokens" in self.decoder.call.defaults else {}
         first = self.prompts[0]
         with torch.no_grad(), self.model.on_task(first.task), located(self.decoder.place):
@@ -175,6 +180,20 @@ class Generation:
 
         self.runtime.ranks.on_main(write)
         return outputs
+
+    def _try_largest_batch(self) -> None:
+        """Reads the longest prompts, and then takes a step with the cache at its fullest."""
+        rows = self.decoder.build().rows_per_prompt
+        batch = [self.prompts[n] for n in self._batches(max(1, self.batch_size // rows), ())[0]]
+        gain = (self.decoder.call.defaults | self.decoder.config).get("max_new_tokens", 1)
+        gain = min(gain, self.model.text.room_after(batch[0].tokens))
+        with torch.no_grad(), self.runtime.autocast(), self.model.on_task(batch[0].task):
+            steps = self.model.begin([each.tokens for each in batch])
+            tokens = to_tensor([0] * (rows * len(batch)), self.runtime.device)
+            steps.advance(tokens, tokens)
+            if isinstance(steps, Cached):
+                steps.lengthen(gain - 2)
+            steps.advance(tokens, tokens)
 
     def _batches(self, size: int, done: Container[int]) -> list[list[int]]:
         """Each of one task. The longest go first, so that a lack of memory shows at once."""

@@ -1,5 +1,6 @@
 """Held-out loss."""
 
+import heapq
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from fw.base.renamed import link_method_names
 from fw.config import Count, DataKey, register
 from fw.core import Batch, Context
+from fw.core.building import conditions
 
 
 @register("evaluator", "loss")
@@ -35,7 +37,11 @@ class Loss:
         return [f"{self.data}/{name}" for name in names]
 
     def dry_run(self, context: Context) -> None:
-        context.examples(self.data)
+        examples = context.examples(self.data)
+        if conditions().weightless:
+            longest = heapq.nlargest(self.batch_size or context.batch_size, examples, key=len)
+            with context.runtime.autocast():
+                context.model.target_log_probs(Batch(longest, context.runtime.device))
 
     rehearse = dry_run
 
@@ -46,8 +52,8 @@ class Loss:
         def nats(start: int) -> float:
             batch = Batch(examples[start : start + size], runtime.device)
             with runtime.autocast():
-                logits = context.model(batch)
-            return float(batch.token_losses(logits).sum(dtype=torch.float64))
+                log_probs = context.model.target_log_probs(batch)
+            return -float(log_probs.sum(dtype=torch.float64))
 
         total = sum(runtime.share_out(nats, range(0, len(examples), size)))
         loss = total / sum(len(example.target) for example in examples)

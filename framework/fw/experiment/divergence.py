@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fw.core import Model, Run
+from fw.core.runtime import paging
 from fw.core.scores import not_finite
 from fw.core.weights import weights
 
@@ -16,7 +17,9 @@ def _extremes(tensor: torch.Tensor) -> torch.Tensor:
     """They are finite only if all is, and take no memory to find."""
     if not tensor.is_floating_point() or not tensor.numel():
         return torch.zeros(2, device="cpu")
-    return torch.stack(tensor.detach().aminmax())
+    extremes = torch.stack(tensor.detach().aminmax())
+    paging.release(tensor)
+    return extremes
 
 
 def infinite_weights(model: Model) -> list[str]:

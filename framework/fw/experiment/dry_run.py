@@ -9,9 +9,11 @@ from pathlib import Path
 from fw.base.errors import located
 from fw.config.construct import Call, readers_of_this_run
 from fw.core import EarlierStage, Example, Model, Runtime, StageContext
+from fw.core.building import building
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.stored_models import build_model
+from fw.core.runtime import paging
 from fw.core.runtime.randomness import private_random
 from fw.core.weights import structural_copy
 from fw.experiment.plan import Plan, StagePlan
@@ -26,19 +28,24 @@ def dry_run(
     plan: Plan, stages: Sequence[StagePlan], examples: Examples, start: Checkpoint | None = None
 ) -> Model | None:
     """On the CPU, from `start` if given. Returns the last model that it built."""
-    dry = _DryRun(plan, stages, examples)
+    dry = DryRun(plan, stages, examples, Runtime(parallel=plan.parallel))
     with (
         tempfile.TemporaryDirectory() as scratch,
         private_random(dry.runtime.device, plan.seeds.init),
         using_placeholders(dry.placeholders),
+        building(as_stored=True, is_dry_run=True),
+        paging.enabled(plan.parallel == "fsdp"),
+        paging.offloading(),
     ):
         return dry.run(start, Path(scratch))
 
 
-class _DryRun:
-    def __init__(self, plan: Plan, stages: Sequence[StagePlan], examples: Examples) -> None:
+class DryRun:
+    def __init__(
+        self, plan: Plan, stages: Sequence[StagePlan], examples: Examples, runtime: Runtime
+    ) -> None:
         self.plan, self.stages, self.examples = plan, stages, examples
-        self.runtime = Runtime(parallel=plan.parallel)
+        self.runtime = runtime
         self.placeholders: dict[tuple[Path, str | None], Model] = {}
         """Untrained models, for the stages that a later `saved` model names."""
         readers = readers_of_this_run([[each.model, each.config] for each in stages])
@@ -78,10 +85,15 @@ class _DryRun:
                 context.examples(key)
             # `dry_run`, by its old name: a released stage may have an argument called dry_run.
             shape_known = planned.stage.rehearse(context)
-        for run, stage_id in self.named_stages:
-            if shape_known and stage_id == planned.id:
-                self.placeholders[run, stage_id] = structural_copy(context.model)
+        if shape_known:
+            self.offer(planned, context.model)
         return context.model, shape_known
+
+    def offer(self, planned: StagePlan, model: Model) -> None:
+        """To the later stages that would load this one's saved model."""
+        for run, stage_id in self.named_stages:
+            if stage_id == planned.id:
+                self.placeholders[run, stage_id] = structural_copy(model)
 
     def needs_earlier_work(self, parts: object) -> bool:
         for reader in readers_of_this_run(parts):

@@ -34,6 +34,7 @@ class TopLevel:
     device: str = "auto"
     precision: Precision = "auto"
     parallel: Parallel = "ddp"
+    deterministic: bool = False
 
 
 @attrs.frozen
@@ -87,6 +88,7 @@ class Plan:
         self.device: str = top.device
         self.precision: Precision = top.precision
         self.parallel: Parallel = top.parallel
+        self.deterministic: bool = top.deterministic
         self.loggers: Sequence[Lazy[Logger]] = top.loggers
         self.data: dict[str, Lazy[Dataset]] = {
             key: each for key, each in (top.data or {}).items() if each

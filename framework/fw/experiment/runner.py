@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -14,14 +15,19 @@ from fw.base.errors import located, refusing_exits, summarize
 from fw.base.streams import guarded_console
 from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
+from fw.core.building import building
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
 from fw.core.runs.stored_models import build_model
+from fw.core.runtime import paging
+from fw.core.runtime.devices import HALF_PRECISIONS, deterministic_kernels
 from fw.core.runtime.hangs import naming_hung_rank
 from fw.core.runtime.randomness import GlobalRandom, private_random
+from fw.core.runtime.ranks import noting_failure
 from fw.experiment import code_record, config_changes, divergence, run_writing
 from fw.experiment.data_loading import Datasets
+from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.resuming import final_checkpoint, prepare_run
 from fw.tracking.console import copy_messages, format_values
@@ -35,7 +41,8 @@ class Runner:
 
     def __init__(self, plan: Plan, path: Path) -> None:
         self.plan, self.path = plan, path
-        self.runtime = Runtime.start(plan.device, plan.precision, plan.parallel)
+        with deterministic_kernels(plan.deterministic):
+            self.runtime = Runtime.start(plan.device, plan.precision, plan.parallel)
         self.ranks = self.runtime.ranks
         self.datasets = Datasets(plan.data, plan.seeds.data)
         self.metrics = MetricsFile(path / "metrics.jsonl")
@@ -50,7 +57,12 @@ class Runner:
             stack.enter_context(refusing_exits())
             stack.enter_context(_explaining_write_errors(self.path))
             stack.enter_context(restoring_from(self.plan.given_config))
+            stack.enter_context(deterministic_kernels(self.plan.deterministic))
+            sharded, half = is_sharded(self.runtime), self.runtime.precision in HALF_PRECISIONS
+            stack.enter_context(building(half_precision=half, as_stored=sharded))
+            stack.enter_context(paging.enabled(sharded))
             if self.ranks.size > 1:
+                stack.enter_context(noting_failure())
                 stack.enter_context(naming_hung_rank(self.ranks.rank))
 
             def prepare() -> tuple[int, list[str]]:
@@ -105,10 +117,9 @@ class Runner:
 
         with located(planned.config.place), _explaining_memory_errors(context):
             self.ranks.on_main(lambda: self._record_beginning(planned, folder, context, earlier))
-            if not planned.stage.places_model:
-                model.to(self.runtime.device)
-            GlobalRandom(self.runtime.device).seed(context.seeds.init)
-            scores = planned.stage.run(context)
+            with placed(planned.stage, context):
+                GlobalRandom(self.runtime.device).seed(context.seeds.init)
+                scores = planned.stage.run(context)
         results = {"step": context.step, **scores}
         self.model = context.model  # the stage may have wrapped it
         self.model.zero_grad(set_to_none=True)
@@ -190,7 +201,9 @@ class Runner:
         self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]
     ) -> Model:
         if resumed or planned.model:
-            self.model = self.previous_checkpoint = None  # free it before the next one is loaded
+            had_model, self.model, self.previous_checkpoint = self.model is not None, None, None
+            if had_model:
+                gc.collect()  # to free it before the next one is loaded
         GlobalRandom(self.runtime.device).seed(self.plan.seeds.for_stage(planned.id).init)
         if resumed:
             return resumed.load_model()
@@ -256,5 +269,7 @@ def _explaining_memory_errors(context: StageContext) -> Iterator[None]:
             f'stage "{context.id}" ran out of memory. {summarize(error)}\n'
             f"In training, try --set stages.{context.id}.micro_batch_size="
             f"{max(1, context.batch_size // 2)}, which keeps the batch and resumes the run; then "
-            "activation_checkpointing, or an adapter. In generation, lower its batch_size."
+            "activation_checkpointing, or an adapter. On a CPU, attention dropout needs memory for "
+            "the square of an example's length. In generation, lower its batch_size. "
+            "fw estimate tells what would fit."
         ) from error

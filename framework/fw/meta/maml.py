@@ -13,7 +13,7 @@ from fw.base.patterns import select
 from fw.config import Count, NonNegative, UserError, located, register
 from fw.core import Batch, Episode, InnerOptimizer
 from fw.data import micro_batches
-from fw.meta import inner_optimizers
+from fw.meta import inner_optimizers, second_order
 from fw.meta.functional import Functional, Tensors, leaves
 from fw.train.algorithm_context import Training
 
@@ -42,6 +42,8 @@ class Maml:
         self.optimizer = inner_optimizers.choose(inner_lr, inner_optimizer)
         self.inner_steps, self.first_order = inner_steps, first_order
         self.inner_weight, self.trusted_functions = inner_weight, trusted_functions
+        if not first_order:
+            second_order.check_model(training.model)
         parameters = dict(training.model.named_parameters())
         trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         with located(".adapt"):

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fw.config import UserError
 from fw.core.abilities import TwiceDifferentiable
 from fw.core.runtime import torch_internals
+from fw.models.hugging_face import HuggingFaceModel
 
 _OR_FIRST_ORDER = "or set first_order: true."
 
@@ -24,6 +25,13 @@ def kernels() -> Iterator[None]:
             yield
     finally:
         torch.backends.cudnn.enabled = cudnn_was_enabled
+
+
+def check_model(model: torch.nn.Module) -> None:
+    if any(isinstance(part, HuggingFaceModel) and part.hub_kernels for part in model.modules()):
+        raise UserError(
+            f"kernels from a hub have no second derivative. Remove hub_kernels, {_OR_FIRST_ORDER}"
+        )
 
 
 def check_graph(loss: torch.Tensor, trusted: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fw.config import UserError
+from fw.core.runtime.devices import set_autocast
 
 
 class _Rows(torch.nn.Module):
@@ -55,7 +56,8 @@ class AddedTokens(torch.nn.ModuleList):
         sides = {"input": embedding} | ({} if head.weight is embedding.weight else {"output": head})
         group = _Rows(tokens, special)
         for side, layer in sides.items():
-            mean = layer.weight.detach()[: self.first_id].mean(0)
+            dtype = torch.promote_types(layer.weight.dtype, torch.float32)
+            mean = layer.weight.detach()[: self.first_id].to(dtype).mean(0)
             noise = torch.randn(len(tokens), len(mean), device="cpu").to(mean) * std
             group.register_parameter(side, torch.nn.Parameter(noise + mean if center else noise))
 
@@ -84,7 +86,10 @@ class AddedTokens(torch.nn.ModuleList):
 
     def _predict(self, head: Any, hidden: torch.Tensor) -> torch.Tensor:
         old = type(head).forward(head, hidden)
-        new = torch.nn.functional.linear(hidden, self.rows("output"))
+        with set_autocast(hidden.device, None):  # in the type that the other logits have
+            new = torch.nn.functional.linear(
+                hidden.to(old.dtype), self.rows("output").to(old.dtype)
+            )
         # Some models have spare rows beyond their tokenizer's; the new ids then fall among them.
         return torch.cat([old[..., : self.ids.start], new, old[..., self.ids.stop :]], dim=-1)
 

@@ -8,9 +8,12 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from fw.core import Model
+from fw.core.weights import HALF_TYPES
+from fw.models import casting, weight_types
 from fw.models.adapters import sites
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
+from fw.models.weight_types import DType, Stored
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,21 @@ class HuggingFaceModel(Model):
     added_tokens: AddedTokens
     changed_settings: dict[str, Any]
     """What the experiment changed in the network's config."""
+    hub_kernels: bool = False
+    """Whether transformers may replace its layers by kernels that it downloads."""
     _commit: str | None = None
+    _stored = Stored()
+
+    def _prepare_casts(self, dtype: DType) -> None:
+        """Call it once `network` is set."""
+        casting.use_casting_layers(self.network)
+        if isinstance(head := self.network.get_output_embeddings(), casting.CastingLinear):
+            head.is_output_layer = True
+        if (loaded := weight_types.loaded_type(dtype, self._stored)) in HALF_TYPES:
+            self._frozen_dtype = weight_types.frozen_type(dtype, self._stored)
+            casting.allow_half_weights(self.network)
+            if loaded != self._stored.dtype:
+                weight_types.check_range(self.network.named_parameters(), ".dtype")
 
     def add_tokens(
         self,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,17 @@ import transformers
 
 from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Continuation, Example, SoftContinuation, TextFormat
+from fw.core.building import conditions
 from fw.core.examples import Tokens
-from fw.models import export_formats, loading
+from fw.core.weights import widen
+from fw.models import export_formats, loading, logit_pieces, weight_types
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
 from fw.models.decoding import continuations
 from fw.models.fast import layers, packing
 from fw.models.hugging_face import HuggingFaceModel
+from fw.models.logit_changes import LogitChange, find_change
+from fw.models.weight_types import DType
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +39,20 @@ class LanguageModel(HuggingFaceModel):
         adapter: Lazy[Adapter] | None = None,
         fast_path: bool = True,
         prompt_prefix: str = "",
+        dtype: DType = "auto",
+        hub_kernels: bool = False,
     ) -> None:
         super().__init__()
         self.changed_settings = dict(config or {})
+        dtype = weight_types.from_settings(dtype, self.changed_settings)
+        if hub_kernels and not pretrained:
+            raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
+        self.hub_kernels = hub_kernels
         if pretrained:
-            vocabulary = self._load_pretrained(pretrained, revision, tokenizer)
+            vocabulary = self._load_pretrained(pretrained, revision, tokenizer, dtype)
         else:
             vocabulary = loading.load_tokenizer(tokenizer or loading.BYTES, None, ".tokenizer")
-            settings = loading.fresh_config(self.changed_settings, vocabulary)
-            with loading.rejecting_settings():
-                self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
-
+            self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
         rows = self.network.get_input_embeddings().num_embeddings
         if len(vocabulary) > rows:
             problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
@@ -56,15 +64,16 @@ class LanguageModel(HuggingFaceModel):
         )
         self.eval()
         self.packed = fast_path and self._speed_up()
-        with torch.no_grad():
-            self._head_is_last = self._ends_with_head()
+        self._logit_change = self._find_logit_change()
         self.added_tokens = AddedTokens(first_id=len(vocabulary))
         self.adapters = Adapters(self.network)
         if adapter:
             self.adapters.add("default", adapter)
             self.adapters.use("default")
 
-    def _load_pretrained(self, name: str, revision: str | None, tokenizer: str | None) -> Any:
+    def _load_pretrained(
+        self, name: str, revision: str | None, tokenizer: str | None, dtype: DType
+    ) -> Any:
         """Sets `network`, and returns the tokenizer."""
         settings, self._commit = loading.pretrained_config(name, revision)
         loading.change_config(settings, self.changed_settings)
@@ -73,9 +82,26 @@ class LanguageModel(HuggingFaceModel):
         else:
             vocabulary = loading.load_tokenizer(name, revision, ".pretrained")
         auto_class = self._auto_class(settings)
-        self.network, missing = loading.load_network(auto_class, name, revision, settings)
+        self._stored = loading.stored_weights(name, revision, settings)
+        if conditions().weightless:
+            self._make_network(settings, dtype)
+            return vocabulary
+        loaded = weight_types.loaded_type(dtype, self._stored)
+        with weight_types.making_parameters_in(loaded, self._stored):
+            self.network, missing = loading.load_network(
+                auto_class, name, revision, settings, hub_kernels=self.hub_kernels
+            )
+        widen(each for name, each in self.network.named_parameters() if name in missing)
+        self._prepare_casts(dtype)
         self.mark_pretrained({f"network.{n}" for n in self.network.state_dict().keys() - missing})
         return vocabulary
+
+    def _make_network(self, settings: Any, dtype: DType) -> None:
+        place = torch.device("meta") if conditions().weightless else nullcontext()
+        with loading.rejecting_settings(), place:
+            self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
+        weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
+        self._prepare_casts(dtype)
 
     def stop_tokens(self) -> set[int]:
         # Chat models end a turn with another token than their tokenizer's end-of-text.
@@ -100,13 +126,22 @@ class LanguageModel(HuggingFaceModel):
 
     def predict(self, states: torch.Tensor) -> torch.Tensor:
         """The logits for any rows of `states(batch)`, so that they can be made in pieces."""
-        if self._head_is_last:
-            logits: torch.Tensor = self._head()(states)
-            return logits
-        # The network changes its output layer's result, so let it, in a pass over one token.
+        if self._logit_change:
+            return self._logit_change(self.network, self._head()(states))
+        # Only the network knows how it changes that layer's result, so run it on one token.
         inputs, _ = self._layout(Batch([Example([0], [0])], states.device))
         with self._head().register_forward_pre_hook(lambda *_: states[None]):
             return self.network(**inputs, use_cache=False).logits[0]
+
+    def target_log_probs(self, batch: Batch) -> torch.Tensor:
+        vocabulary = self.network.get_input_embeddings().num_embeddings
+        is_small = len(batch.targets) * vocabulary <= logit_pieces.WHOLE_ELEMENTS
+        if is_small or not self._logit_change or self._has_own_logits():
+            return super().target_log_probs(batch)
+        states = self.states(batch)
+        rows = logit_pieces.piece_rows(vocabulary, states.shape[1])
+        layers = [self._head(), self.added_tokens]
+        return logit_pieces.target_log_probs(layers, self.predict, states, batch.targets, rows)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Unscored positions are dropped just before the output layer.
@@ -135,13 +170,26 @@ class LanguageModel(HuggingFaceModel):
     def _head(self) -> torch.nn.Module:
         return self.network.get_output_embeddings() or torch.nn.Identity()
 
-    def _ends_with_head(self) -> bool:
-        """Whether its logits are the output layer's result, neither scaled nor capped."""
-        made: list[torch.Tensor] = []
+    def _has_own_logits(self) -> bool:
+        """Whether a subclass has changed `forward`, and has not said what its log-probs are."""
+        for kind in type(self).__mro__:
+            if "target_log_probs" in vars(kind):
+                return "forward" in vars(self)
+            if "forward" in vars(kind):
+                break
+        return True
+
+    def _find_logit_change(self) -> LogitChange | None:
+        if conditions().weightless:
+            return LogitChange()
         inputs, _ = self._layout(Batch([Example([0], [0])], self.network.device))
-        with self._head().register_forward_hook(lambda *call: made.append(call[-1].clone())):
-            logits = self.network(**inputs, use_cache=False).logits
-        return bool(made) and torch.equal(made[0], logits)
+        change = find_change(self.network, lambda: self.network(**inputs, use_cache=False).logits)
+        if change is None:
+            log.info(
+                "%s makes its logits in a way of its own, so a batch's are all held at once.",
+                self.network.config.model_type,
+            )
+        return change
 
     def _auto_class(self, settings: Any) -> Any:
         causal = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING

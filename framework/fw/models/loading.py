@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,10 +23,15 @@ from fw.base.errors import suggest, summarize
 from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
 from fw.core import TextFormat
+from fw.core.building import conditions
+from fw.core.weights import HALF_TYPES
+from fw.models.weight_types import Stored
 
 log = logging.getLogger(__name__)
 
 BYTES = "bytes"
+_SAFE = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @contextmanager
@@ -162,6 +168,12 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
         )
         if "/" in str(config._attn_implementation) and not trusts_model():
             raise _trust_error(name, "an attention kernel from a hub", ".pretrained")
+        if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+            raise UserError(
+                f'"{name}" is quantised, and fw trains only weights in fp32, bf16 or fp16. Name '
+                "the model that it was made from. To save memory, give that an adapter.",
+                ".pretrained",
+            )
         return config, None if Path(name).is_dir() else _cached_folder(name, revision).name
 
 
@@ -224,17 +236,37 @@ def rejecting_settings() -> Iterator[None]:
         raise UserError(f"transformers rejects these settings. {cause}", ".config") from error
 
 
+def stored_weights(name: str, revision: str | None, config: Any) -> Stored:
+    """By its safetensors, which are downloaded now. Its config may name another type."""
+    if conditions().weightless and not (Path(name).is_dir() and _has_file(name, None, *_SAFE)):
+        return Stored(config.dtype if config.dtype in HALF_TYPES else torch.float32)
+    with _explaining_load_errors("model", name, ".pretrained"):
+        files = [_SAFE[0]] if _has_file(name, revision, _SAFE[0]) else []
+        if not files and _has_file(name, revision, _SAFE[1]):
+            index = Path(cached_file(name, _SAFE[1], **_source(name, revision)))
+            files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return Stored.in_files(cached_file(name, each, **_source(name, revision)) for each in files)
+
+
 def load_network(
-    auto_class: Any, name: str, revision: str | None, config: Any, unused: Sequence[str] = ()
+    auto_class: Any,
+    name: str,
+    revision: str | None,
+    config: Any,
+    unused: Sequence[str] = (),
+    hub_kernels: bool = False,
 ) -> tuple[Any, set[str]]:
-    """In fp32, whatever the file holds. Also returns the weights that the file lacks.
+    """In fp32, but for `making_parameters_in`. Also returns the weights that the file lacks.
 
     The optional parts named in `unused` are taken out.
     """
-    safe = ("model.safetensors", "model.safetensors.index.json")
-    pickled = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+    if conditions().weightless:
+        with torch.device("meta"):
+            return auto_class.from_config(config, dtype=torch.float32), set()
+    if hub_kernels and not trusts_model():
+        raise _trust_error(name, "kernels from a hub", ".hub_kernels")
     with _explaining_load_errors("model", name, ".pretrained"):
-        is_pickle = not _has_file(name, revision, *safe) and _has_file(name, revision, *pickled)
+        is_pickle = not _has_file(name, revision, *_SAFE) and _has_file(name, revision, *_PICKLED)
         if is_pickle and not trusts_model():
             raise _trust_error(name, "only pickled weights", ".pretrained")
         try:
@@ -246,6 +278,7 @@ def load_network(
                 dtype=torch.float32,
                 trust_remote_code=trusts_model(),
                 use_safetensors=not is_pickle,
+                use_kernels=hub_kernels,
                 output_loading_info=True,
             )
         except (RuntimeError, KeyError, ZeroDivisionError) as error:

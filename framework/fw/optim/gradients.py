@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from fw.core.runtime import paging
 from fw.core.runtime.ranks import Ranks
 
 
@@ -65,19 +66,10 @@ class LossScale:
         self._good_steps.fill_(state["good_steps"])
 
 
-def whole_state(optimizer: torch.optim.Optimizer, ranks: Ranks) -> dict[str, Any]:
-    """The optimizer's state as one process would have it. Only the main rank keeps the shards."""
-
-    def whole(value: Any) -> Any:
-        if not isinstance(value, DTensor):
-            return value
-        gathered = value.full_tensor()
-        return gathered.cpu() if ranks.is_main else None
-
+def sorted_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """In the same order on every rank, so that they agree on which shard is which."""
     saved = optimizer.state_dict()
-    # Sorted, because each rank must gather the same tensor at the same time.
-    states = sorted(saved["state"].items())
-    return saved | {"state": {n: {k: whole(v) for k, v in state.items()} for n, state in states}}
+    return saved | {"state": dict(sorted(saved["state"].items()))}
 
 
 def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
@@ -85,9 +77,12 @@ def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) ->
 
     def own(value: Any, parameter: torch.Tensor, key: str) -> Any:
         if not isinstance(parameter, DTensor) or not torch.is_tensor(value) or key == "step":
-            return value
+            return value.clone() if paging.applies(value) else value
         placements = parameter.placements if value.shape == parameter.shape else [Replicate()]
-        return distribute_tensor(value, parameter.device_mesh, placements, src_data_rank=None)
+        shard = distribute_tensor(value, parameter.device_mesh, placements, src_data_rank=None)
+        copied = shard.clone()  # it may be a view of the whole
+        paging.release(value)
+        return copied
 
     states = saved["state"].items()
     local_states = {n: {k: own(v, parameters[n], k) for k, v in each.items()} for n, each in states}

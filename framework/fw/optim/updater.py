@@ -176,7 +176,7 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         schedules = [s.state_dict() if isinstance(s, Stateful) else None for s in self._schedules]
         return {
-            "optimizer": gradients.whole_state(self.optimizer, self._ranks),
+            "optimizer": gradients.sorted_state(self.optimizer),
             "schedules": schedules,
             "loss_scale": self._scale and self._scale.state_dict(),
         }

@@ -18,6 +18,7 @@ class Evaluate(Stage):
     evaluators: Sequence[Evaluator]
 
     keeps_shape = True
+    only_reads_model = True
 
     def validate(self, data_keys: Collection[str]) -> None:
         if not score_names(self.evaluators):

@@ -32,6 +32,7 @@ class Generate(Stage):
 
     output_dataset = "generated"
     keeps_shape = True
+    only_reads_model = True
 
     def adjustable(self, finished: bool) -> Collection[str]:
         return ("batch_size",)

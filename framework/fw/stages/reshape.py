@@ -9,8 +9,8 @@ import attrs
 from fw.base.errors import located
 from fw.config import THIS_RUN, Lazy, NonNegative, RunFolder, UserError, register
 from fw.core import Adapter, Model, QuickStage, StageContext
+from fw.core.model import fingerprints
 from fw.core.runs.checkpoints import Choice
-from fw.core.weights import fingerprint, weights
 from fw.models import load_model
 from fw.models.language_models import LanguageModel
 
@@ -48,9 +48,9 @@ class AddTokens(QuickStage):
 
 
 def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
-    theirs, ours = weights(source), weights(model)
+    theirs, ours = fingerprints(source), fingerprints(model)
     for key in (key for key in theirs if ".adapters." not in key):
-        if key not in ours or fingerprint(ours[key]) != fingerprint(theirs[key]):
+        if ours.get(key) != theirs[key]:
             log.warning(
                 'The adapter "%s" was trained beside other weights than this model has, such as '
                 "%s, and only the adapter is loaded. model: { name: 'saved' } loads everything.",

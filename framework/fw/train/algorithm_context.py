@@ -13,7 +13,7 @@ from fw.core import Batch, DataScheduler, Objective, ReadsText, StageContext, St
 from fw.data import Feed
 from fw.optim import Updater, UpdateRule
 from fw.train.blocks import plain_blocks
-from fw.train.engines import Engine
+from fw.train.engines import Engine, widen_trained
 
 Kept = TypeVar("Kept", bound=Stateful)
 
@@ -78,6 +78,8 @@ class Training:
         trainable = [pair for pair in parameters if pair[1].requires_grad]
         if self.engine.reduces and name != MAIN:
             raise UserError("DDP and FSDP2 serve one updater. Remove the algorithm's uses_engine.")
+        if name != MAIN:
+            widen_trained(self.model, [parameter for _, parameter in trainable])
         updater = Updater(trainable, rule, self.max_steps, self.runtime, self.engine.reduces)
         self.updaters[name] = self.keep(f"updaters/{name}", updater)
         return updater

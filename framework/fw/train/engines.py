@@ -1,18 +1,22 @@
 """Keeping ranks in step with PyTorch's own engines: DDP and FSDP2."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 from fw.config import Lazy, UserError
-from fw.core import Algorithm, Batch, Model, Objective, Runtime
+from fw.core import Algorithm, Batch, Model, Objective, Runtime, StageContext
 from fw.core.abilities import MayUseEngine
-from fw.core.weights import structural_copy
+from fw.core.building import conditions
+from fw.core.model import held_in_fp32
+from fw.core.runs.stored_models import load_weights
+from fw.core.weights import widen
 from fw.optim import Updater
+from fw.train.buffers import ChangingBuffers
+from fw.train.sharding import ShardedModel
 
 
 class _Losses(torch.nn.Module):
@@ -57,70 +61,72 @@ class Engine:
         """Surrounds one forward and backward pass."""
         return nullcontext()
 
-    def whole_model(self, device: torch.device) -> AbstractContextManager[Any]:
-        """Inside, the model that the engine was given has all of the present weights."""
+    def evaluating(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def finish(self) -> None:
-        """Leaves that model whole, for the next stage."""
+    def finish(self, context: StageContext) -> None:
+        """After the last save. Leaves the trained model in `context`, for the next stage."""
 
     def _place(self, model: Model) -> Model:
-        return model.to(self.runtime.device)
+        model.to(self.runtime.device)
+        widen_trained(model, [each for each in model.parameters() if each.requires_grad])
+        return model
 
 
-class Replicated(Engine):
+def widen_trained(model: Model, trained: Iterable[torch.Tensor]) -> None:
+    if not conditions().is_dry_run:
+        widen(held_in_fp32(model, trained))
+
+
+class _SeveralRanks(Engine):
     reduces = True
 
     def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
         super().__init__(model, objective, runtime)
-        # Looking for unused parameters lets an adapter be idle, and leaves its gradient None.
-        self._losses = torch.nn.parallel.DistributedDataParallel(
-            self._losses, find_unused_parameters=True
-        )
-
-    def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self._losses.no_sync()
-
-
-class Sharded(Engine):
-    """Trains a sharded copy. The given model stays plain, and is empty except when it is needed.
-
-    Evaluators and checkpoints therefore never meet a shard, and ranks need not decode in step.
-    """
-
-    reduces = True
-
-    def _place(self, model: Model) -> Model:
-        self._plain, sharded = model, structural_copy(model)
-        mesh = init_device_mesh(self.runtime.device.type, (self.runtime.ranks.size,))
-        for part in [*sharded.blocks(), sharded]:
-            fully_shard(part, mesh=mesh)
-        self._empty()
-        return sharded
+        self._buffers = ChangingBuffers(self.model, runtime.ranks)
 
     @contextmanager
-    def whole_model(self, device: torch.device) -> Iterator[None]:
-        self._fill(device)
-        try:
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        with nullcontext() if last else self._accumulating():
             yield
-        finally:
-            self._empty()
+        if last:
+            self._buffers.broadcast()
 
-    def finish(self) -> None:
-        self._fill(torch.device("cpu"))
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
-    @torch.no_grad()
-    def _fill(self, device: torch.device) -> None:
-        self.model.reshard()  # type: ignore[operator]
-        for name, parameter in self._plain.named_parameters():
-            shard: Any = self.model.get_parameter(name)
-            parameter.data = shard.full_tensor().to(device)
-        for name, buffer in self._plain.named_buffers():
-            buffer.data = self.model.get_buffer(name).to(device)
 
-    def _empty(self) -> None:
-        for parameter in self._plain.parameters():
-            parameter.data = parameter.new_empty(0)
+class Replicated(_SeveralRanks):
+    def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
+        super().__init__(model, objective, runtime)
+        # Looking for unused parameters lets an adapter be idle, and leaves its gradient None.
+        self._losses = torch.nn.parallel.DistributedDataParallel(
+            self._losses, find_unused_parameters=True, broadcast_buffers=False
+        )
+
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        no_sync: AbstractContextManager[Any] = self._losses.no_sync()
+        return no_sync
+
+
+class Sharded(_SeveralRanks):
+    """Trains, evaluates and saves a sharded copy of the model that it is given."""
+
+    def _place(self, model: Model) -> Model:
+        self._original, self._sharded = model, ShardedModel(model, self.runtime)
+        return self._sharded.model
+
+    def losses(self, batch: Batch) -> Mapping[str, torch.Tensor]:
+        return self._sharded.differentiate(partial(super().losses, batch))
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        return self._sharded.reading()
+
+    def finish(self, context: StageContext) -> None:
+        context.model = self._original
+        load_weights(context.model, context.checkpoints.all()[-1].path)
+        for name, buffer in context.model.named_buffers():
+            buffer.data = self.model.get_buffer(name).cpu()
 
 
 def uses_engine(algorithm: Lazy[Algorithm]) -> bool:
@@ -129,6 +135,6 @@ def uses_engine(algorithm: Lazy[Algorithm]) -> bool:
 
 
 def choose_engine(runtime: Runtime, algorithm_can_use_one: bool) -> type[Engine]:
-    if runtime.ranks.size == 1 or not algorithm_can_use_one:
+    if runtime.ranks.size == 1 or conditions().weightless or not algorithm_can_use_one:
         return Engine
     return Sharded if runtime.parallel == "fsdp" else Replicated

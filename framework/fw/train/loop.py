@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import attrs
-import torch
 
 from fw.core import Algorithm, Evaluator, Interrupted
 from fw.core.runtime.randomness import TrainingRandom
@@ -71,6 +70,7 @@ class Loop:
 
     def run(self) -> dict[str, Any]:
         settings, model = self.settings, self.training.model.train()
+        self.context.model = model  # under FSDP2, the sharded copy
         progress = Progress(self.context.id, self.training.max_steps, self.context.step)
         blocks = wrapped_blocks(model, settings.activation_checkpointing, settings.compile)
         with self.runtime.signals.held(), progress, blocks:
@@ -82,7 +82,7 @@ class Loop:
             self.save()
             self.runtime.stop_if_signalled()
         self.skips.check_progress(MAIN, self.context.step)
-        self.training.engine.finish()
+        self.training.engine.finish(self.context)
         if self.best.out_of_patience:
             log.info("Stopped early: no improvement since step %s.", self.best.step)
         return self.scores | self.best.results()
@@ -146,7 +146,7 @@ class Loop:
         alone = self.runtime.ranks.size == 1
         try:
             with (
-                self.training.engine.whole_model(self.runtime.device),
+                self.training.engine.evaluating(),
                 self.runtime.signals.held(not alone),
             ):
                 self.scores = score(self.evaluators, self.context)
@@ -168,8 +168,7 @@ class Loop:
             "reported": self.reported,
             "training": self.training.state_dict(),
         }
-        with self.training.engine.whole_model(torch.device("cpu")):
-            self.context.save(state, self.best.step)
+        self.context.save(state, self.best.step)
         if self.runtime.ranks.is_main:
             self.context.checkpoints.retire(self.settings.keep_last, self.settings.keep_every_n)
         self.saved = moment

@@ -21,7 +21,7 @@ class Likelihood:
     per: Literal["token", "example", "sequence"] = "token"
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
-        losses = batch.token_losses(model(batch))
+        losses = -model.target_log_probs(batch)
         if self.per == "example":
             turns = [scored for example in batch.examples for _, scored in example.parts()]
             losses = losses / batch.tensor([len(turn) for turn in turns for _ in turn])

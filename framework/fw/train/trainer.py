@@ -1,8 +1,10 @@
 """The `trainer` stage: its settings and its set-up."""
 
+import gc
 import logging
 import math
 import sys
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
@@ -24,12 +26,14 @@ from fw.core import (
     Stateful,
 )
 from fw.core.abilities import ValidatesTrainer, WatchesMetric
+from fw.core.building import conditions
 from fw.data import Feed
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
 from fw.train.algorithm_context import MAIN, Training
 from fw.train.best import Best
-from fw.train.engines import choose_engine, uses_engine
+from fw.train.engines import Sharded, choose_engine, uses_engine
+from fw.train.heaviest_step import try_heaviest_step
 from fw.train.loop import Loop, LoopSettings
 
 log = logging.getLogger(__name__)
@@ -87,11 +91,23 @@ class Trainer(UpdateRule, Stage):
         return ("max_steps", "epochs")
 
     def dry_run(self, context: StageContext) -> bool:
-        self._set_up(context)
+        loop = self._set_up(context)
+        if conditions().weightless:
+            try_heaviest_step(loop)
+            dry_run(loop.evaluators, context)  # again, now that the optimizer has its state
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        return self._set_up(context).run()
+        loop = self._set_up(context)
+        scores = loop.run()
+        optimizers = [weakref.ref(each.optimizer) for each in loop.training.updaters.values()]
+        is_sharded = isinstance(loop.training.engine, Sharded)
+        loop.training._kept.clear()  # an algorithm refers back to it
+        del loop
+        # The collector does not see a device's bytes, so a cycle could last for whole stages.
+        if is_sharded or any(optimizer() for optimizer in optimizers):
+            gc.collect()
+        return scores
 
     def _evaluators(self, data_keys: Collection[str]) -> Sequence[Evaluator]:
         if self.evaluators is not None:

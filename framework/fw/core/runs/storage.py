@@ -16,6 +16,8 @@ import safetensors.torch
 import torch
 
 from fw.config import UserError
+from fw.core.runs.tensor_files import write_tensors
+from fw.core.runtime import paging
 
 PARTIAL = ".partial"
 
@@ -221,19 +223,6 @@ def unused_path(path: Path) -> Path:
     return candidate
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    ready, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        ready[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses views
-        storages.add(storage)
-    try:
-        safetensors.torch.save_file(ready, path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-
-
 def write_state(folder: Path, state: Mapping[str, Any]) -> None:
     """Store nested containers of scalars, arrays and tensors as JSON plus safetensors."""
     tensors: dict[str, torch.Tensor] = {}
@@ -275,7 +264,8 @@ def read_state(folder: Path) -> dict[str, Any]:
             case {"dict": pairs}:
                 return {unpack(key): unpack(item) for key, item in pairs}
             case {"tensor": key}:
-                return tensors[key].clone()  # do not keep a map of a file that will be deleted
+                # Unless memory is short, do not keep a map of a file that will be deleted.
+                return tensors[key] if paging.applies(tensors[key]) else tensors[key].clone()
             case {"array": key}:
                 return tensors[key].numpy().copy()
             case {"float": text}:

@@ -1,6 +1,6 @@
 """Building a model so that it knows its origin, storing it, and rebuilding it from that."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,12 @@ from fw.base.paths import SearchPath
 from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
 from fw.config.secrets import redact, restore
-from fw.core.model import Model
-from fw.core.runs.storage import damaged, read_json, write_json, write_tensors
-from fw.core.weights import fingerprint, weights
+from fw.core.building import building, conditions
+from fw.core.model import Model, fingerprints
+from fw.core.runs.storage import damaged, read_json, write_json
+from fw.core.runs.tensor_files import write_tensors
+from fw.core.runtime import paging
+from fw.core.weights import HALF_TYPES, weights
 
 FORMAT_VERSION = 1
 
@@ -25,7 +28,7 @@ MODEL_FILES = ("model.json", "model.safetensors")
 
 
 def build_model(lazy: Lazy[Model], tokenizers: revisions.Pins | None = None) -> Model:
-    with revisions.pinning(tokenizers or {}) as pins:
+    with revisions.pinning(tokenizers or {}) as pins, paging.offloading():
         model = lazy.build()
     if not isinstance(model, Model):
         raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
@@ -33,6 +36,7 @@ def build_model(lazy: Lazy[Model], tokenizers: revisions.Pins | None = None) -> 
         model._source = {
             "config": lazy.config | _local_folders(lazy) | model.pinned_arguments(),
             "search": [str(root) for root in lazy.search.roots()],
+            "rules": conditions().rules,
         }
         if pins:
             model._source["tokenizers"] = pins
@@ -79,14 +83,14 @@ def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
 
 def describe_model(model: Model) -> dict[str, Any]:
     """The content of `model.json`. Two models with the same description are the same."""
-    fingerprints = {name: fingerprint(tensor) for name, tensor in weights(model).items()}
+    digests = fingerprints(model)
     loaded = _pretrained_fingerprints(model)
-    pretrained = {n: digest for n, digest in fingerprints.items() if loaded.get(n) == digest}
+    pretrained = {n: digest for n, digest in digests.items() if loaded.get(n) == digest}
     return {
         "format_version": FORMAT_VERSION,
         "source": model._source and model._source | {"config": redact(model._source["config"])},
         "shape": model.shape(),
-        "stored": {name: digest for name, digest in fingerprints.items() if name not in pretrained},
+        "stored": {name: digest for name, digest in digests.items() if name not in pretrained},
         "pretrained": pretrained,
     }
 
@@ -125,11 +129,13 @@ def read_model(folder: Path) -> Model:
     later = read_json(run / "run.json").get("search", []) if run else []
     search = SearchPath.recorded([*source["search"], *later], run)
     config = restore(source["config"], place)
-    model = build_model(Lazy("model", config, place, search), source.get("tokenizers"))
-    model._source = source
-    model.reshape(description["shape"])
-    _check_rebuilt(model, description, place)
-    _load_weights(model, folder / "model.safetensors", description["stored"], place)
+    with building(rules=source.get("rules", 1)), paging.offloading():
+        model = build_model(Lazy("model", config, place, search), source.get("tokenizers"))
+        model._source = source
+        model.reshape(description["shape"])
+    if not conditions().weightless:
+        _check_rebuilt(model, description, place)
+        load_weights(model, folder)
     return model
 
 
@@ -152,12 +158,19 @@ def _check_rebuilt(model: Model, description: Mapping[str, Any], place: str) -> 
             )
 
 
-def _load_weights(model: Model, path: Path, names: Iterable[str], place: str) -> None:
-    tensors = weights(model)
-    with _opened(path) as file, torch.no_grad():
-        for name in names:
+def load_weights(model: Model, folder: Path) -> None:
+    """Those that the folder stores. One that was trained stays in fp32."""
+    tensors, place = weights(model), f"{folder / 'model.json'}: model"
+    with _opened(folder / "model.safetensors") as file, torch.no_grad():
+        for name in read_json(folder / "model.json")["stored"]:
             saved = file.get_tensor(name)
             if saved.shape != tensors[name].shape:
                 shapes = f"{list(saved.shape)}, but is rebuilt as {list(tensors[name].shape)}"
                 raise UserError(f"{name} was saved as {shapes}.", place)
-            tensors[name].copy_(saved)
+            is_wider = tensors[name].dtype in HALF_TYPES and saved.dtype == torch.float32
+            if paging.applies(saved) and (is_wider or saved.dtype == tensors[name].dtype):
+                tensors[name].data = saved  # which is mapped from the file
+            elif is_wider:
+                tensors[name].data = saved.to(tensors[name].device, copy=True)
+            else:
+                tensors[name].copy_(saved)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar
 
 import attrs
@@ -22,7 +22,7 @@ Parallel = Literal["ddp", "fsdp"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @attrs.frozen
@@ -47,13 +47,16 @@ class Runtime:
             precision = "bf16" if modern else "fp32"
         if chosen.type == "cuda":
             torch.cuda.set_device(chosen)
+            _check_kernels(chosen)
             torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+            torch.backends.cudnn.allow_tf32 = precision == "tf32"
+            # It plans anew for each shape, and has given NaN gradients on H100 and B200.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         return cls(chosen, precision, parallel, join(chosen.type))
 
     def autocast(self) -> AbstractContextManager[Any]:
         """For forward passes only: around a whole step, its cache would serve stale weights."""
-        half = _HALF.get(self.precision)
-        return torch.autocast(self.device.type, half, enabled=half is not None)
+        return set_autocast(self.device, HALF_PRECISIONS.get(self.precision))
 
     def signalled(self) -> int:
         """The number of a signal that any rank is holding back, or 0. All ranks must ask."""
@@ -70,6 +73,52 @@ class Runtime:
             mine = items[start + self.ranks.rank :][:1]
             for results in self.ranks.gather([work(item) for item in mine]):
                 yield from results
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """The half type that matrix products have now on that device, if they have one."""
+    kind = _autocast_device(device)
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def set_autocast(device: torch.device, half: torch.dtype | None) -> AbstractContextManager[Any]:
+    return torch.autocast(_autocast_device(device), half, enabled=half is not None)
+
+
+def _autocast_device(device: torch.device) -> str:
+    """`meta`, on which memory is estimated, has no autocast of its own."""
+    return "cpu" if device.type == "meta" else device.type
+
+
+@contextmanager
+def deterministic_kernels(wanted: bool) -> Iterator[None]:
+    """Enter it before CUDA starts. An operation that has no repeatable kernel is then an error."""
+    if not wanted:
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)  # with warn_only, flash attention stays as it is
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def _check_kernels(device: torch.device) -> None:
+    try:
+        torch.ones(1, device=device).add_(1).cpu()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        name = torch.cuda.get_device_name(device)
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {name}. Install another of "
+            "PyTorch's builds: cu126 for a V100 or older, and the newest for a GPU that is newer "
+            "than this torch.",
+            "device",
+        ) from error
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,10 +1,13 @@
-"""Every use of a part of torch that is not public. Each has a safe answer for when that is gone.
+"""Every use of a part of torch that is not public.
 
-A step on a GPU calls none of them, unless it takes a second derivative and so has its graph read.
+Those that training needs have a safe answer for when the part is gone.
+A step on one GPU calls none of them, unless it takes a second derivative and so has its graph read.
 """
 
 import functools
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -40,6 +43,11 @@ def onednn_works() -> bool:
     return torch.equal(result, torch.addmm(probe[0], probe, probe))
 
 
+def version(tensor: torch.Tensor) -> int | None:
+    """A number that rises with each change in place, if that can be told."""
+    return getattr(tensor, "_version", None)
+
+
 def function_class(node: Any) -> type | None:
     """The `autograd.Function` that made a node of the graph, if that can be told."""
     return getattr(node, "_forward_cls", None)
@@ -57,3 +65,24 @@ def is_recomputed(node: Any) -> bool:
 @functools.cache
 def _saved_tensor_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def intercepting_operations(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Inside, `handler(operation, args, kwargs)` runs each operation, backward passes' included.
+
+    Only `fw estimate` needs it, and nothing public can take its place.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+def reads_a_value(operation: Any) -> bool:
+    """As `item`, `bool` and `float` do."""
+    return operation is torch.ops.aten._local_scalar_dense.default

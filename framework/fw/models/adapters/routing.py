@@ -11,6 +11,7 @@ from fw.base.errors import located, suggest
 from fw.config import Lazy, UserError
 from fw.core import Adapter
 from fw.models.adapters import sites
+from fw.models.casting import use_casting_layers
 
 Mix = Mapping[str, float | torch.Tensor]
 Route = str | Mix | Sequence[str | Mix | None] | None
@@ -87,9 +88,11 @@ class Adapters:
         with located(adapter.place):
             modules = adapter.build().modules(self._network)
         like = next(self._network.parameters())
+        dtype = torch.promote_types(like.dtype, torch.float32)
         for site, module in modules.items():
             if layers is None or self._layer_of(site) in layers:
-                module = module.to(like.device, like.dtype).train(self._network.training)
+                module = module.to(like.device, dtype).train(self._network.training)
+                use_casting_layers(module)
                 self._slot(site)[name] = module
         self._configs[name] = adapter.config
 

@@ -12,6 +12,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from fw.config import UserError
 from fw.core import Continuation, pad_rows, to_tensor
+from fw.core.runtime.devices import set_autocast
+from fw.models import casting
 
 
 @contextmanager
@@ -42,7 +44,7 @@ class StateContinuation:
         self.logits = found[0][:, -1]
 
 
-class _Cached:
+class Cached:
     logits: torch.Tensor
 
     def __init__(self, network: Any) -> None:
@@ -51,10 +53,19 @@ class _Cached:
         # transformers renamed this argument within version 5.
         self._key = "cache" if "cache" in self._accepted else "past_key_values"
         self._cache: Any = None
+        self._casts: casting.Casts = {}
+
+    def lengthen(self, tokens: int) -> None:
+        """For `fw estimate`: the cache becomes as large as after that many more steps."""
+        for layer in getattr(self._cache, "self_attention_cache", self._cache).layers:
+            if type(layer) is DynamicLayer:
+                layer.keys = torch.nn.functional.pad(layer.keys, (0, 0, 0, max(tokens, 0)))
+                layer.values = torch.nn.functional.pad(layer.values, (0, 0, 0, max(tokens, 0)))
 
     def _forward(self, optional: dict[str, Any], **inputs: Any) -> None:
         inputs |= {key: value for key, value in optional.items() if key in self._accepted}
-        output = self._network(**inputs, **{self._key: self._cache}, use_cache=True)
+        with casting.keeping(self._casts):
+            output = self._network(**inputs, **{self._key: self._cache}, use_cache=True)
         self._cache = getattr(output, self._key, None)
         if not hasattr(self._cache, "reorder_cache"):
             raise UserError(
@@ -64,7 +75,7 @@ class _Cached:
         self.logits = output.logits[:, -1]
 
 
-class CausalContinuation(_Cached):
+class CausalContinuation(Cached):
     def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
         super().__init__(network)
         ids, mask = pad_rows([prompt[::-1] for prompt in prompts], network.device)
@@ -84,6 +95,7 @@ class CausalContinuation(_Cached):
             self._cache, shared = None, 0
         elif shared < len(old):
             self._cache.crop(shared - len(old))
+        self._casts = {}
         self._ids = self._ids.new_tensor([list(prompt)])
         self._mask = torch.ones_like(self._ids)
         self._feed(self._ids[:, shared:])
@@ -96,13 +108,17 @@ class CausalContinuation(_Cached):
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._feed(tokens[:, None])
 
+    def lengthen(self, tokens: int) -> None:
+        super().lengthen(tokens)
+        self._mask = torch.nn.functional.pad(self._mask, (0, max(tokens, 0)), value=1)
+
     def _feed(self, ids: torch.Tensor) -> None:
         positions = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
         optional = {"position_ids": positions, "logits_to_keep": 1}
         self._forward(optional, input_ids=ids, attention_mask=self._mask)
 
 
-class SoftCausalContinuation(_Cached):
+class SoftCausalContinuation(Cached):
     def __init__(self, network: Any, prefix: torch.Tensor, vocabulary: int) -> None:
         super().__init__(network)
         self.vocabulary = vocabulary
@@ -120,7 +136,9 @@ class SoftCausalContinuation(_Cached):
         limit = getattr(self._network.config, "max_position_embeddings", None)
         if limit and self._length > limit:
             raise UserError(f"the model has only {limit} positions. Shorten the samples.")
-        self._forward({}, inputs_embeds=(one_hots @ self._table).to(self._table.dtype)[:, None])
+        with set_autocast(one_hots.device, None):  # or each step would keep a cast of the table
+            embedded = one_hots.to(self._table.dtype) @ self._table
+        self._forward({}, inputs_embeds=embedded[:, None])
         for layer in self._cache.layers:
             layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
         return self.logits
@@ -129,7 +147,7 @@ class SoftCausalContinuation(_Cached):
         self._table = None
 
 
-class Seq2SeqContinuation(_Cached):
+class Seq2SeqContinuation(Cached):
     def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
         super().__init__(network)
         ids, self._mask = pad_rows(prompts, network.device)

@@ -6,18 +6,23 @@ from typing import Any
 
 import torch
 from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from fw.core.runtime import cpu_kernels
+from fw.core.weights import HALF_TYPES
+from fw.models.casting import CastingConv1D, CastingLinear, is_mixed
 
 
-class _Linear(torch.nn.Linear):
+class _Linear(CastingLinear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if is_mixed(input, self.weight):
+            return super().forward(input)
         return cpu_kernels.linear(input, self.weight.T, self.bias)
 
 
-class _Conv1D(Conv1D):
+class _Conv1D(CastingConv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if is_mixed(x, self.weight):
+            return super().forward(x)
         return cpu_kernels.linear(x, self.weight, self.bias)
 
 
@@ -47,13 +52,14 @@ class _Embedding(torch.nn.Embedding):
     joins_head = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.joins_head and input.is_cpu and self.weight.requires_grad:
+        is_plain = input.is_cpu and self.weight.dtype not in HALF_TYPES
+        if self.joins_head and is_plain and self.weight.requires_grad:
             rows: torch.Tensor = _Lookup.apply(self.weight, input)
             return rows
         return super().forward(input)
 
 
-_FASTER = {torch.nn.Linear: _Linear, Conv1D: _Conv1D, torch.nn.Dropout: _Dropout}
+_FASTER = {CastingLinear: _Linear, CastingConv1D: _Conv1D, torch.nn.Dropout: _Dropout}
 
 
 def speed_up(network: Any) -> None:

@@ -11,11 +11,17 @@ from typing import Any
 import attrs
 import torch
 import transformers
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import (
+    repeat_kv,
+    sdpa_attention_forward,
+    use_gqa_in_sdpa,
+)
 from transformers.masking_utils import sdpa_mask
 
 from fw.core import pad_rows, to_tensor
+from fw.core.building import conditions
 from fw.core.runtime import cpu_kernels
+from fw.core.runtime.devices import autocast_type
 from fw.models.fast import varlen
 
 log = logging.getLogger(__name__)
@@ -65,12 +71,26 @@ class Packing:
         return grid.flatten(0, 1).index_select(0, self.slots)[None]
 
 
+def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, options: Any) -> torch.Tensor:
+    # Among the fused kernels only flash attention shares keys between heads. Without it, as in
+    # fp32 or on a T4, torch would take the kernel whose memory is quadratic.
+    groups = query.shape[1] // key.shape[1]
+    is_shared = groups > 1 and query.shape[2] > 1 and use_gqa_in_sdpa(mask, key, value)
+    if is_shared and query.is_cuda and not _has_flash(query.device):
+        key, value = repeat_kv(key, groups), repeat_kv(value, groups)
+    result: torch.Tensor = sdpa_attention_forward(module, query, key, value, mask, **options)[0]
+    return result
+
+
+def _has_flash(device: torch.device) -> bool:
+    return autocast_type(device) is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _causal(module: Any, query: Any, key: Any, value: Any, options: Any) -> torch.Tensor:
     """Each [rows, heads, length, size], to [rows, length, heads, size]."""
     plain = options.get("position_bias") is None and query.shape == key.shape
     if not (options.get("dropout") and query.is_cpu and plain):
-        result: torch.Tensor = sdpa_attention_forward(module, query, key, value, None, **options)[0]
-        return result
+        return _sdpa(module, query, key, value, None, options)
     # torch's fused kernel for a CPU has no dropout, and its stand-in draws masks slowly.
     length, scale = query.shape[2], options.get("scaling") or query.shape[-1] ** -0.5
     future = query.new_full((length, length), -torch.inf).triu_(1)
@@ -89,7 +109,7 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if fw_packing is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return _sdpa(module, query, key, value, attention_mask, options), None
     return fw_packing.attend(module, (query, key, value), options), None
 
 
@@ -128,6 +148,9 @@ def enable_packing(network: Any) -> str | None:
     original = network.config._attn_implementation
     if original != "sdpa" or not network._supports_attention_backend:
         return "its attention cannot be replaced"
+    if conditions().weightless:  # it cannot be tried, and most networks pass
+        network.set_attn_implementation(IMPLEMENTATION)
+        return None
     rows = [[11, 5, 23, 42, 7], [19, 3], [8, 31, 2]]
     ids, mask = pad_rows(rows, network.device)
     with torch.no_grad():

@@ -1,0 +1,50 @@
+"""Setting a process up to compute with a saved model, as its run did."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+from fw.base.errors import suggest
+from fw.config import UserError
+from fw.core import Model, Run, Runtime
+from fw.core.building import building
+from fw.core.runs.checkpoints import Choice
+from fw.core.runtime.devices import HALF_PRECISIONS, Precision, deterministic_kernels
+from fw.models import load_model
+
+
+@contextmanager
+def runtime_of(
+    path: str | os.PathLike[str],
+    stage: str | None,
+    checkpoint: Choice,
+    device: str,
+    precision: Any = None,
+) -> Iterator[Runtime]:
+    """`precision` defaults to the run's. An export records none, so there it is `auto`."""
+    if precision not in (None, *(known := get_args(Precision))):
+        problem = f'unknown precision "{precision}". {suggest(str(precision), known)}'
+        raise UserError(problem, "--precision")
+    deterministic: object = False
+    if not (Path(path) / "model.json").is_file():
+        run = Run(path)
+        precision = precision or run.stage(stage, checkpoint).record["settings"]["precision"]
+        deterministic = (run.path / "config.json").is_file() and run.config.get("deterministic")
+    with deterministic_kernels(bool(deterministic)):
+        runtime = Runtime.start(device, precision or "auto")
+        with building(half_precision=runtime.precision in HALF_PRECISIONS):
+            yield runtime
+
+
+@contextmanager
+def placed_model(
+    path: str | os.PathLike[str],
+    stage: str | None,
+    checkpoint: Choice,
+    device: str,
+    precision: Precision | None = None,
+) -> Iterator[tuple[Model, Runtime]]:
+    with runtime_of(path, stage, checkpoint, device, precision) as runtime:
+        yield load_model(path, stage, checkpoint).to(runtime.device), runtime

@@ -1,0 +1,52 @@
+"""Putting the model where a stage needs it."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import attrs
+import torch
+
+from fw.core import QuickStage, Runtime, Stage, StageContext
+from fw.core.runtime import paging
+from fw.train.engines import widen_trained
+from fw.train.sharding import ShardedModel
+
+log = logging.getLogger(__name__)
+
+
+def is_sharded(runtime: Runtime) -> bool:
+    return runtime.parallel == "fsdp" and runtime.ranks.size > 1
+
+
+@contextmanager
+def placed(stage: Stage, context: StageContext) -> Iterator[None]:
+    """Under FSDP2 the model is on the host before and after, where its weights are only mapped."""
+    runtime, model = context.runtime, context.model
+    if stage.places_model:
+        yield
+    elif not is_sharded(runtime):
+        model.to(runtime.device)
+        yield
+    elif stage.only_reads_model:
+        sharded = ShardedModel(model.requires_grad_(False), runtime)
+        context.model = sharded.model
+        with sharded.reading():
+            yield
+        context.model = model
+        del sharded
+        gc.collect()  # FSDP2's state and its modules refer to each other
+    elif isinstance(stage, QuickStage):
+        context.runtime = attrs.evolve(runtime, device=torch.device("cpu"))
+        with paging.offloading():
+            yield
+    else:
+        log.warning(
+            "%s: each rank holds the whole model, since this stage may change it. If it does not, "
+            "its class can say only_reads_model = True.",
+            context.id,
+        )
+        widen_trained(model.to(runtime.device), ())
+        yield
+        paging.offload_weights(context.model.cpu())

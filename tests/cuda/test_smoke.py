@@ -1,0 +1,46 @@
+"""Every smoke experiment on the device, against the CPU."""
+
+import pytest
+import torch
+
+from fw.meta import MetaTrainer
+from fw.train.engines import uses_engine
+from tools import gpu_check
+
+pytestmark = pytest.mark.cuda
+every_experiment = pytest.mark.parametrize("file", gpu_check.SMOKE.values(), ids=gpu_check.SMOKE)
+
+
+@every_experiment
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_it_learns_as_on_the_cpu(file, precision, tmp_path):
+    gpu_check.agrees_with_cpu(file, tmp_path, "cuda", precision)
+
+
+@every_experiment
+def test_no_step_waits_for_the_device(file, tmp_path):
+    gpu_check.never_waits(file, "cuda", tmp_path)
+
+
+@every_experiment
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_learn_as_one_cpu_does(file, parallel, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    if parallel == "fsdp" and not uses_engine(gpu_check.first_trainer(file)[1].algorithm):
+        pytest.skip("its algorithm makes its own backward passes")
+    gpu_check.agrees_with_cpu(file, tmp_path, "cuda", parallel=parallel)
+
+
+@every_experiment
+def test_compiled_and_recomputed_blocks_learn_as_on_the_cpu(file, tmp_path):
+    pytest.importorskip("triton")
+    if isinstance(gpu_check.first_trainer(file)[1], MetaTrainer):
+        pytest.skip("meta-learning refuses both")
+    gpu_check.agrees_with_cpu(file, tmp_path, "cuda", compiled=True)
+
+
+def test_variable_length_attention_has_the_gradient_of_padding(tmp_path):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs flash attention")
+    gpu_check.variable_length_attention("cuda", tmp_path)
