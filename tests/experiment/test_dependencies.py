@@ -150,6 +150,10 @@ def test_changed_plugin_code_is_named_kept_and_marked(capsys):
     Path("scale.py").write_text("FACTOR = 30")
     assert 'scale.py changed since stage "train" of exp finished' in attempt(2)
     assert "code changed" not in status()
+    Path("method.py").write_text(PLUGIN + "# edited")
+    command = [*FW, "eval", "runs/exp", "--plugin", "method.py"]
+    assert "method.py has changed" in subprocess.run(command, capture_output=True, text=True).stderr
+    Path("method.py").write_text(PLUGIN)
     assert 'scale.py changed since stage "train" began' in attempt(4)
     copies = {file.read_text() for file in Path("runs/exp/code").glob("*/*")}
     assert copies == {PLUGIN, "FACTOR = 1", "FACTOR = 30"} and "finished, code changed" in status()
@@ -215,3 +219,16 @@ def test_a_changed_local_tokenizer_is_refused():
     save_tokenizer("words", "tell")
     with pytest.raises(fw.UserError, match="has other tokens"):
         run.load_model()
+
+
+def test_a_local_tokenizer_with_other_rules_gets_a_warning(messages):
+    save_tokenizer("words")
+    run = train(experiment(top={"model": model_config(tokenizer="words")}, max_steps=1))
+    run.load_model()
+    assert "has changed" not in messages.text
+    file = Path("words/tokenizer.json")
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}})
+    )
+    run.load_model()
+    assert "tokenizer.json has changed since this model was trained" in messages.text

@@ -18,6 +18,7 @@ from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import Precision
 from fw.core.runtime.randomness import Seeds
 from fw.evaluation import score
+from fw.experiment import code_record
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import check_name, data_references, stage_configs
 from fw.tracking.console import show_messages
@@ -50,6 +51,8 @@ def evaluate(
     evaluators = _choose_evaluators(stages, data, has_val, search)
     for evaluator in evaluators:
         restore(evaluator.config, evaluator.place)  # for its warning
+    for file in code_record.changed_files(folder):
+        log.warning('%s has changed since stage "%s" ran, and so may the scores.', file, folder.id)
     seeds = Seeds(**folder.record["settings"]["seed"])
     datasets = _read_datasets(run, evaluators, search, seeds)
 

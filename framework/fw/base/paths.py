@@ -78,13 +78,19 @@ def matches(pattern: Path) -> list[Path]:
     root = next(parent for parent in pattern.parents if parent.exists())
     rest = str(pattern.relative_to(root))
     names = globbing.glob(rest, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden files)
-    return sorted({root / name for name in names if not (root / name).is_dir()})
+    return sorted({root / name for name in names if _is_file(root / name)})
+
+
+def _is_file(path: Path) -> bool:
+    """A broken link counts, so that reading it fails and says so."""
+    return os.path.lexists(path) and not path.is_dir()
 
 
 def files_in(folder: Path) -> list[Path]:
     """At any depth and through links, in order.
 
-    Hidden files and folders are passed over: editors and macOS keep copies in them.
+    Hidden files and folders are passed over: editors and macOS keep copies in them. So is the
+    lock of an open workbook.
     """
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -93,7 +99,7 @@ def files_in(folder: Path) -> list[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
     return sorted(files)
 
 

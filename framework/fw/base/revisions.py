@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 Pins = dict[str, list[str]]
-"""By a tokenizer's name: its commit on the hub or, for a folder, the hash of its vocabulary."""
+"""By a tokenizer's name: its commit on the hub or, for a folder, hashes of its content."""
 
 _scope: ContextVar[tuple[Pins, Pins]] = ContextVar("pins")
 

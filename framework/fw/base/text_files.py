@@ -8,7 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from lzma import LZMAError
 from pathlib import Path
@@ -27,6 +27,7 @@ log = logging.getLogger("fw.files")
 """Tells what was detected at the level DEBUG, which `fw check` shows."""
 
 _ADVICE = "Name its encoding, such as encoding: 'cp1250', or save it as UTF-8."
+_BINARY_ADVICE = "Save it as UTF-8 text or, if it is an archive such as a .tar, unpack it."
 _ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
 # Almost any bytes decode as Windows-1252, but those of other code pages give text like this.
 _NOT_WESTERN = re.compile(
@@ -90,7 +91,9 @@ class TextFile:
                 yield text
         except UnicodeError as error:
             numbered = enumerate(self._lines(self.encoding, "replace"), 1)
-            number = next((number for number, line in numbered if "\ufffd" in line), 1)
+            number = 1
+            with suppress(UnicodeError):  # UTF-16 without its mark fails even so
+                number = next((number for number, line in numbered if "\ufffd" in line), 1)
             raise UserError(f"{self.path}:{number} is not {self.encoding}. {_ADVICE}") from error
 
     def lines(self) -> Iterator[str]:
@@ -116,7 +119,7 @@ class TextFile:
         name = self._given_encoding or json.detect_encoding(self.start)
         try:
             if "\0" in (self.start or b" ").decode(name, "ignore"):
-                raise UserError(f"{self.path} is not a text file. Save it as UTF-8 text.")
+                raise UserError(f"{self.path} is not a text file. {_BINARY_ADVICE}")
         except LookupError as error:
             problem = f'unknown encoding "{name}". Use a name of Python\'s, such as cp1250.'
             raise UserError(problem, ".encoding") from error
@@ -146,7 +149,7 @@ class TextFile:
                     f"{self.path} is not UTF-8 throughout, and line {number} does not look like "
                     f"Windows-1252. {_ADVICE}"
                 )
-            example = example or f"line {number} has {_ACCENTED_WORD.findall(line)[0]!r}"
+            example = example or f"line {number} has {_accented_words(line)}"
         log.warning(
             "%s is not UTF-8, so it is read as Windows-1252, in which %s. Is that wrong? %s",
             self.path,
@@ -162,6 +165,10 @@ class TextFile:
     def _lines(self, encoding: str, errors: str) -> Iterator[str]:
         with self._decoded(encoding, errors) as text:
             yield from iter(lambda: text.readline(MAX_CHARACTERS), "")
+
+
+def _accented_words(line: str) -> str:
+    return ", ".join(map(repr, _ACCENTED_WORD.findall(line)[:3]))
 
 
 def _is_also_utf_8(western: str) -> bool:

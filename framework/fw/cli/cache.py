@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         chosen = [entry for entry in chosen if arguments.downloads or entry.kind != "downloads"]
         removed = [entry for entry in chosen if entry.remove()]
         freed = decimal(sum(entry.bytes for entry in removed))
-        print(f"Removed {len(removed)} entries, {freed}, from {cache_folder()}.")
+        print(f"Removed {_count(len(removed))}, {freed}, from {cache_folder()}.")
         if busy := len(chosen) - len(removed):
             print(f"Left {busy} that are being written.")
         return
@@ -48,10 +48,14 @@ def run(arguments: argparse.Namespace) -> None:
             kind,
             decimal(sum(entry.bytes for entry in group)),
             f"{datetime.fromtimestamp(max(entry.last_used for entry in group)):%Y-%m-%d}",
-            group[0].description or f"{len(group):,} entries",
+            group[0].description or _count(len(group)),
         )
         for (kind, _), group in groups.items()
     ]
     if rows:
         print(tabulate(rows, ["kind", "size", "last used", "content"], "plain"))
     print(f"{decimal(sum(entry.bytes for entry in chosen))} in {cache_folder()}")
+
+
+def _count(entries: int) -> str:
+    return "1 entry" if entries == 1 else f"{entries:,} entries"

@@ -88,7 +88,11 @@ def scrub(message: str) -> str:
 def map_texts(change: Callable[[str, str], str], value: Any, name: str = "") -> Any:
     """A config in which each string has gone through `change`, with the name of its key."""
     if isinstance(value, dict):
-        return {key: map_texts(change, each, key) for key, each in value.items()}
+        # The keys of a table's `defaults` name columns, and a column may be called "password".
+        return {
+            key: map_texts(change, each, "text" if name == "defaults" else key)
+            for key, each in value.items()
+        }
     if isinstance(value, list | tuple):
         return [map_texts(change, each, name) for each in value]
     return change(name, value) if isinstance(value, str) else value

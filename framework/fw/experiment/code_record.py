@@ -6,6 +6,7 @@ read: they end in .txt, and nothing loads them.
 
 import hashlib
 import logging
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,17 @@ def warn_of_changes(finished: Sequence[StageFolder], plan: Plan) -> None:
                 stage.path.parents[1].name,
                 stage.id,
             )
+
+
+def changed_files(stage: StageFolder) -> list[Path]:
+    """Of the modules that the stage last ran, those that this process has in another version."""
+    versions = stage.record.get("code") or [{"files": {}}]
+    return [
+        file
+        for module, entry in versions[-1]["files"].items()
+        if module.partition(".")[0] in sys.modules and (file := source_code.file_of(module))
+        if hashlib.sha256(source_code.read(file)).hexdigest() != entry["sha256"]
+    ]
 
 
 def _present_version(plan: Plan, planned: StagePlan, model: Model | None = None) -> Version:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 _READING_RULES = 2
 """Raised when a file comes to give other texts. A run keeps the rules that it began with."""
 
+_HASHED_BYTES = 2**28
+
 
 class Datasets:
     def __init__(self, configs: Mapping[str, Lazy[Dataset]], seed: int) -> None:
@@ -113,6 +115,12 @@ class Datasets:
         # The first release hashed only the tokens, so the files must vouch for the rest.
         if now.has_further_fields and self.files_changed(key, then):
             return "their tokens are, but their files have changed"
+        if now.has_further_fields and any(path.is_dir() for path in self.files(key)):
+            log.warning(
+                "data.%s: an earlier release began this run, and kept only the names and sizes of "
+                "a folder's files. An edit that left those and the tokens alone is not noticed.",
+                key,
+            )
         return None
 
     def files_changed(self, key: str, described: Mapping[str, Any]) -> bool:
@@ -144,7 +152,7 @@ def _describe(reference: Reference) -> dict[str, Any]:
     listing = [(file.relative_to(path).as_posix(), file.stat().st_size) for file in files]
     described = {"path": str(path), "sha256": hashlib.sha256(repr(listing).encode()).hexdigest()}
     # Another data set's folder may hold gigabytes that nobody reads.
-    if reference.annotation is PathPattern:
+    if reference.annotation is PathPattern or sum(size for _, size in listing) <= _HASHED_BYTES:
         readable = [file for file in files if file.is_file() and os.access(file, os.R_OK)]
         described["contents"] = cache_key(files_sha256(readable))
     return described

@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 
 from fw.base import revisions
 from fw.base.errors import suggest, summarize
+from fw.base.paths import file_sha256
 from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
 from fw.core import TextFormat
@@ -30,6 +31,7 @@ from fw.models.weight_types import Stored
 log = logging.getLogger(__name__)
 
 BYTES = "bytes"
+_RULES = "tokenizer.json"
 _SAFE = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -150,6 +152,17 @@ def _pin_vocabulary(folder: Path, tokenizer: Any, place: str) -> None:
             place,
         )
     revisions.note(name, digest)
+    # Saving a tokenizer anew changes its files too, so this is no reason to refuse it.
+    files = [folder / each for each in sorted({*tokenizer.vocab_files_names.values(), _RULES})]
+    for file in filter(Path.is_file, files):
+        name, digest = f"./{folder.name}/{file.name}", file_sha256(file)
+        if revisions.required(name) and digest not in revisions.required(name):
+            log.warning(
+                "%s has changed since this model was trained, and may split text in another way. "
+                "If that was not meant, restore the original.",
+                file,
+            )
+        revisions.note(name, digest)
 
 
 def text_format(tokenizer: str) -> TextFormat:

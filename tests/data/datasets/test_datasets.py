@@ -156,3 +156,22 @@ def test_hub_reads_local_folders(monkeypatch):
             fw.build("dataset", config)
     with pytest.raises(fw.UserError, match="holds a single split"):
         fw.build("dataset", config | {"path": "saved/test", "split": "validation"})
+
+
+def test_hub_never_passes_over_a_split_or_a_file(monkeypatch, messages):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path(".cache").resolve())
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    Path("files").mkdir()
+    write("files/train.jsonl")
+    write("files/test.jsonl")
+    config = {"name": "hub", "path": "files", "prompt": "{q}", "target": "{a b}"}
+    fw.build("dataset", config)
+    assert "no split holds" not in messages.text
+    write("files/extra[1].jsonl")
+    fw.build("dataset", config)
+    assert "no split holds extra[1].jsonl" in messages.text
+    assert texts(fw.build("dataset", config | {"path": "files/extra[1].jsonl"}))[1][1] == "007"
+    with pytest.raises(fw.UserError, match='files have no split "test"'):
+        fw.build("dataset", config | {"path": "files/*.jsonl", "split": "test"})

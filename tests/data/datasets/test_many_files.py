@@ -98,3 +98,22 @@ def test_a_finished_run_tells_of_a_changed_or_added_file(path, changed, messages
     write({changed: "question,answer\na,c"})
     train(config)
     assert "data.train has changed" in messages.text
+
+
+def test_a_glob_of_everything_is_looked_for_below_each_root(monkeypatch):
+    write({"shared/shards/deep/p.csv": "a\nfound"})
+    monkeypatch.setenv("FW_DATA", "shared")
+    assert targets("shards/**") == ["found"]
+
+
+def test_the_lock_of_an_open_workbook_is_no_table():
+    write({"sheets/p.csv": "a\nfound", "sheets/~$book.xlsx": "\0"})
+    assert targets("sheets") == ["found"]
+
+
+@pytest.mark.parametrize("column", ["key", "token", "password"])
+def test_a_default_is_stored_as_it_was_written(column):
+    write({"rows.jsonl": f'{{"{column}": "x"}}\n{{"other": 1}}'})
+    table = {"path": "rows.jsonl", "target": f"{{{column}}}", "defaults": {column: "not_specified"}}
+    run = train(experiment(top={"data": {"train": {"name": "table", **table}}}, max_steps=1))
+    assert run.config["data"]["train"]["defaults"] == {column: "not_specified"}

@@ -16,18 +16,16 @@ from fw.data.datasets.shuffling import shuffled
 from fw.data.datasets.source import Source
 from fw.data.datasets.template import cell_text, columns_in, fill, foreign_syntax, has_cell
 from fw.data.readers.delimited import Delimiter
-from fw.data.readers.file_lists import list_files
+from fw.data.readers.file_lists import TABLE_SUFFIXES, list_files
 from fw.data.readers.formats import Format, read_rows
 from fw.data.readers.hub import load_split
 from fw.data.readers.rows import Row
 
 MaxLength = Annotated[int, Range(4)]
 
-_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-
 
 def is_table(path: Path) -> bool:
-    return uncompressed_suffix(path) in _SUFFIXES
+    return uncompressed_suffix(path) in TABLE_SUFFIXES
 
 
 class _Texts(NamedTuple):

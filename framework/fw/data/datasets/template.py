@@ -38,7 +38,8 @@ def foreign_syntax(template: str, row: Row) -> list[tuple[str, str]]:
     for part in _OTHER_SYNTAX.findall(template):
         is_ours = part[1] != "{" and (_NAME.fullmatch(part[1:-1]) or part[1:-1] in list(row.cells))
         if not is_ours and (name := _FIRST_NAME.match(part)) and name[1] in row.cells:
-            found.append((part, name[1]))
+            inner = part.strip("{} ")
+            found.append((part, inner if has_cell(row, inner) else name[1]))
     return found
 
 

@@ -7,6 +7,8 @@ from fw.base.paths import files_in, is_glob, matches
 from fw.base.text_files import log
 from fw.config import UserError
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+
 _NAMED = 5
 
 
@@ -30,7 +32,7 @@ def _in_folder(folder: Path, is_wanted: Callable[[Path], bool], wanted: str) -> 
     chosen = list(filter(is_wanted, present))
     advice = f"A glob chooses any files, as in path: '{folder.name}/**/*'."
     if not chosen:
-        found = f"It has {_some(present, folder)}. {advice}" if present else "It is empty."
+        found = f"It has {some_names(present, folder)}. {advice}" if present else "It is empty."
         raise UserError(f"{folder} has no {wanted}. {found}", ".path")
     if left_out := sorted(set(present) - set(chosen)):
         log.warning(
@@ -39,13 +41,13 @@ def _in_folder(folder: Path, is_wanted: Callable[[Path], bool], wanted: str) -> 
             wanted,
             len(left_out),
             len(present),
-            _some(left_out, folder),
+            some_names(left_out, folder),
             advice,
         )
-    log.info("%s: reading %s.", folder.name, _some(chosen, folder))
+    log.info("%s: reading %s.", folder.name, some_names(chosen, folder))
     return chosen
 
 
-def _some(files: Sequence[Path], folder: Path) -> str:
+def some_names(files: Sequence[Path], folder: Path) -> str:
     names = ", ".join(str(file.relative_to(folder)) for file in files[:_NAMED])
     return f"{names} and {len(files) - _NAMED:,} more" if len(files) > _NAMED else names

@@ -1,5 +1,6 @@
 """Rows of whatever the `datasets` library loads."""
 
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import attrs
 
 from fw.base.errors import import_extra, summarize
-from fw.base.paths import is_glob, matches
+from fw.base.paths import files_in, is_glob, matches
+from fw.base.text_files import log, uncompressed_suffix
 from fw.config import UserError
 from fw.data.readers.arrow import typed_rows
+from fw.data.readers.file_lists import TABLE_SUFFIXES, some_names
 from fw.data.readers.rows import Row
 
 
@@ -53,9 +56,15 @@ def load_split(
     options: dict[str, Any] = {"encoding": encoding} if encoding else {}
     name = path
     if not Path(path).is_dir() and (is_glob(path) or Path(path).is_file()):
+        if wanted.partition("[")[0] != "train":
+            raise UserError(
+                f'{path} is read whole, since files have no split "{wanted}". Name only the files '
+                "that you want and remove this key, or name their folder.",
+                ".split",
+            )
         files = [Path(path)] if Path(path).is_file() else matches(Path(path))
         name = os.path.commonpath([file.absolute().parent for file in files])
-        options["data_files"] = {wanted.partition("[")[0]: [str(f.absolute()) for f in files]}
+        options["data_files"] = {"train": [glob.escape(str(file.absolute())) for file in files]}
     try:
         if saved:
             loaded = datasets.load_from_disk(path)
@@ -63,10 +72,33 @@ def load_split(
         else:
             loaded = datasets.load_dataset(name, subset, split=wanted, revision=revision, **options)
     except Exception as error:  # `datasets` has no common base class for its errors
-        raise UserError(
-            f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})\n'
-            "Check the name, subset and split, and the network."
-        ) from error
+        advice = (
+            "Check the split, and that the files have one format and the same columns."
+            if Path(name).is_dir()
+            else "Check the name, subset and split, and the network."
+        )
+        problem = f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})'
+        raise UserError(f"{problem}\n{advice}") from error
+    if Path(path).is_dir() and not saved:
+        _warn_of_unread(Path(path), datasets.load_dataset_builder(path, subset))
     if split and (Path(path) / "state.json").exists() and str(loaded.split) != split:
         raise UserError(f'{path} holds a single split, and not "{split}". Remove it.', ".split")
     return HubRows(path, loaded)
+
+
+def _warn_of_unread(folder: Path, builder: Any) -> None:
+    """`datasets` assigns files to splits by their names, and passes over the rest in silence."""
+    if len(builder.builder_configs) > 1:  # the folder's card says which files each subset has
+        return
+    read = {Path(file).resolve() for files in builder.config.data_files.values() for file in files}
+    unread = [
+        file
+        for file in files_in(folder)
+        if file.resolve() not in read and uncompressed_suffix(file) in (*TABLE_SUFFIXES, ".txt")
+    ]
+    if unread:
+        log.warning(
+            "%s: no split holds %s, which is therefore not read. A glob chooses any files.",
+            folder,
+            some_names(unread, folder),
+        )
