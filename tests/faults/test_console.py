@@ -107,4 +107,5 @@ def test_the_first_ctrl_c_names_a_hung_rank_and_the_second_ends_it():
     process.send_signal(signal.SIGINT)
     assert finish(process) == 130
     told = Path("errors").read_text()
-    assert "rank 1 has not stopped yet" in told and "talking.py:" in told and "rank 0" not in told
+    assert "rank 1 has not stopped yet" in told and "talking.py:" in told
+    assert "rank 0 is waiting" not in told

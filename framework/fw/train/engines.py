@@ -1,5 +1,6 @@
 """Keeping ranks in step with PyTorch's own engines: DDP and FSDP2."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -100,9 +101,11 @@ class Replicated(_SeveralRanks):
     def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
         super().__init__(model, objective, runtime)
         # Looking for unused parameters lets an adapter be idle, and leaves its gradient None.
-        self._losses = torch.nn.parallel.DistributedDataParallel(
-            self._losses, find_unused_parameters=True, broadcast_buffers=False
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older torch has no other
+            self._losses = torch.nn.parallel.DistributedDataParallel(
+                self._losses, find_unused_parameters=True, broadcast_buffers=False
+            )
 
     def _accumulating(self) -> AbstractContextManager[Any]:
         no_sync: AbstractContextManager[Any] = self._losses.no_sync()

@@ -250,6 +250,7 @@ def write_state(folder: Path, state: Mapping[str, Any]) -> None:
 
     (folder / "state.json").write_text(json.dumps(pack(state, "state")), encoding="utf-8")
     write_tensors(folder / "state.safetensors", tensors)
+    tensors.clear()  # `pack` refers to itself, and so would keep them until a collection
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -272,4 +273,6 @@ def read_state(folder: Path) -> dict[str, Any]:
                 return float(text)
         return value
 
-    return dict(unpack(read_json(folder / "state.json")))
+    state = dict(unpack(read_json(folder / "state.json")))
+    tensors.clear()  # as in `write_state`
+    return state

@@ -1,7 +1,5 @@
 """Naming the rank that the others wait for, when a signal does not stop them."""
 
-import signal
-import socket
 import sys
 import threading
 import traceback
@@ -12,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fw.base import streams
-from fw.core.runtime.signals import stop_signals
+from fw.core.runtime.signals import watching_signals
 
 _SECONDS, _SECONDS_WHILE_WAITING = 5, 55
 _TORCH = Path(torch.__file__).parent
@@ -21,39 +19,26 @@ _WAITING_PLACES = [_TORCH / "distributed", _TORCH / "nn" / "parallel", _TORCH / 
 
 @contextmanager
 def naming_hung_rank(rank: int) -> Iterator[None]:
-    """A thread watches, since Python runs no handler while the main thread is stuck in a call."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
     ended = threading.Event()
-    arguments = (rank, reader, set(stop_signals()), ended)
-    threading.Thread(target=_watch, args=arguments, daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
-        signal.set_wakeup_fd(before)
-        writer.close()
+    with watching_signals(lambda numbers: _watch(rank, numbers, ended)):
+        try:
+            yield
+        finally:
+            ended.set()
 
 
-def _watch(rank: int, reader: socket.socket, numbers: set[int], ended: threading.Event) -> None:
-    with reader:
-        while (received := reader.recv(1)) and received[0] not in numbers:
-            pass
-        if ended.wait(_SECONDS):
-            return
-        # A rank that waits for another speaks up only late, in case that one cannot.
-        if _is_waiting() and ended.wait(_SECONDS_WHILE_WAITING):
-            return
-        frame = next(f for f in reversed(_main_stack()) if _TORCH not in Path(f.filename).parents)
-        state = "is waiting for another rank" if _is_waiting() else "has not stopped yet"
-        streams.write_if_ready(
-            f"rank {rank} {state}: it is at {frame.filename}:{frame.lineno}, in {frame.name}. "
-            "If it hangs, press Ctrl-C again to stop without saving.\n"
-        )
+def _watch(rank: int, numbers: Iterator[int], ended: threading.Event) -> None:
+    if next(numbers, None) is None or ended.wait(_SECONDS):
+        return
+    # A rank that waits for another speaks up only late, in case that one cannot.
+    if _is_waiting() and ended.wait(_SECONDS_WHILE_WAITING):
+        return
+    frame = next(f for f in reversed(_main_stack()) if _TORCH not in Path(f.filename).parents)
+    state = "is waiting for another rank" if _is_waiting() else "has not stopped yet"
+    streams.write_if_ready(
+        f"rank {rank} {state}: it is at {frame.filename}:{frame.lineno}, in {frame.name}. "
+        "If it hangs, press Ctrl-C again to stop without saving.\n"
+    )
 
 
 def _main_stack() -> traceback.StackSummary:

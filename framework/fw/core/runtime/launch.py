@@ -4,14 +4,20 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
+import psutil
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from fw.base.process import LAUNCHED, usable_cores
-from fw.core.runtime.signals import stop_signals
+from fw.core.runtime.signals import stop_signals, watching_signals
+
+_SECONDS_TO_END = 3
 
 
 def launch(ranks: int, module: str, words: Sequence[str]) -> int:
@@ -29,7 +35,8 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     try:
-        torchrun.run(torchrun.parse_args([*options, "-m", "--", module, *words]))
+        with watching_signals(partial(_end_on_second_interrupt, psutil.Process().children())):
+            torchrun.run(torchrun.parse_args([*options, "-m", "--", module, *words]))
     except SignalException as stop:
         return 128 + int(stop.sigval)
     except ChildFailedError as error:
@@ -41,6 +48,19 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
     return 0
+
+
+def _end_on_second_interrupt(others: list[psutil.Process], numbers: Iterator[int]) -> None:
+    """torchrun passes on only the first signal, and then waits for as long as a save may take."""
+    next(numbers, None)
+    if signal.SIGINT not in numbers:
+        return
+    ranks = [child for child in psutil.Process().children() if child not in others]
+    for number in (signal.SIGINT, signal.SIGKILL):
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(number)
+        time.sleep(_SECONDS_TO_END)
 
 
 def _status(codes: dict[int, int]) -> int:

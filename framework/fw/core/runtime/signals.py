@@ -1,9 +1,10 @@
 """SIGINT, SIGTERM and SIGHUP, held back while stopping would lose work."""
 
 import signal
+import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fw.base import streams
@@ -17,6 +18,32 @@ def stop_signals() -> list[signal.Signals]:
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     return numbers
+
+
+@contextmanager
+def watching_signals(watch: Callable[[Iterator[int]], None]) -> Iterator[None]:
+    """A thread gets each stop signal: Python runs no handler while it is stuck in a call."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    wanted = stop_signals()
+
+    def run() -> None:
+        with reader:
+            numbers = (each[0] for each in iter(lambda: reader.recv(1), b"") if each[0] in wanted)
+            watch(numbers)
+            for _ in numbers:  # a signal that found the socket closed would print an error
+                pass
+
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.close()
 
 
 class Signals:
@@ -52,12 +79,12 @@ class Signals:
         self._raise_unless_held()
 
     def _receive(self, number: int, _frame: object) -> None:
-        impatient = self.pending is not None and number == signal.SIGINT
+        is_first = self.pending is None
         self.pending, streams.stopping = number, True
-        if impatient:
+        if not is_first and number == signal.SIGINT:
             raise Interrupted(number)
         self._raise_unless_held()
-        if not current_rank():
+        if is_first and not current_rank():
             notice = "Saving after this step. Press Ctrl-C again to stop without saving.\n"
             streams.write_if_ready(notice)
 

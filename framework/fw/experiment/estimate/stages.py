@@ -63,7 +63,7 @@ def estimate(plan: Plan, gpus: int) -> dict[str, Estimate]:
         private_random(_META, plan.seeds.init),
         using_placeholders(estimator.dry.placeholders),
         building(weightless=True, half_precision=runtime.precision in HALF_PRECISIONS),
-        LikeDevice(_kernels(gpus), lambda cast: estimator.ledger.note([cast], "casts")),
+        LikeDevice(_kernels(gpus, runtime), lambda cast: estimator.ledger.note([cast], "casts")),
         estimator.ledger.recording(),
     ):
         return {each.id: estimator.stage(each, Path(scratch)) for each in plan.stages}
@@ -77,16 +77,20 @@ def _runtime(plan: Plan, gpus: int) -> Runtime:
     return Runtime(_META, precision, plan.parallel, _Alone(0, max(gpus, 1)))
 
 
-def _kernels(gpus: int) -> Kernels:
+def _kernels(gpus: int, runtime: Runtime) -> Kernels:
     """Those of this machine's GPU or, if it has none, of a recent one."""
     if not gpus:
         return Kernels(attention=True, attention_dropout=False, byte_masks=False)
-    is_fused = True
+    is_fused = has_flash = True
     if torch.cuda.is_available():
         states = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
         call = torch.backends.cuda.SDPAParams(states, states, states, None, 0.1, True, False)
         is_fused = torch.backends.cuda.can_use_efficient_attention(call)
-    return Kernels(attention=is_fused, attention_dropout=is_fused, byte_masks=True)
+        has_flash = torch.cuda.get_device_capability() >= (8, 0)
+    is_variable_length = has_flash and runtime.precision in HALF_PRECISIONS
+    return Kernels(
+        attention=is_fused or is_variable_length, attention_dropout=is_fused, byte_masks=True
+    )
 
 
 class _Estimator:
