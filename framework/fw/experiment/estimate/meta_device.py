@@ -49,6 +49,8 @@ class Kernels:
     attention_dropout: bool
     byte_masks: bool
     """Whether dropout keeps a byte for each element, and not a float."""
+    causal_attention: bool = False
+    """The variable-length kernel, which some devices have without the general one."""
 
 
 class LikeDevice(torch.overrides.TorchFunctionMode):
@@ -87,8 +89,10 @@ class LikeDevice(torch.overrides.TorchFunctionMode):
 
     def _is_fused(self, options: Mapping[str, Any]) -> bool:
         kernels = self._kernels
-        has_kernel = kernels.attention_dropout if options.get("dropout_p") else kernels.attention
-        return has_kernel and torch.backends.cuda.flash_sdp_enabled()
+        has_kernel = kernels.attention or (kernels.causal_attention and options.get("is_causal"))
+        if options.get("dropout_p"):
+            has_kernel = kernels.attention_dropout
+        return bool(has_kernel) and torch.backends.cuda.flash_sdp_enabled()
 
     def _cast(self, value: Any, half: torch.dtype) -> Any:
         if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:

@@ -87,9 +87,11 @@ def _kernels(gpus: int, runtime: Runtime) -> Kernels:
         call = torch.backends.cuda.SDPAParams(states, states, states, None, 0.1, True, False)
         is_fused = torch.backends.cuda.can_use_efficient_attention(call)
         has_flash = torch.cuda.get_device_capability() >= (8, 0)
-    is_variable_length = has_flash and runtime.precision in HALF_PRECISIONS
     return Kernels(
-        attention=is_fused or is_variable_length, attention_dropout=is_fused, byte_masks=True
+        attention=is_fused,
+        attention_dropout=is_fused,
+        byte_masks=True,
+        causal_attention=has_flash and runtime.precision in HALF_PRECISIONS,
     )
 
 
@@ -171,11 +173,12 @@ class _Estimator:
         blocks = [set(block.parameters()) for block in self._model.blocks()]
         outside = set(self._model.parameters()).difference(*blocks)
         largest = max(blocks, key=lambda block: sum(map(torch.numel, block)), default=set())
-        # The block in use, the next one, and the buffer that it arrives in.
-        weights = sum(map(torch.numel, outside)) + 3 * sum(map(torch.numel, largest))
-        trained = sum(each.numel() for each in outside | largest if each.requires_grad)
-        # A whole gradient, and its copy in fp32 that is reduced.
-        gradients = trained * (width + 4) if self.ledger.trained_bytes else 0
+        # The block in use, and the next one as it arrives.
+        weights = sum(map(torch.numel, outside)) + 2 * sum(map(torch.numel, largest))
+        trained = (sum(p.numel() for p in unit if p.requires_grad) for unit in (outside, largest))
+        # Whole gradients, and a copy in fp32 for the one unit that is being reduced.
+        sizes = list(trained) if self.ledger.trained_bytes else [0]
+        gradients = width * sum(sizes) + 4 * max(sizes)
         return Counter({"weights": weights * width, "optimizer": gradients})
 
 
