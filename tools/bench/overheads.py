@@ -16,6 +16,7 @@ from typing import Any
 import fw
 from fw.cli.allocator import keep_freed_memory
 from tools.bench import kernels, loops
+from tools.bench.billion import billion
 from tools.bench.workload import Workload
 
 FW = [sys.executable, "-m", "fw"]
@@ -154,6 +155,7 @@ MEASURES: dict[str, Callable[[Workload, Path, int], Iterator[str]]] = {
     "startup": startup,
     "scale": scale,
     "corpus": corpus,
+    "billion": billion,
     "kernels": kernels.gains,
 }
 
