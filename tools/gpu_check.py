@@ -64,6 +64,11 @@ def first_trainer(file: Path) -> tuple[str, Trainer]:
     return next((each.id, each.stage) for each in stages if isinstance(each.stage, Trainer))
 
 
+def can_be_sharded(file: Path) -> bool:
+    stages = Plan(fw.Experiment.load(file).config, SearchPath((file.parent,))).stages
+    return all(uses_engine(e.stage.algorithm) for e in stages if isinstance(e.stage, Trainer))
+
+
 def losses(run: fw.Run, stage: str) -> list[float]:
     return [r["train/loss"] for r in run.metrics if r["stage"] == stage and "train/loss" in r]
 
@@ -150,8 +155,7 @@ def checks(
         _, trainer = first_trainer(file)
         if not isinstance(trainer, MetaTrainer):  # which refuses both settings
             yield f"{name}, compiled", partial(agrees_with_cpu, file, device=device, compiled=True)
-        shards = uses_engine(trainer.algorithm)
-        engines = ["ddp", "fsdp"] if shards else ["ddp"]
+        engines = ["ddp", "fsdp"] if can_be_sharded(file) else ["ddp"]
         for parallel in engines if torch.cuda.device_count() > 1 else ():
             yield (
                 f"{name}, {parallel}",

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 import torch
+from transformers.integrations import hub_kernels
+from transformers.models.rwkv import modeling_rwkv
 
 import fw
 from fw.cli import main
@@ -109,3 +111,13 @@ def test_the_output_layer_is_in_fp32_for_scoring_and_decoding():
     with runtime.autocast():
         rounded = results()
     torch.testing.assert_close(rounded, results(), atol=0.01, rtol=0)
+
+
+def test_a_network_that_would_fetch_a_kernel_as_it_is_made_does_without(monkeypatch):
+    fetched = []
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda *call, **_: fetched.append(call))
+    monkeypatch.setattr(modeling_rwkv, "is_ninja_available", lambda: True)
+    monkeypatch.setattr(modeling_rwkv, "is_kernels_available", lambda: True)
+    config = {"model_type": "rwkv", "hidden_size": 16, "num_hidden_layers": 2}
+    fw.build("model", {"name": "causal_lm", "config": config})
+    assert not fetched

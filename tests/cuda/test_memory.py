@@ -115,7 +115,9 @@ def test_no_rank_holds_the_whole_model_under_fsdp(record_property):
 
 def estimated(config, gpus, capsys):
     assert not main(["estimate", "--config", write_config(config), "--gpus", str(gpus), "--json"])
-    return max(each["device_bytes"] for each in json.loads(capsys.readouterr().out).values())
+    [sizes] = json.loads(capsys.readouterr().out).values()
+    assert not sizes["lower_bound"]
+    return sizes["device_bytes"]
 
 
 BIG_BATCH = {"batch_size": 22}

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fw.meta import MetaTrainer
-from fw.train.engines import uses_engine
 from tools import gpu_check
 
 pytestmark = pytest.mark.cuda
@@ -27,7 +26,7 @@ def test_no_step_waits_for_the_device(file, tmp_path):
 def test_two_ranks_learn_as_one_cpu_does(file, parallel, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
-    if parallel == "fsdp" and not uses_engine(gpu_check.first_trainer(file)[1].algorithm):
+    if parallel == "fsdp" and not gpu_check.can_be_sharded(file):
         pytest.skip("its algorithm makes its own backward passes")
     gpu_check.agrees_with_cpu(file, tmp_path, "cuda", parallel=parallel)
 

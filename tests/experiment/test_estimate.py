@@ -28,10 +28,10 @@ def estimate(capsys, config, *flags):
     ids=["lora", "fsdp"],
 )
 def test_a_large_model_needs_the_bytes_of_the_closed_form(top, gpus, each, capsys):
-    config = experiment(top=top, max_steps=1, batch_size=gpus, evaluators=[])
+    config = experiment(top=top, max_steps=1, batch_size=gpus, activation_checkpointing=True)
     sizes = json.loads(estimate(capsys, config, "--gpus", str(gpus), "--json"))
     assert each[0] < sizes["train"]["device_bytes"] / PARAMETERS < each[1]
-    assert not Path("runs").exists()
+    assert not sizes["train"]["lower_bound"] and not Path("runs").exists()
 
 
 def test_it_says_what_to_change(capsys):

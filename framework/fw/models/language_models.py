@@ -98,7 +98,7 @@ class LanguageModel(HuggingFaceModel):
 
     def _make_network(self, settings: Any, dtype: DType) -> None:
         place = torch.device("meta") if conditions().weightless else nullcontext()
-        with loading.rejecting_settings(), place:
+        with loading.rejecting_settings(), loading.allowing_hub_kernels(False), place:
             self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
         weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
         self._prepare_casts(dtype)

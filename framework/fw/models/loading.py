@@ -16,6 +16,7 @@ import safetensors
 import tokenizers
 import torch
 import transformers
+from transformers.integrations import hub_kernels as kernel_loading
 from transformers.utils import cached_file
 
 from fw.base import revisions
@@ -46,6 +47,21 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if was_enabled:
             transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
+    """On CUDA, a few networks such as RWKV fetch a kernel as they are made, or do without it."""
+
+    def refuse(name: str, *_: Any, **__: Any) -> None:
+        raise ImportError(f'the kernel "{name}" is fetched only with hub_kernels: true.')
+
+    fetch = kernel_loading.get_kernel
+    kernel_loading.get_kernel = fetch if allowed else refuse  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        kernel_loading.get_kernel = fetch
 
 
 def _trust_error(name: str, what: str, place: str) -> UserError:
@@ -278,7 +294,7 @@ def load_network(
             return auto_class.from_config(config, dtype=torch.float32), set()
     if hub_kernels and not trusts_model():
         raise _trust_error(name, "kernels from a hub", ".hub_kernels")
-    with _explaining_load_errors("model", name, ".pretrained"):
+    with _explaining_load_errors("model", name, ".pretrained"), allowing_hub_kernels(hub_kernels):
         is_pickle = not _has_file(name, revision, *_SAFE) and _has_file(name, revision, *_PICKLED)
         if is_pickle and not trusts_model():
             raise _trust_error(name, "only pickled weights", ".pretrained")

@@ -45,12 +45,12 @@ class ShardedModel:
         self._blocks: list[Any] = self.model.blocks()
         self._turns: Turns | None = None
         self._shard()
+        self._differentiated: list[Any] = []
+        """The blocks that the coming backward pass goes through, by their first forward pass."""
         for block in self._blocks:
             block.register_forward_pre_hook(self._before_block, prepend=True)
-        # torch would prefetch by the order of this rank's forward passes, which others lack.
-        for before, unit in zip([self._root, *self._blocks], self._blocks, strict=False):
-            unit.set_modules_to_backward_prefetch([before])
-        self._root.set_modules_to_backward_prefetch(self._blocks[-1:])
+            block.register_forward_hook(self._after_block)
+            block.set_modules_to_backward_prefetch([self._root])
         with torch.no_grad():
             self._root(lambda: None)  # the first module to be called becomes FSDP2's root
         self._root.reshard()
@@ -63,7 +63,12 @@ class ShardedModel:
             with self._taking_turns():
                 return work()
 
+        self._differentiated = []
         result: Result = self._root(in_turns)
+        # torch would prefetch by the order of this rank's forward passes, which others lack.
+        units = [self._root, *self._differentiated]
+        for before, unit in zip(units, [*units[1:], self._root], strict=True):
+            unit.set_modules_to_backward_prefetch([before])
         return result
 
     @contextmanager
@@ -116,6 +121,12 @@ class ShardedModel:
     def _before_block(self, block: torch.nn.Module, _inputs: Any) -> None:
         if self._turns:
             self._turns.wait_for(block, with_gradients=torch.is_grad_enabled())
+
+    def _after_block(self, block: torch.nn.Module, _inputs: Any, output: Any) -> None:
+        outputs = output if isinstance(output, tuple | list) else [output]
+        has_graph = any(isinstance(each, torch.Tensor) and each.requires_grad for each in outputs)
+        if has_graph and block not in self._differentiated:
+            self._differentiated.append(block)
 
     def _after_state_dict(self, *_: Any) -> None:
         """FSDP2 has just put the shards back in place of the gathered weights."""

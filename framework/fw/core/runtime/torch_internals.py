@@ -83,6 +83,14 @@ def intercepting_operations(handler: Callable[..., Any]) -> AbstractContextManag
     return Mode()
 
 
+def selecting_everything() -> AbstractContextManager[Any]:
+    """Inside, a mask on `meta` counts as true throughout. Only `fw estimate` needs it."""
+    from torch.fx.experimental import _config
+
+    patch: AbstractContextManager[Any] = _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+    return patch
+
+
 def reads_a_value(operation: Any) -> bool:
     """As `item`, `bool` and `float` do."""
     return operation is torch.ops.aten._local_scalar_dense.default

@@ -39,6 +39,7 @@ class Ledger:
         with (
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),
+            torch_internals.selecting_everything(),
             torch_internals.intercepting_operations(self._operation),
         ):
             yield

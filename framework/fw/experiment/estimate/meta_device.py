@@ -69,6 +69,9 @@ class LikeDevice(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.backward:  # only a torch that can redispatch sends it here
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         if not any(isinstance(each, torch.Tensor) and each.is_meta for each in args):
             return func(*args, **kwargs)
         if func in _READ_VALUES:
