@@ -116,7 +116,7 @@ def test_no_rank_holds_the_whole_model_under_fsdp(record_property):
 def estimated(config, gpus, capsys):
     assert not main(["estimate", "--config", write_config(config), "--gpus", str(gpus), "--json"])
     [sizes] = json.loads(capsys.readouterr().out).values()
-    assert not sizes["lower_bound"]
+    assert "lower_bound" not in sizes
     return sizes["device_bytes"]
 
 

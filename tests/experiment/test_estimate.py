@@ -31,7 +31,7 @@ def test_a_large_model_needs_the_bytes_of_the_closed_form(top, gpus, each, capsy
     config = experiment(top=top, max_steps=1, batch_size=gpus, activation_checkpointing=True)
     sizes = json.loads(estimate(capsys, config, "--gpus", str(gpus), "--json"))
     assert each[0] < sizes["train"]["device_bytes"] / PARAMETERS < each[1]
-    assert not sizes["train"]["lower_bound"] and not Path("runs").exists()
+    assert "lower_bound" not in sizes["train"] and not Path("runs").exists()
 
 
 def test_it_says_what_to_change(capsys):

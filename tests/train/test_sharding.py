@@ -51,6 +51,6 @@ def test_no_rank_holds_the_whole_model_on_the_host(record_property):
         return 4 * parameters, max(peaks)
 
     _, empty = peak("tiny", layers=1, width=32)
-    size, full = peak("large", layers=48, width=512)
+    size, full = peak("large", layers=32, width=512)
     record_property("figure", (full - empty) / size)
     assert (full - empty) / size < 0.85

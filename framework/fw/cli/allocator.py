@@ -1,10 +1,9 @@
 """Tuning the C allocator. Only a command does this, since a library's process is not ours."""
 
-import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+from fw.base import allocator
 
 
 def keep_freed_memory(device: str) -> None:
@@ -13,6 +12,4 @@ def keep_freed_memory(device: str) -> None:
 
     user_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if choose_device(device).type == "cpu" and platform.libc_ver()[0] == "glibc" and not user_tuned:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        allocator.keep()

@@ -33,11 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
         gpus = int(plan.device.startswith("cuda") or choose_device(plan.device).type == "cuda")
     estimates = estimate(plan, gpus)
     sizes = {
-        stage: {
-            "device_bytes": each.device_bytes,
-            "host_bytes": each.host_bytes,
-            "lower_bound": each.is_lower_bound,
-        }
+        stage: {"device_bytes": each.device_bytes, "host_bytes": each.host_bytes}
+        | ({"lower_bound": True} if each.is_lower_bound else {})
         for stage, each in estimates.items()
     }
     print(

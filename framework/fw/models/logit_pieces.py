@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import torch
 
+from fw.base import allocator
 from fw.core.runtime import cpu_kernels
 from fw.core.runtime.devices import autocast_type, set_autocast
 
@@ -68,6 +69,7 @@ class _InPieces(torch.autograd.Function):
         )
 
     @staticmethod
+    @allocator.giving_back()
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         second_order = torch.is_grad_enabled()
         states, *saved = ctx.saved_tensors
@@ -97,6 +99,7 @@ def _own_node(tensor: torch.Tensor, keep_graph: bool) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
+@allocator.giving_back()
 def target_log_probs(
     layers: Sequence[torch.nn.Module],
     predict: Predict,

@@ -20,6 +20,8 @@ import numpy as np
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fw.base import allocator
+
 _PAGE_TABLE = Path("/proc/self/pagemap")
 _FROM_FILE, _SWAPPED, _PRESENT = (np.uint64(1 << bit) for bit in (61, 62, 63))
 _MIN_BYTES = 2**17
@@ -33,7 +35,8 @@ def enabled(on: bool = True) -> Iterator[None]:
     global _enabled
     before, _enabled = _enabled, on and os.access(_PAGE_TABLE, os.R_OK)
     try:
-        yield
+        with allocator.giving_back(on):
+            yield
     finally:
         _enabled = before
 
