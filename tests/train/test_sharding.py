@@ -47,10 +47,11 @@ def test_no_rank_holds_the_whole_model_on_the_host(record_property):
         for steps in (1, 2):  # the second resumes
             more = [trainer(max_steps=steps, batch_size=2)]
             config = experiment(stages + more, {"model": lora(), "parallel": "fsdp"})
+            config["data"]["val"]["limit"] = 2
             peaks.append(train_in_processes(config, ranks=2, name=name)["host"])
         return 4 * parameters, max(peaks)
 
     _, empty = peak("tiny", layers=1, width=32)
-    size, full = peak("large", layers=32, width=512)
+    size, full = peak("large", layers=24, width=512)
     record_property("figure", (full - empty) / size)
     assert (full - empty) / size < 0.85

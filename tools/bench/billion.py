@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,11 +46,9 @@ def _save_model(folder: Path) -> int:
 
 def _run(folder: Path, ranks: int, *words: str) -> str:
     command = [sys.executable, "-m", "fw", *words, "--plugin", "peak.py"]
-    began = time.perf_counter()
     subprocess.run(command, cwd=folder, env=os.environ | {"RANKS": str(ranks)}, check=True)
-    seconds = time.perf_counter() - began
     peaks = (int((folder / f"peak-{rank}").read_text()) / 1e9 for rank in range(ranks))
-    return f"{' and '.join(f'{peak:.2f}' for peak in peaks)} GB, {seconds:.0f} s"
+    return f"{' and '.join(f'{peak:.2f}' for peak in peaks)} GB"
 
 
 def billion(work: Workload, folder: Path, repeats: int) -> Iterator[str]:

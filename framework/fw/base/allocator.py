@@ -4,8 +4,9 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 _DEFAULT_MMAP_MAX = 65536
+_LARGE_BYTES = 2**18
 
 _is_keeping = False
 
@@ -29,7 +30,9 @@ def giving_back(wanted: bool = True) -> Iterator[None]:
         yield
         return
     _is_keeping = False
-    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
     try:
         yield
     finally:

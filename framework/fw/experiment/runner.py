@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from fw.base import allocator
 from fw.base.errors import located, refusing_exits, summarize
 from fw.base.streams import guarded_console
 from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
 from fw.core.building import building
+from fw.core.model import narrowed_parts
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
@@ -119,6 +121,8 @@ class Runner:
             self.ranks.on_main(lambda: self._record_beginning(planned, folder, context, earlier))
             with placed(planned.stage, context):
                 GlobalRandom(self.runtime.device).seed(context.seeds.init)
+                # Weights in a half type are widened anew at each use.
+            with allocator.giving_back(bool(narrowed_parts(context.model))):
                 scores = planned.stage.run(context)
         results = {"step": context.step, **scores}
         self.model = context.model  # the stage may have wrapped it
