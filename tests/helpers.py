@@ -162,5 +162,5 @@ def as_first_released(run="runs/run"):
         record = json.loads(file.read_text())
         for used in record["data"].values():
             del used["examples_sha256"], used["reading_rules"]
-        later = ("code", "infinite_weights", "not_finite")
+        later = ("code", "infinite_weights", "not_finite", "rules")
         file.write_text(json.dumps({k: v for k, v in record.items() if k not in later}))

@@ -32,7 +32,8 @@ class TaskLikelihood:
         model, task_targets = continual(model), _count_targets(batch.examples)
         generator = _generator_examples(model, batch.examples) if self.generator_weight else []
         both = Batch([*batch.examples, *generator], batch.device)
-        losses = -model.target_log_probs(both)
+        with model.auxiliary_losses() as auxiliary:
+            losses = -model.target_log_probs(both)
         values = {"task_loss": losses[:task_targets].mean()}
         total = values["task_loss"]
         if generator:
@@ -40,6 +41,9 @@ class TaskLikelihood:
                 model, batch, both.targets[task_targets:], losses[task_targets:]
             )
             total = total + self.generator_weight * values["generator_loss"]
+        if auxiliary:
+            values["aux_loss"] = torch.stack(auxiliary).sum()
+            total = total + values["aux_loss"]
         if model.choices:
             values["entropy"] = model.entropy()
             total = total + self.entropy_weight * values["entropy"]

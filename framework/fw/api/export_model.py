@@ -1,5 +1,7 @@
 """Exporting a saved model."""
 
+import functools
+import gc
 import logging
 import os
 from pathlib import Path
@@ -13,6 +15,7 @@ from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
 from fw.core.runs.stored_models import write_model
 from fw.models import load_model
+from fw.models.export_check import OwnFormatCheck
 from fw.models.export_formats import writing_in
 from fw.models.weight_types import TYPES
 from fw.tracking.console import show_messages
@@ -55,12 +58,19 @@ def export(
         writing = storage.atomic_folder(target, replace=False)
     with writing as partial, writing_in(dtype and TYPES[dtype]) as request:
         obstacle = _write(model, partial, format)
+        if obstacle or format == "fw":
+            request.checks = [functools.partial(OwnFormatCheck.of(model), partial)]
         if dtype not in (None, "fp32") and not request.honoured:
             raise UserError(
                 "only the formats transformers and peft, as fw writes them, can change a weight's "
                 f"type{f', and {obstacle}' if obstacle else ''}. Leave it out.",
                 "--dtype",
             )
+        del model
+        gc.collect()  # so that two copies of a large model are never held
+        with building(as_stored=True):
+            for check in request.checks:
+                check()
     if obstacle:
         log.warning(
             "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "

@@ -1,7 +1,8 @@
 """The contract of a model."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ from fw.core.text_format import TextFormat
 from fw.core.weights import fingerprint, weights
 
 __getattr__ = forwarding(__name__, {"wrap_model": "fw.core.runs.stored_models"})
+
+_auxiliary_losses: ContextVar[list[torch.Tensor] | None] = ContextVar("auxiliary", default=None)
 
 
 class Continuation(Protocol):
@@ -61,6 +64,9 @@ class Model(torch.nn.Module):
     _frozen_dtype: torch.dtype | None = None
     """Set if fw loaded its weights in a half type: the type that they have on a device."""
 
+    _fixed: Collection[str] = ()
+    """The parameters that never train, such as a table of sinusoidal positions."""
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         link_method_names(cls, "recompute_context", "as_now")
@@ -80,6 +86,15 @@ class Model(torch.nn.Module):
         A Hugging Face model makes them in pieces, and never holds a large batch's logits.
         """
         return -batch.token_losses(self(batch))
+
+    @contextmanager
+    def auxiliary_losses(self) -> Iterator[list[torch.Tensor]]:
+        """Each pass inside adds the weighted loss that its config asks for, such as a router's."""
+        token = _auxiliary_losses.set(found := list[torch.Tensor]())
+        try:
+            yield found
+        finally:
+            _auxiliary_losses.reset(token)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         """Read the prompts, ready for a decoder to go on from them."""
@@ -131,6 +146,19 @@ class Model(torch.nn.Module):
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         raise NotExportable(f"a {type(self).__name__} has no {format} form")
+
+
+def wanted_auxiliary_losses() -> list[torch.Tensor] | None:
+    return _auxiliary_losses.get()
+
+
+def fixed_parameters(model: Model) -> set[str]:
+    return {
+        f"{prefix}.{name}".removeprefix(".")
+        for prefix, part in model.named_modules()
+        if isinstance(part, Model)
+        for name in part._fixed
+    }
 
 
 def narrowed_parts(model: Model) -> dict[str, Model]:

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any, ClassVar
 
 import attrs
 
 from fw.config import UserError
+from fw.core.building import conditions
 from fw.core.examples import Example, Tokens
 from fw.core.long_texts import tokenize_in_pieces
+from fw.core.tokenizer_habits import Habits, Marks, marks_of, with_marks
 
 
 @attrs.frozen(slots=False)
@@ -22,6 +25,7 @@ class TextFormat:
     """How many positions the model has, if it has a limit."""
     prompt_prefix: str = attrs.field(default="", kw_only=True)
     """Text that goes before every prompt that is not empty."""
+    _rules: int = attrs.field(factory=lambda: conditions().rules, kw_only=True, repr=False)
 
     unwritable_advice: ClassVar[str] = "An add_tokens stage can give it the missing characters."
 
@@ -37,22 +41,14 @@ class TextFormat:
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         """Without any start or end token. If `plain`, the name of a special token is just text."""
-
-        def tokenize(some: list[str]) -> list[Tokens]:
-            encoded = self.tokenizer(
-                some,
-                add_special_tokens=False,
-                split_special_tokens=plain,
-                return_attention_mask=False,
-                verbose=False,
-            )
-            return [tuple(ids) for ids in encoded["input_ids"]]
-
-        return tokenize_in_pieces(tokenize, texts)
+        return self._tokenize(texts, "text", plain)
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
-        """`prompt` is for a subclass whose tokens can point into it."""
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        """The text that goes on from `prompt`, without the marks that a decoder begins with."""
+        if self._habits and self.joined and prompt:
+            return self._habits.spell_continuation(tokens)
+        own = list(dropwhile(self._target_marks[0].__contains__, tokens))
+        return str(self.tokenizer.decode(own, clean_up_tokenization_spaces=False))
 
     def turns(self, example: Example) -> list[Example]:
         """The examples that one with several turns stands for. Any other stands for itself."""
@@ -86,21 +82,18 @@ class TextFormat:
         return [w for w, ids in zip(words, self.tokenize(words), strict=True) if unknown in ids]
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
-        before, after = self._special_affixes
         encoded = self.tokenize([text and self.prompt_prefix + text for text in texts])
-        return [(before + ids + after) or (self.start,) for ids in encoded]
+        return [self._marked(ids, self._special_affixes) or (self.start,) for ids in encoded]
 
     def encode(
         self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
     ) -> list[Example]:
-        """Tokenise prompt and target apart, so that no token spans both, and add end-of-text."""
-        limit, end = self.limit(max_length), self.end
-        encoded = zip(self.encode_prompts(prompts), self.tokenize(targets), strict=True)
+        """No token spans both prompt and target, and the target ends in end-of-text."""
+        limit = self.limit(max_length)
+        encoded = self.encode_prompts(prompts), self._encode_targets(prompts, targets)
         return [
-            self.fit(Example(prompt, (*target, end), prompt_text, target_text), limit)
-            for (prompt, target), prompt_text, target_text in zip(
-                encoded, prompts, targets, strict=True
-            )
+            self.fit(Example(*parts), limit)
+            for parts in zip(*encoded, prompts, targets, strict=True)
         ]
 
     def room_after(self, prompt: Tokens) -> int:
@@ -138,6 +131,67 @@ class TextFormat:
         uncut = example.prompt if self.joined and prompt != example.prompt else None
         return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
 
+    def _tokenize(self, texts: Sequence[str], side: str, plain: bool = False) -> list[Tokens]:
+        def tokenize(some: list[str]) -> list[Tokens]:
+            options = {"return_attention_mask": False, "verbose": False}
+            options |= {"add_special_tokens": False, "split_special_tokens": plain}
+            arguments, keywords = ([some], {}) if side == "text" else ([], {side: some})
+            return list(map(tuple, self.tokenizer(*arguments, **keywords, **options)["input_ids"]))
+
+        return tokenize_in_pieces(tokenize, texts)
+
+    def _encode_targets(self, prompts: Sequence[str], targets: Sequence[str]) -> list[Tokens]:
+        if not self._habits:
+            encoded = self.tokenize(targets)
+        elif self.joined:
+            encoded = self._habits.continuations(prompts, targets)
+            # An empty prompt is the start token already.
+            encoded = [
+                ids[1:] if not prompt and ids[:1] == (self.start,) else ids
+                for prompt, ids in zip(prompts, encoded, strict=True)
+            ]
+        else:
+            encoded = self._tokenize(targets, "text_target")
+        return [self._marked(ids, self._target_marks) for ids in encoded]
+
+    def _marked(self, ids: Tokens, marks: Marks) -> Tokens:
+        return with_marks(ids, marks) if self._habits else marks[0] + ids + marks[1]
+
+    def _with_marks_shown(self, tokens: Sequence[int], prompt: str) -> str:
+        if self._habits and not self.joined:
+            return self._habits.spell(tokens)
+        return self.decode(tokens, prompt)
+
+    def _lost_characters(self, example: Example) -> set[str]:
+        """Apart from those that `unwritable` tells of."""
+        if not self._habits:
+            return set()
+        lost = self._habits.lost(example.target_text)
+        if lost and self._unknown in example.target:
+            lost = {each for each in lost if self._unknown not in self.tokenize([each])[0]}
+        return lost | self._habits.lost(example.prompt_text)
+
+    @property
+    def _empty_target(self) -> Tokens:
+        return self._target_marks[0] + self._target_marks[1]
+
+    @cached_property
+    def _habits(self) -> Habits | None:
+        """None for a format with tokens of its own, and for a model of the first release."""
+        from transformers import PreTrainedTokenizerBase
+
+        is_plain = type(self).tokenize is TextFormat.tokenize
+        if self._rules > 1 and is_plain and isinstance(self.tokenizer, PreTrainedTokenizerBase):
+            return Habits(self.tokenizer, self.tokenize)
+        return None
+
+    @cached_property
+    def _target_marks(self) -> Marks:
+        if self.joined or not self._habits:
+            return (), (self.end,)
+        before, after = marks_of(self.tokenizer(text_target="a", return_special_tokens_mask=True))
+        return before, after if self.end in after else (*after, self.end)
+
     @cached_property
     def _unknown(self) -> int | None:
         unknown: int | None = getattr(self.tokenizer, "unk_token_id", None)
@@ -146,7 +200,5 @@ class TextFormat:
     @cached_property
     def _special_affixes(self) -> tuple[Tokens, Tokens]:
         """The special tokens that the tokenizer puts before and after a text."""
-        encoded = self.tokenizer("a", return_special_tokens_mask=True)
-        ids, special = tuple(encoded["input_ids"]), encoded["special_tokens_mask"]
-        first, last = special.index(0), len(special) - special[::-1].index(0)
-        return ids[:first], () if self.joined else ids[last:]
+        before, after = marks_of(self.tokenizer("a", return_special_tokens_mask=True))
+        return before, () if self.joined else after

@@ -18,7 +18,7 @@ from fw.core.building import conditions
 from fw.core.examples import Tokens
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
-from fw.models.decoding.continuations import Cached
+from fw.models.decoding.continuations import Cached, Forced
 from fw.tracking import Progress
 
 log = logging.getLogger(__name__)
@@ -189,6 +189,7 @@ class Generation:
         gain = min(gain, self.model.text.room_after(batch[0].tokens))
         with torch.no_grad(), self.runtime.autocast(), self.model.on_task(batch[0].task):
             steps = self.model.begin([each.tokens for each in batch])
+            steps = steps.inner if isinstance(steps, Forced) else steps
             tokens = to_tensor([0] * (rows * len(batch)), self.runtime.device)
             steps.advance(tokens, tokens)
             if isinstance(steps, Cached):

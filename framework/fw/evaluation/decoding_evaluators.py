@@ -93,7 +93,7 @@ class GenerationEvaluator(DecodingEvaluator):
 
     def dry_run(self, context: Context) -> None:
         super().dry_run(context)
-        ends = (context.model.text.end,)
+        ends = context.model.text._empty_target
         unreferenced = all(example.target == ends for example in context.examples(self.data))
         for metric in self._named_metrics().values():
             built = metric.build()

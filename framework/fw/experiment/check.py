@@ -72,7 +72,7 @@ def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
 def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> str:
     def decode(ids: Sequence[int], prompt: str) -> str:
         if isinstance(model, ReadsText):
-            return model.text.decode(ids, prompt)
+            return model.text._with_marks_shown(ids, prompt)
         return " ".join(map(str, ids))
 
     counts = f"{len(examples):,} examples, {summarize(examples, model).cut_examples:,} cut"

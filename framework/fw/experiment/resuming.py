@@ -11,6 +11,7 @@ import torch
 from fw.base.errors import suggest
 from fw.config import UserError
 from fw.core import Example, Model, Run
+from fw.core.building import RULES, building
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.run import StageFolder
@@ -63,7 +64,8 @@ def prepare_run(
         _read_data(plan, datasets, point.done)
         is_new_config = not stages or _stored_config(path) != plan.config
         if point.changes_saved_work or (is_new_config and len(remaining) > 1):
-            _dry_run_remaining(plan, datasets, point)
+            with building(rules=rules_of(point.kept)):
+                _dry_run_remaining(plan, datasets, point)
 
     _rearrange_stages(path, point)
     run_writing.begin(path, plan, device)
@@ -72,6 +74,11 @@ def prepare_run(
     if point.kept and (added := [planned.id for planned in plan.stages[len(point.kept) :]]):
         notices.append(f"Stages still to begin: {', '.join(added)}.")
     return len(point.done), notices
+
+
+def rules_of(stages: Sequence[StageFolder]) -> int:
+    """Every model of a run is built by the rules that the run began with."""
+    return min((stage.record.get("rules", 1) for stage in stages), default=RULES)
 
 
 def _find_resume_point(plan: Plan, stages: Sequence[StageFolder], redo: str | None) -> _ResumePoint:

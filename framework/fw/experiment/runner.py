@@ -16,7 +16,7 @@ from fw.base.errors import located, refusing_exits, summarize
 from fw.base.streams import guarded_console
 from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
-from fw.core.building import building
+from fw.core.building import building, conditions
 from fw.core.model import narrowed_parts
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
@@ -31,7 +31,7 @@ from fw.experiment import code_record, config_changes, divergence, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
-from fw.experiment.resuming import final_checkpoint, prepare_run
+from fw.experiment.resuming import final_checkpoint, prepare_run, rules_of
 from fw.tracking.console import copy_messages, format_values
 from fw.tracking.loggers import Loggers
 
@@ -75,7 +75,8 @@ class Runner:
 
             finished, notices = self.ranks.on_main(prepare)
             run = Run(self.path)
-            self.datasets.follow(self.ranks.on_main(run.stages))
+            self.datasets.follow(begun := self.ranks.on_main(run.stages))
+            stack.enter_context(building(rules=self.ranks.on_main(lambda: rules_of(begun))))
             # Several ranks have to stop at the same point, so they agree on a signal first.
             with copy_messages(self.path / "log.txt"), signals.held(self.ranks.size > 1):
                 for notice in notices:
@@ -146,6 +147,7 @@ class Runner:
             position=planned.position,
             settings=self.plan.settings(planned),
             precision=precision,
+            rules=conditions().rules,
             data=folder.record.get("data", {}),
             code=code_record.record(folder, self.plan, planned, context.model),
         )

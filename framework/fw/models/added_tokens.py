@@ -12,6 +12,7 @@ import torch
 
 from fw.config import UserError
 from fw.core.runtime.devices import set_autocast
+from fw.models import survey
 
 
 class _Rows(torch.nn.Module):
@@ -44,10 +45,7 @@ class AddedTokens(torch.nn.ModuleList):
         center: bool,
         std: float,
     ) -> None:
-        if hasattr(network, "final_logits_bias"):
-            raise UserError(
-                f"{network.config.model_type} biases its logits by token, and cannot take new ones."
-            )
+        _check_tables(network)
         known = tokenizer.get_vocab()
         for index, token in enumerate(tokens):
             if token in known or token in tokens[:index] or not token.strip():
@@ -66,6 +64,9 @@ class AddedTokens(torch.nn.ModuleList):
                 module.forward = partial(self._embed, module)
             head.forward = partial(self._predict, head)
         self.append(group)
+        if (bias := getattr(network, "final_logits_bias", None)) is not None:
+            missing = max(0, self.ids.stop - bias.shape[1])
+            network.final_logits_bias = torch.nn.functional.pad(bias, (0, missing))
         tokenizer.add_tokens(list(tokens), special_tokens=special)
         if tokenizer.convert_tokens_to_ids(list(tokens)) != list(self.ids[-len(tokens) :]):
             raise UserError("this tokenizer does not put new tokens at the end of its vocabulary.")
@@ -92,6 +93,16 @@ class AddedTokens(torch.nn.ModuleList):
             )
         # Some models have spare rows beyond their tokenizer's; the new ids then fall among them.
         return torch.cat([old[..., : self.ids.start], new, old[..., self.ids.stop :]], dim=-1)
+
+
+def _check_tables(network: Any) -> None:
+    surveyed, extended = survey.of(network), _embeddings(network)
+    for name in sorted(surveyed.token_tables) if surveyed else ():
+        if network.get_submodule(name) not in extended:
+            raise UserError(
+                f"{network.config.model_type} looks tokens up in a second table, {name}, so it "
+                "cannot take new ones. Spell them with the tokens that it has."
+            )
 
 
 def _embeddings(network: Any) -> list[Any]:

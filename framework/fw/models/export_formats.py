@@ -1,9 +1,11 @@
 """Writing a language model in the formats of `transformers` and `peft`."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
 from fw.core.runs.tensor_files import write_tensors
 from fw.core.weights import HALF_TYPES, structural_copy
-from fw.models import loading, weight_types
+from fw.models import export_check, loading, weight_types
 from fw.models.adapters.lora import LowRank
 from fw.models.hugging_face import HuggingFaceModel
 
@@ -25,33 +27,40 @@ log = logging.getLogger(__name__)
 
 
 @attrs.define
-class TypeRequest:
+class Request:
     dtype: torch.dtype | None = None
     honoured: bool = False
+    checks: list[Callable[[], None]] = attrs.field(factory=list)
+    """Each loads what was written, so they wait until the model has been freed."""
 
 
-_request: ContextVar[TypeRequest] = ContextVar("request")
+_request: ContextVar[Request] = ContextVar("request")
 
 
 @contextmanager
-def writing_in(dtype: torch.dtype | None) -> Iterator[TypeRequest]:
+def writing_in(dtype: torch.dtype | None) -> Iterator[Request]:
     """It reaches the writers through any model's `export`, which has no such argument."""
-    token = _request.set(request := TypeRequest(dtype))
+    token = _request.set(request := Request(dtype))
     try:
         yield request
     finally:
         _request.reset(token)
 
 
-def _requested_type() -> torch.dtype | None:
-    request = _request.get(TypeRequest())
+def write(model: HuggingFaceModel, folder: Path, format: str) -> None:
+    """Outside `writing_in`, the export is checked at once."""
+    request = _request.get(Request())
+    is_rounded = _WRITERS[format](model, folder, request.dtype)
     request.honoured = True
-    return request.dtype
+    probe = export_check.Probe.of(model)
+    request.checks.append(partial(export_check.check, probe, folder, format, is_rounded))
+    if _request.get(None) is None:
+        request.checks.pop()()
 
 
 @torch.no_grad()
-def write_merged(model: HuggingFaceModel, folder: Path) -> None:
-    """A plain model: LoRA is merged into the weights, and added rows into the embedding."""
+def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
+    """A plain model, with LoRA and added tokens merged in. Returns whether it is rounded."""
     changes: dict[str, list[tuple[Any, Any]]] = {
         s: slot.active() for s, slot in model.adapters.slots.items()
     }
@@ -64,7 +73,6 @@ def write_merged(model: HuggingFaceModel, folder: Path) -> None:
     for site in changes:
         del network.get_submodule(site).adapters
     # Without a request, each weight of a base that only has an adapter keeps its stored type.
-    dtype = _requested_type()
     if dtype is None and not (any(changes.values()) and _has_untouched_half_base(model)):
         dtype = torch.promote_types(network.dtype, torch.float32)
     for site, active in changes.items():
@@ -75,23 +83,46 @@ def write_merged(model: HuggingFaceModel, folder: Path) -> None:
         weight.data = merged.to(dtype or weight.dtype)
     for parameter in network.parameters():
         parameter.data = parameter.data.to(dtype or parameter.dtype)
-    if ids := model.added_tokens.ids:
-        if ids.stop > network.get_input_embeddings().num_embeddings:
-            network.resize_token_embeddings(ids.stop, mean_resizing=False)
-        head, where = network.get_output_embeddings(), torch.tensor(ids, device=network.device)
-        for side, layer in (("input", network.get_input_embeddings()), ("output", head)):
-            rows = model.added_tokens.rows(side).to(layer.weight.dtype)
-            layer.weight.data = layer.weight.index_copy(0, where, rows)
-        if head.bias is not None:
-            head.bias.data = head.bias.index_fill(0, where, 0)
+    if model.added_tokens.ids:
+        _merge_added_tokens(model, network)
+    network.generation_config.update(**model._generation_settings())
+    if not model._fixed:  # the first release trained even those that transformers leaves out
+        network._keys_to_ignore_on_save = set()
     weight_types.check_range(network.named_parameters(), "--dtype")
     with loading.without_progress_bars():
         network.save_pretrained(folder)
     model.text.tokenizer.save_pretrained(folder)
+    return any(each.dtype in HALF_TYPES for each in network.parameters())
+
+
+def _with_added_rows(model: HuggingFaceModel, layer: Any, side: str) -> dict[str, torch.Tensor]:
+    """The weight of the embedding or the output layer, and its bias if it has one."""
+    ids, rows = model.added_tokens.ids, model.added_tokens.rows(side)
+    added = {"weight": rows, "bias": rows.new_zeros(len(rows))}
+    return {
+        name: torch.cat([old[: ids.start], added[name].to(old.dtype), old[ids.stop :]])
+        for name, old in layer.named_parameters(recurse=False)
+    }
+
+
+def _merge_added_tokens(model: HuggingFaceModel, network: Any) -> None:
+    """Not by `resize_token_embeddings`, which ties an output layer such as Flan-T5's own."""
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    merged = {
+        layer.get_parameter(name): weight
+        for layer, side in ((embedding, "input"), (head, "output"))
+        for name, weight in _with_added_rows(model, layer, side).items()
+    }
+    for parameter, weight in merged.items():
+        parameter.data = weight
+    for config in (network.config, network.config.get_text_config()):
+        for key in ("vocab_size", "decoder_vocab_size"):
+            if getattr(config, key, None) == embedding.num_embeddings:
+                setattr(config, key, len(embedding.weight))
 
 
 @torch.no_grad()
-def write_peft(model: HuggingFaceModel, folder: Path) -> None:
+def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
     """One LoRA adapter and any added tokens, for `peft` to put on the pretrained model."""
     parts = _single_lora(model)
     _warn_of_idle_adapters(model)
@@ -99,13 +130,19 @@ def write_peft(model: HuggingFaceModel, folder: Path) -> None:
     for site, (lora, weight) in parts.items():
         tensors[f"{site}.lora_A.weight"] = lora.down.weight
         tensors[f"{site}.lora_B.weight"] = lora.up.weight * weight
-    token_layers = {}
+    token_layers, whole_layers = {}, []
     if ids := model.added_tokens.ids:
         network = model.network
         names = {module: name for name, module in network.named_modules()}
         embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
-        untied = {} if head.weight is embedding.weight else {head: "output"}
-        for layer, side in ({embedding: "input"} | untied).items():
+        sides = {embedding: "input"} | ({} if head.weight is embedding.weight else {head: "output"})
+        # peft's rows have no bias, and making room for them may tie the output layer.
+        would_be_tied = ids.stop > len(head.weight) and network.config.tie_word_embeddings
+        if head in sides and (head.bias is not None or would_be_tied):
+            whole_layers.append(names[head])
+            for name, weight in _with_added_rows(model, head, sides.pop(head)).items():
+                tensors[f"{names[head]}.{name}"] = weight
+        for layer, side in sides.items():
             token_layers[names[layer]] = list(ids)
             tensors[f"{names[layer]}.token_adapter.trainable_tokens_delta"] = (
                 model.added_tokens.rows(side)
@@ -122,22 +159,49 @@ def write_peft(model: HuggingFaceModel, folder: Path) -> None:
         "fan_in_fan_out": lora.transposed,
         "target_modules": list(parts),
         "trainable_token_indices": token_layers or None,
+        "modules_to_save": whole_layers or None,
         "inference_mode": True,
     }
     storage.write_json(folder / "adapter_config.json", config)
-    dtype = _requested_type() or torch.float32
+    dtype = dtype or torch.float32
     named = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
     weight_types.check_range(named.items(), "--dtype")
     write_tensors(folder / "adapter_model.safetensors", named)
     model.text.tokenizer.save_pretrained(folder)
+    _keep_generation_settings(model, folder)
+    # peft loads the base in the type that it is stored in, whatever fw held it in.
+    return dtype in HALF_TYPES or model._frozen_dtype not in (
+        None,
+        torch.float32,
+        model._stored.dtype,
+    )
 
 
-WRITERS = {"transformers": write_merged, "peft": write_peft}
+def _keep_generation_settings(model: HuggingFaceModel, folder: Path) -> None:
+    """peft takes these from the base model, so a user has to pass on those that differ."""
+    settings = copy.deepcopy(model.network.generation_config)
+    wanted = model._generation_settings()
+    if changed := {k: v for k, v in wanted.items() if _as_set(v) != _as_set(getattr(settings, k))}:
+        settings.update(**changed)
+        settings.to_json_file(folder / "generation_config.json")
+        log.warning(
+            "peft starts and stops as the base model does. To do so as trained, pass %s to "
+            "generate. The export's generation_config.json has that too.",
+            ", ".join(f"{key}={value}" for key, value in changed.items()),
+        )
+
+
+def _as_set(tokens: int | list[int] | None) -> set[int | None]:
+    return set(tokens) if isinstance(tokens, list) else {tokens}
+
+
+_WRITERS = {"transformers": _write_merged, "peft": _write_peft}
 
 
 def _changed_base_weights(model: HuggingFaceModel) -> list[str]:
     stored = describe_model(model)["stored"]
-    return [name for name in stored if name.startswith("network.") and ".adapters." not in name]
+    own = (name for name in stored if name.startswith("network.") and ".adapters." not in name)
+    return [name for name in own if name != "network.final_logits_bias"]  # which only grows
 
 
 def _has_untouched_half_base(model: HuggingFaceModel) -> bool:
@@ -161,8 +225,6 @@ def _single_lora(model: HuggingFaceModel) -> dict[str, tuple[Any, Any]]:
         )
     if settings := [key for key in model.changed_settings if "drop" not in key]:
         raise UserError(f"the peft format would lose the changed setting {settings[0]}. {advice}")
-    if model.added_tokens.ids and model.network.get_output_embeddings().bias is not None:
-        raise UserError(f"the peft format cannot hold the output bias of added tokens. {advice}")
     return parts
 
 

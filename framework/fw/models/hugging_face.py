@@ -54,6 +54,9 @@ class HuggingFaceModel(Model):
             self.network, self.text.tokenizer, tokens, special, center == "mean", std
         )
 
+    def _generation_settings(self) -> dict[str, Any]:
+        return {}
+
     def blocks(self) -> list[torch.nn.Module]:
         return list(sites.layers(self.network).values())
 

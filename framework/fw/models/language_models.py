@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 import transformers
 
@@ -14,21 +16,38 @@ from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Continuation, Example, SoftContinuation, TextFormat
 from fw.core.building import conditions
 from fw.core.examples import Tokens
+from fw.core.model import wanted_auxiliary_losses
 from fw.core.weights import widen
-from fw.models import export_formats, loading, logit_pieces, weight_types
+from fw.models import (
+    auxiliary_loss,
+    decoder_start,
+    export_formats,
+    loading,
+    logit_pieces,
+    survey,
+    weight_types,
+)
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
-from fw.models.decoding import continuations
+from fw.models.decoding import continuations, stepping
+from fw.models.decoding.stepping import Way
 from fw.models.fast import layers, packing
+from fw.models.fast.trial import enable_packing
 from fw.models.hugging_face import HuggingFaceModel
 from fw.models.logit_changes import LogitChange, find_change
 from fw.models.weight_types import DType
 
 log = logging.getLogger(__name__)
 
+_TRIED, _TRIED_LENGTH = 42, 8
+"""A token for trials, and the most positions that one takes."""
+
 
 class LanguageModel(HuggingFaceModel):
     """A network that predicts the next token."""
+
+    _has_warned = False
+    _longest_packed: int | None = None
 
     def __init__(
         self,
@@ -41,6 +60,7 @@ class LanguageModel(HuggingFaceModel):
         prompt_prefix: str = "",
         dtype: DType = "auto",
         hub_kernels: bool = False,
+        tokenizer_config: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.changed_settings = dict(config or {})
@@ -49,9 +69,13 @@ class LanguageModel(HuggingFaceModel):
             raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
         self.hub_kernels = hub_kernels
         if pretrained:
-            vocabulary = self._load_pretrained(pretrained, revision, tokenizer, dtype)
+            settings, self._commit = loading.pretrained_config(pretrained, revision)
+        source = (tokenizer or loading.BYTES, None, ".tokenizer")
+        own = (pretrained, revision, ".pretrained") if pretrained and not tokenizer else None
+        vocabulary = loading.load_tokenizer(*own or source, settings=tokenizer_config)
+        if pretrained:
+            self._load_pretrained(pretrained, revision, settings, dtype)
         else:
-            vocabulary = loading.load_tokenizer(tokenizer or loading.BYTES, None, ".tokenizer")
             self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
         rows = self.network.get_input_embeddings().num_embeddings
         if len(vocabulary) > rows:
@@ -63,8 +87,7 @@ class LanguageModel(HuggingFaceModel):
             vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
         )
         self.eval()
-        self.packed = fast_path and self._speed_up()
-        self._logit_change = self._find_logit_change()
+        self._study(fast_path)
         self.added_tokens = AddedTokens(first_id=len(vocabulary))
         self.adapters = Adapters(self.network)
         if adapter:
@@ -72,20 +95,14 @@ class LanguageModel(HuggingFaceModel):
             self.adapters.use("default")
 
     def _load_pretrained(
-        self, name: str, revision: str | None, tokenizer: str | None, dtype: DType
-    ) -> Any:
-        """Sets `network`, and returns the tokenizer."""
-        settings, self._commit = loading.pretrained_config(name, revision)
+        self, name: str, revision: str | None, settings: Any, dtype: DType
+    ) -> None:
         loading.change_config(settings, self.changed_settings)
-        if tokenizer:
-            vocabulary = loading.load_tokenizer(tokenizer, None, ".tokenizer")
-        else:
-            vocabulary = loading.load_tokenizer(name, revision, ".pretrained")
         auto_class = self._auto_class(settings)
         self._stored = loading.stored_weights(name, revision, settings)
         if conditions().weightless:
             self._make_network(settings, dtype)
-            return vocabulary
+            return
         loaded = weight_types.loaded_type(dtype, self._stored)
         with weight_types.making_parameters_in(loaded, self._stored):
             self.network, missing = loading.load_network(
@@ -94,7 +111,6 @@ class LanguageModel(HuggingFaceModel):
         widen(each for name, each in self.network.named_parameters() if name in missing)
         self._prepare_casts(dtype)
         self.mark_pretrained({f"network.{n}" for n in self.network.state_dict().keys() - missing})
-        return vocabulary
 
     def _make_network(self, settings: Any, dtype: DType) -> None:
         place = torch.device("meta") if conditions().weightless else nullcontext()
@@ -103,19 +119,42 @@ class LanguageModel(HuggingFaceModel):
         weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
         self._prepare_casts(dtype)
 
+    def _study(self, fast_path: bool) -> None:
+        """Finds out how the network behaves, by trying it on a few tokens."""
+        is_tried, is_current = not conditions().weightless, conditions().rules > 1
+        self.packed, self._logit_change, self._way = False, LogitChange(), Way.PADDED
+        self._has_auxiliary_loss = auxiliary_loss.is_plausible(self.network.config)
+        if is_current:
+            self._fixed = {f"network.{name}" for name in loading.fixed_parameters(self.network)}
+        if is_tried:
+            with survey.surveying(self.network, _TRIED) if is_current else nullcontext():
+                self._logit_change = self._find_logit_change()
+        self._has_auxiliary_loss = self._has_auxiliary_loss and self._try_auxiliary_loss()
+        self.packed = fast_path and self._speed_up()
+        # A network that passes the fast path's trial has plain attention, and obeys positions.
+        if is_tried and not self.packed and (self.text.max_length or _TRIED) >= _TRIED_LENGTH:
+            forward = partial(LanguageModel.forward, self)
+            self._way = stepping.choose_way(self.network, forward, self._begin_in, is_current)
+        if self._way is not Way.PADDED:
+            log.info("%s decodes %s.", self.network.config.model_type, self._way.value)
+
+    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        return self._begin_in(self._way, prompts)
+
     def stop_tokens(self) -> set[int]:
         # Chat models end a turn with another token than their tokenizer's end-of-text.
         more = self.network.generation_config.eos_token_id
         return {self.text.end, *([more] if isinstance(more, int) else more or ())}
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        export_formats.WRITERS[format](self, folder)
+        export_formats.write(self, folder, format)
         if prefix := self.text.prompt_prefix:
             log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
 
     def states(self, batch: Batch) -> torch.Tensor:
         """What the output layer reads to predict `batch.targets`: [scored, width]."""
         inputs, scored = self._layout(batch)
+        self._warn_if_loss_is_left_out()
         with continuations.without_head(self.network) as found:
             self.network(**inputs, use_cache=False)
         return found[0].flatten(0, -2).index_select(0, scored)
@@ -136,7 +175,8 @@ class LanguageModel(HuggingFaceModel):
     def target_log_probs(self, batch: Batch) -> torch.Tensor:
         vocabulary = self.network.get_input_embeddings().num_embeddings
         is_small = len(batch.targets) * vocabulary <= logit_pieces.WHOLE_ELEMENTS
-        if is_small or not self._logit_change or self._has_own_logits():
+        needs_all = self._has_auxiliary_loss and wanted_auxiliary_losses() is not None
+        if is_small or needs_all or not self._logit_change or self._has_own_logits():
             return super().target_log_probs(batch)
         states = self.states(batch)
         rows = logit_pieces.piece_rows(vocabulary, states.shape[1])
@@ -149,6 +189,13 @@ class LanguageModel(HuggingFaceModel):
         Whatever the network does to its logits afterwards, such as scaling them, still applies.
         """
         inputs, scored = self._layout(batch)
+        if self._has_auxiliary_loss and (wanted := wanted_auxiliary_losses()) is not None:
+            whole, loss = auxiliary_loss.logits_and_loss(
+                self.network, inputs, scored, batch.targets
+            )
+            wanted.append(loss)
+            return whole
+        self._warn_if_loss_is_left_out()
         dropped = False
 
         def drop_unscored(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
@@ -167,6 +214,31 @@ class LanguageModel(HuggingFaceModel):
         """The network's inputs, and the flat positions that predict `batch.targets`."""
         raise NotImplementedError
 
+    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
+        raise NotImplementedError
+
+    def _generation_settings(self) -> dict[str, Any]:
+        """What `generate` needs in order to start and stop as fw does."""
+        stops = [self.text.end, *sorted(self.stop_tokens() - {self.text.end})]
+        return {"eos_token_id": stops if stops[1:] else stops[0]}
+
+    @torch.no_grad()
+    def _try_auxiliary_loss(self) -> bool:
+        if conditions().weightless:
+            return bool(getattr(self.network.config, "output_router_logits", False))
+        batch = Batch([Example([_TRIED, 5], [23, 7])], self.network.device)
+        _, loss = auxiliary_loss.logits_and_loss(self.network, *self._layout(batch), batch.targets)
+        return abs(float(loss)) > 1e-5
+
+    def _warn_if_loss_is_left_out(self) -> None:
+        is_left_out = self._has_auxiliary_loss and self.training and torch.is_grad_enabled()
+        if is_left_out and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The model's config asks for an auxiliary loss, and this objective leaves it out. "
+                "It can add what model.auxiliary_losses() collects."
+            )
+
     def _head(self) -> torch.nn.Module:
         return self.network.get_output_embeddings() or torch.nn.Identity()
 
@@ -180,10 +252,11 @@ class LanguageModel(HuggingFaceModel):
         return True
 
     def _find_logit_change(self) -> LogitChange | None:
-        if conditions().weightless:
-            return LogitChange()
-        inputs, _ = self._layout(Batch([Example([0], [0])], self.network.device))
-        change = find_change(self.network, lambda: self.network(**inputs, use_cache=False).logits)
+        example = Example([_TRIED] * 2, [_TRIED] * 2)
+        inputs, _ = self._layout(Batch([example], self.network.device))
+        change = find_change(
+            self.network, lambda: self.network(**inputs, use_cache=False).logits[:, -1]
+        )
         if change is None:
             log.info(
                 "%s makes its logits in a way of its own, so a batch's are all held at once.",
@@ -215,9 +288,12 @@ class LanguageModel(HuggingFaceModel):
 
     def _speed_up(self) -> bool:
         layers.speed_up(self.network)
-        obstacle = (
-            "it has an encoder" if self.encoder_decoder else packing.enable_packing(self.network)
-        )
+        if self.encoder_decoder or self._has_auxiliary_loss:
+            obstacle: str | None = (
+                "it has an encoder" if self.encoder_decoder else "it has an auxiliary loss"
+            )
+        else:
+            obstacle, self._longest_packed = attrs.astuple(enable_packing(self.network))
         if obstacle:
             log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
         return obstacle is None
@@ -242,7 +318,9 @@ class CausalLM(LanguageModel):
     _logged_window = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        rows = [each.tokens[:-1] for each in batch.examples]
+        # The last token predicts nothing, but it counts for a router, and for a length that matters.
+        reads_last = self._has_auxiliary_loss or self._position_limit
+        rows = [each.tokens if reads_last else each.tokens[:-1] for each in batch.examples]
         width = max(map(len, rows))
         if self._can_pack(width):
             inputs = packing.packed_inputs(rows, batch.device)
@@ -255,18 +333,30 @@ class CausalLM(LanguageModel):
         ]
         return inputs, _scored_positions(batch, starts)
 
-    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+    @cached_property
+    def _position_limit(self) -> int | None:
+        return stepping.position_limit(self.network.config)
+
+    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
+        if way is not Way.PADDED:
+            options = {"use_cache": way is Way.BY_LENGTH, "own_positions": True}
+            begin = partial(continuations.CausalContinuation, self.network, **options)
+            return stepping.ByLength(begin, prompts)
+        if self._position_limit:
+            return stepping.PaddedUpTo(self.network, prompts, self._position_limit)
         return continuations.CausalContinuation(self.network, prompts)
 
     def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
         if memory is not None:
             raise UserError("a causal_lm attends to the whole sample. Remove it.", ".memory")
+        if self._way is Way.UNCACHED:
+            raise UserError("stepping from one-hot rows needs a cache, and this model has none.")
         embedding = self.network.get_input_embeddings()
         vocabulary = max(embedding.num_embeddings, self.added_tokens.ids.stop)
         return continuations.SoftCausalContinuation(self.network, prefix, vocabulary)
 
     def _can_pack(self, width: int) -> bool:
-        window = packing.attention_window(self.network.config)
+        window = self._longest_packed
         fits = window is None or width <= window
         if self.packed and not fits and not self._logged_window:
             log.info("Batches longer than the attention window (%d tokens) are padded.", window)
@@ -283,11 +373,40 @@ class Seq2SeqLM(LanguageModel):
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         if any(each.between for each in batch.examples):
             raise UserError("an encoder-decoder cannot score several turns in one sequence.")
-        ids, mask = batch.padded([each.prompt for each in batch.examples])
-        first = self.network.config.decoder_start_token_id
-        shifted, _ = batch.padded([(first, *each.target[:-1]) for each in batch.examples])
+        ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
+        shifted, _ = self._padded(batch, list(map(self._start.inputs, batch.examples)))
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
         return inputs, _scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
-        return continuations.Seq2SeqContinuation(self.network, prompts)
+        continuation, forced = super().begin(prompts), self._start.forced
+        return continuation if forced is None else continuations.Forced(continuation, forced)
+
+    def _study(self, fast_path: bool) -> None:
+        is_fresh = "model_type" in self.changed_settings
+        is_configured = is_fresh or "decoder_start_token_id" in self.changed_settings
+        start = decoder_start.find(self.network, self.text, is_configured)
+        # The trial compares decoding with training, so for now they must start alike.
+        self._start = attrs.evolve(start, decoding=start.training, wrapped=frozenset())
+        super()._study(fast_path)
+        self._start = start
+
+    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
+        begin = partial(
+            continuations.Seq2SeqContinuation,
+            self.network,
+            start=self._start.decoding,
+            use_cache=way is not Way.UNCACHED,
+        )
+        return begin(prompts) if way is Way.PADDED else stepping.ByLength(begin, prompts)
+
+    def _generation_settings(self) -> dict[str, Any]:
+        return super()._generation_settings() | {
+            "decoder_start_token_id": self._start.decoding,
+            "forced_bos_token_id": self._start.forced,
+        }
+
+    def _padded(self, batch: Batch, rows: Sequence[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Some networks count positions by their own padding token."""
+        ids, mask = batch.padded(rows)
+        return ids.masked_fill(mask == 0, continuations.padding_id(self.network)), mask

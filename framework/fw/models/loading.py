@@ -1,7 +1,9 @@
 """Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
 
+import copy
 import functools
 import hashlib
+import inspect
 import json
 import logging
 import re
@@ -26,6 +28,7 @@ from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
 from fw.core import TextFormat
 from fw.core.building import conditions
+from fw.core.runtime import paging
 from fw.core.weights import HALF_TYPES
 from fw.models.weight_types import Stored
 
@@ -128,16 +131,28 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
 
 
-def load_tokenizer(name: str, revision: str | None, place: str, needs_end: bool = True) -> Any:
+def load_tokenizer(
+    name: str,
+    revision: str | None,
+    place: str,
+    needs_end: bool = True,
+    settings: Mapping[str, Any] | None = None,
+) -> Any:
     if name == BYTES:
+        if settings:
+            raise UserError(f"the tokenizer {BYTES} has no settings.", ".tokenizer_config")
         return byte_tokenizer()
     is_folder = Path(name).is_dir()
     if not is_folder:
         revision = revision or next(iter(revisions.required(name)), None)
     with _explaining_load_errors("tokenizer", name, place):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, **_source(name, revision), trust_remote_code=trusts_model()
+            name, **_source(name, revision), **settings or {}, trust_remote_code=trusts_model()
         )
+    known = {*dir(tokenizer), *inspect.signature(type(tokenizer).__init__).parameters}
+    for key in set(settings or ()) - known - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
+        problem = f'a {type(tokenizer).__name__} has no setting "{key}". {suggest(key, known)}'
+        raise UserError(problem, ".tokenizer_config")
     # Given a folder without tokenizer files, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'"{name}" has no tokenizer files. Name a tokenizer to use.', ".tokenizer")
@@ -325,3 +340,11 @@ def load_network(
             min(missing),
         )
     return network, missing
+
+
+def fixed_parameters(network: Any) -> set[str]:
+    """Those that it is made with frozen, which loading forgets, or that it does not save."""
+    with torch.device("meta"), allowing_hub_kernels(False), paging.enabled(False):
+        fresh = type(network)(copy.deepcopy(network.config))
+    frozen = {name for name, each in fresh.named_parameters() if not each.requires_grad}
+    return frozen | set(network._keys_to_ignore_on_save or ())

@@ -93,10 +93,12 @@ class Generated:
         pairs = [(tuple(row["prompt_tokens"]), tuple(row["output_tokens"])) for row in rows]
         if self.vocabulary != _vocabulary(model):
             log.info("The outputs came from a model with other tokens, and are tokenised again.")
-            prompts = text.encode_prompts([row["prompt"] for row in rows])
-            outputs = text.tokenize([row["output"] for row in rows])
+            texts = [row["prompt"] for row in rows]
+            prompts = text.encode_prompts(texts)
+            outputs = text._encode_targets(texts, [row["output"] for row in rows])
+            ending = len(text._target_marks[1])
             targets = [
-                (*ids, text.end) if row["finished"] else ids
+                ids if row["finished"] else ids[:-ending]
                 for ids, row in zip(outputs, rows, strict=True)
             ]
             pairs = list(zip(prompts, targets, strict=True))

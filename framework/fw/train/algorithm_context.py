@@ -100,7 +100,7 @@ class Training:
             batch_size=batch_size or self._template.batch_size,
             seed=derive_seed(self.context.seeds.data, name),
         )
-        ends = [(self.model.text.end,)] if isinstance(self.model, ReadsText) else []
+        ends = [self.model.text._empty_target] if isinstance(self.model, ReadsText) else []
         if all(example.target in ends for example in feed.examples):
             raise UserError(
                 "all its targets are empty, so it has nothing to train on.", f"data.{key}"

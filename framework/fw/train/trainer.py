@@ -27,6 +27,7 @@ from fw.core import (
 )
 from fw.core.abilities import ValidatesTrainer, WatchesMetric
 from fw.core.building import conditions
+from fw.core.model import fixed_parameters
 from fw.data import Feed
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
@@ -168,10 +169,14 @@ class Trainer(UpdateRule, Stage):
     def _choose_trainable(self, model: Model) -> str:
         parameters = dict(model.named_parameters())
         with located(".trainable"):
-            patterns = self.trainable
-            chosen = set(
-                model.default_trainable() if patterns is None else select(parameters, patterns)
-            )
+            patterns, fixed = self.trainable, fixed_parameters(model)
+            if patterns is None:
+                chosen = set(model.default_trainable()) - fixed
+            else:
+                free = [name for name in parameters if name not in fixed]
+                chosen = set(
+                    select(free, patterns, "parameter that can train" if fixed else "parameter")
+                )
         for name, parameter in parameters.items():
             parameter.requires_grad_(name in chosen)
         sizes = {name: parameter.numel() for name, parameter in parameters.items()}

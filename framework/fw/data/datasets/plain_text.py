@@ -117,7 +117,8 @@ class Text:
         first, end, total, long_ones = text.start, text.end, 0, 0
         for documents in groups:
             for document, ids in zip(documents, text.tokenize(documents), strict=True):
-                tokens = (first, *ids, end)
+                tokens = text._marked(ids, ((first,), (end,)))
+                tokens = tokens if len(tokens) > 1 else (first, end)
                 starts = range(1, len(tokens), (limit or len(tokens)) - 1)
                 total += 1
                 if len(starts) > 1:

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from fw.core import Example, Model, ReadsText
+from fw.core import Example, Model, ReadsText, TextFormat
 from fw.data.datasets.fingerprints import Fingerprints, further_fields
 
 
@@ -21,6 +21,8 @@ class Summary:
     cut_examples: int = 0
     cut_tokens: int = 0
     unwritable: Counter[str] = attrs.field(factory=Counter)
+    lost: Counter[str] = attrs.field(factory=Counter)
+    """For each character that the tokenizer cannot keep, how many examples have it."""
     sha256: str = ""
     """Of the tokens and domains, which is all that the first release recorded."""
     whole_sha256: str = ""
@@ -50,6 +52,8 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
             summary.cut_tokens += each.cut
         if text and (words := text.unwritable(each)):
             summary.unwritable.update(words)
+        if isinstance(text, TextFormat) and (characters := text._lost_characters(each)):
+            summary.lost.update(sorted(characters))
         digest.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
         for start, read in each.between:
             digest.update(array("q", (start, *read, -2)))
@@ -69,6 +73,7 @@ def combine(parts: Sequence[Summary]) -> Summary:
         **{name: sum(getattr(part, name) for part in parts) for name in counts},
         longest=max(part.longest for part in parts),
         unwritable=sum((part.unwritable for part in parts), Counter()),
+        lost=sum((part.lost for part in parts), Counter()),
         sha256=hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),
         whole_sha256=hashlib.sha256("".join(p.whole_sha256 for p in parts).encode()).hexdigest(),
         has_further_fields=any(part.has_further_fields for part in parts),

@@ -54,6 +54,7 @@ class Stored(Sequence[Example]):
             raise ValueError(f"{folder} is damaged")
         self.summary = Summary(**manifest["summary"])
         self.summary.unwritable = Counter(self.summary.unwritable)
+        self.summary.lost = Counter(self.summary.lost)
         self.notes: list[notes.Note] = manifest["notes"]
         self._records, ends = (_mapped(folder / name) for name in _FILES)
         self._ends = memoryview(ends).cast("q")
@@ -200,4 +201,5 @@ def _tokenizer_identity(model: Model) -> list[Any] | None:
     if type(text) is not TextFormat or backend is None:
         return None
     probe = text.encode_prompts(["", "a"])  # also resets the backend's padding and truncation
-    return [backend.to_str(), probe, text.end, text.joined, text.max_length, text.prompt_prefix]
+    marks = [probe, text._target_marks, text._rules]
+    return [backend.to_str(), marks, text.joined, text.max_length, text.prompt_prefix]

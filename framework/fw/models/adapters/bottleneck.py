@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 import torch
 
-from fw.config import Count, Positive, register
+from fw.config import Count, Positive, UserError, register
 from fw.models.adapters import sites
 
 _ACTIVATIONS = {"swish": torch.nn.SiLU, "relu": torch.nn.ReLU, "gelu": torch.nn.GELU}
@@ -27,6 +27,11 @@ class Houlsby:
     def modules(self, network: Any) -> dict[str, torch.nn.Module]:
         width = network.config.get_text_config().hidden_size
         names = [name for what in self.places for name in sites.first_in_each_layer(network, what)]
+        if not names:
+            wanted = " or ".join(self.places)
+            raise UserError(
+                f"a {type(network).__name__} has no {wanted} module to adapt. Use lora."
+            )
         return {name: Bottleneck(width, self) for name in names}
 
 

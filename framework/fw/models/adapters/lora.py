@@ -1,6 +1,6 @@
 """Low-rank adaptation (Hu et al., 2021)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 import torch
@@ -40,7 +40,7 @@ class LowRank(torch.nn.Module):
 class Lora:
     """Low-rank updates to the linear layers that `targets` match (default: attention's own).
 
-    `alpha` defaults to twice the rank.
+    A model without attention gets them on all its blocks' layers. `alpha` defaults to twice the rank.
     """
 
     rank: Count = 8
@@ -51,10 +51,23 @@ class Lora:
     def modules(self, network: torch.nn.Module) -> dict[str, torch.nn.Module]:
         linear, attentions = sites.linear_layers(network), sites.attentions(network)
         with located(".targets"):
-            names = [name for name in linear if name.rpartition(".")[0] in attentions]
-            if self.targets is not None:
+            if self.targets is None:
+                names = [name for name in linear if name.rpartition(".")[0] in attentions]
+                names = names or list(linear)
+            else:
+                _refuse_unusable(self.targets, linear, sites.unusable_linear_layers(network))
                 names = select(linear, self.targets, "linear layer in the model's blocks")
             if not names:
-                raise UserError("this model has no attention projections. Name the layers.")
+                raise UserError("this model has no linear layer in its blocks to adapt.")
         alpha = self.alpha or 2.0 * self.rank
         return {name: LowRank(linear[name], self.rank, alpha, self.dropout) for name in names}
+
+
+def _refuse_unusable(
+    patterns: Sequence[str], usable: Iterable[str], unusable: Mapping[str, str]
+) -> None:
+    """A pattern that matches usable layers too passes over the others."""
+    for pattern in patterns:
+        if not pattern.startswith("!") and not select(usable, [pattern], optional=True):
+            for name in select(unusable, [pattern], optional=True):
+                raise UserError(f'{name} {unusable[name]}. Remove "{pattern}".')

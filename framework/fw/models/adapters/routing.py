@@ -10,7 +10,9 @@ import torch
 from fw.base.errors import located, suggest
 from fw.config import Lazy, UserError
 from fw.core import Adapter
+from fw.models import survey
 from fw.models.adapters import sites
+from fw.models.adapters.bottleneck import Bottleneck
 from fw.models.casting import use_casting_layers
 
 Mix = Mapping[str, float | torch.Tensor]
@@ -25,16 +27,24 @@ class Slot(torch.nn.ModuleDict):
         super().__init__()
         self.layer = layer
         self.mix: Mix = {}
+        self.mlp_inputs: torch.Tensor | None = None
+        """If the module is the last layer of a bare MLP: what its first layer has just read."""
+
+    def note_mlp_inputs(self, _layer: Any, arguments: tuple[torch.Tensor]) -> None:
+        self.mlp_inputs = arguments[0]
 
     def active(self) -> list[tuple[torch.nn.Module, float | torch.Tensor]]:
         return [(self[name], weight) for name, weight in self.mix.items() if name in self]
 
 
 def _adapt(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> Any:
-    inputs = arguments[0] if arguments else keywords["hidden_states"]
+    slot = module.adapters
+    inputs = arguments[0] if arguments else keywords.get("hidden_states")
+    mlp_inputs, slot.mlp_inputs = slot.mlp_inputs, None
     outputs = adapted = result[0] if isinstance(result, tuple) else result
-    for adapter, weight in module.adapters.active():
-        change = adapter(inputs, outputs)
+    for adapter, weight in slot.active():
+        reads_mlp = mlp_inputs is not None and isinstance(adapter, Bottleneck)
+        change = adapter(mlp_inputs if reads_mlp else inputs, outputs)
         adapted = adapted + (
             change if isinstance(weight, float) and weight == 1 else weight * change
         )
@@ -87,13 +97,17 @@ class Adapters:
             adapter = Lazy("adapter", adapter)
         with located(adapter.place):
             modules = adapter.build().modules(self._network)
+            for site in modules:
+                if (surveyed := survey.of(self._network)) and not surveyed.runs(site):
+                    raise UserError(f"{site} is never called on text, so it can have no adapter.")
+        first_layers = sites.bare_feed_forwards(self._network)
         like = next(self._network.parameters())
         dtype = torch.promote_types(like.dtype, torch.float32)
         for site, module in modules.items():
             if layers is None or self._layer_of(site) in layers:
                 module = module.to(like.device, dtype).train(self._network.training)
                 use_casting_layers(module)
-                self._slot(site)[name] = module
+                self._slot(site, first_layers.get(site))[name] = module
         self._configs[name] = adapter.config
 
     def copy(self, name: str, source: "Adapters", source_name: str) -> None:
@@ -196,9 +210,12 @@ class Adapters:
                 return layer
         raise UserError(f"an adapter must sit inside one of the model's blocks; {site} does not.")
 
-    def _slot(self, site: str) -> Slot:
+    def _slot(self, site: str, first_layer: str | None) -> Slot:
         if site not in self._slots:
             module = self._network.get_submodule(site)
             self._slots[site] = module.adapters = Slot(self._layer_of(site))
             module.register_forward_hook(_adapt, with_kwargs=True)
+            if first_layer:
+                first = self._network.get_submodule(first_layer)
+                first.register_forward_pre_hook(module.adapters.note_mlp_inputs)
         return self._slots[site]

@@ -3,11 +3,13 @@
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fw.config import UserError
+from fw.models import survey
 
 Modules = dict[str, torch.nn.Module]
 
 _FEED_FORWARD = ("MLP", "Mlp", "ActDense", "MoeBlock", "FeedForward")
+_MORE_FEED_FORWARD = ("MoE", "Moe", "MoEBlock", "FFN")
+"""Which the first release did not know."""
 
 
 def layers(network: torch.nn.Module) -> Modules:
@@ -15,9 +17,23 @@ def layers(network: torch.nn.Module) -> Modules:
     found: Modules = {}
     for name, module in network.named_modules():
         inside = name.startswith(tuple(f"{block}." for block in found))
-        if isinstance(module, torch.nn.ModuleList) and not inside:
+        if isinstance(module, torch.nn.ModuleList) and not inside and _holds_blocks(network, name):
             found |= {f"{name}.{index}": block for index, block in enumerate(module)}
     return found
+
+
+def _holds_blocks(network: torch.nn.Module, name: str) -> bool:
+    """Not those of a vision tower, nor a list of plain layers."""
+    if (surveyed := survey.of(network)) is None:
+        return True
+    members = network.get_submodule(name).children()
+    return surveyed.runs(name) and any(next(each.children(), None) is not None for each in members)
+
+
+def obstacle(network: torch.nn.Module, name: str) -> str | None:
+    """Why that module can have no adapter."""
+    surveyed = survey.of(network)
+    return surveyed.obstacle(name) if surveyed else None
 
 
 def layer_parts(network: torch.nn.Module) -> Modules:
@@ -31,8 +47,22 @@ def layer_parts(network: torch.nn.Module) -> Modules:
 
 
 def linear_layers(network: torch.nn.Module) -> Modules:
-    parts = layer_parts(network).items()
-    return {name: part for name, part in parts if isinstance(part, torch.nn.Linear | Conv1D)}
+    """Those in the blocks that can have an adapter."""
+    return {
+        name: part
+        for name, part in layer_parts(network).items()
+        if isinstance(part, torch.nn.Linear | Conv1D) and not obstacle(network, name)
+    }
+
+
+def unusable_linear_layers(network: torch.nn.Module) -> dict[str, str]:
+    """With the reason for each."""
+    return {
+        name: reason
+        for name, part in network.named_modules()
+        if isinstance(part, torch.nn.Linear | Conv1D) and "adapters" not in name.split(".")
+        if (reason := obstacle(network, name))
+    }
 
 
 def attentions(network: torch.nn.Module) -> Modules:
@@ -42,17 +72,41 @@ def attentions(network: torch.nn.Module) -> Modules:
     return {n: part for n, part in parts if n in holders and "Attention" in type(part).__name__}
 
 
+def bare_feed_forwards(network: torch.nn.Module) -> dict[str, str]:
+    """For blocks with no module around their MLP, as BART's: its first layer, by its last."""
+    linear, found = linear_layers(network), {}
+    inside = tuple(f"{name}." for name in [*attentions(network), *_mixers(network)])
+    for block in layers(network):
+        own = [n for n in linear if n.startswith(f"{block}.") and not n.startswith(inside)]
+        shapes = [linear[name].get_parameter("weight").shape for name in own[-2:]]
+        if len(shapes) == 2 and shapes[0] == shapes[1][::-1]:
+            found[own[-1]] = own[-2]
+    return found
+
+
 def first_in_each_layer(network: torch.nn.Module, what: str) -> list[str]:
-    """Each block's "attention" (self-attention comes first) or "feed-forward" module."""
-    parts = layer_parts(network).items()
-    candidates = (
-        list(attentions(network))
-        if what == "attention"
-        else [name for name, part in parts if type(part).__name__.endswith(_FEED_FORWARD)]
-    )
+    """Each block's "attention" (self-attention comes first) or "feed-forward" module.
+
+    In a model without attention, the module that mixes tokens counts as that.
+    """
+    if what == "attention":
+        candidates = list(attentions(network)) or _mixers(network)
+    else:
+        endings = _FEED_FORWARD + (_MORE_FEED_FORWARD if survey.of(network) else ())
+        candidates = _ending_in(network, endings) or list(bare_feed_forwards(network))
     found = []
     for block in layers(network):
         found += [name for name in candidates if name.startswith(f"{block}.")][:1]
-    if not found:
-        raise UserError(f"a {type(network).__name__} has no {what} module to adapt. Use lora.")
     return found
+
+
+def _mixers(network: torch.nn.Module) -> list[str]:
+    return _ending_in(network, ("Mixer",))
+
+
+def _ending_in(network: torch.nn.Module, endings: tuple[str, ...]) -> list[str]:
+    return [
+        name
+        for name, part in layer_parts(network).items()
+        if type(part).__name__.endswith(endings) and not obstacle(network, name)
+    ]

@@ -6,14 +6,19 @@ from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
+import attrs
 import torch
-from transformers.cache_utils import DynamicLayer
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fw.config import UserError
 from fw.core import Continuation, pad_rows, to_tensor
 from fw.core.runtime.devices import set_autocast
 from fw.models import casting
+
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+"""transformers gave them one name within version 5."""
+_IMPOSSIBLE = -1e9
+"""Finite, since a guide's logits may be multiplied by any weight."""
 
 
 @contextmanager
@@ -31,27 +36,59 @@ def without_head(network: Any) -> Iterator[list[torch.Tensor]]:
         raise UserError(f"{network.config.model_type} has no separate output layer.")
 
 
+@contextmanager
+def giving_states(network: Any) -> Iterator[None]:
+    """Inside, the network's `logits` are what its output layer would read."""
+    with without_head(network) as found:
+
+        def swap(_network: Any, _inputs: Any, output: Any) -> None:
+            output.logits = found[-1]
+
+        with network.register_forward_hook(swap):
+            yield
+
+
 class StateContinuation:
     def __init__(self, network: Any, begin: Callable[[], Continuation]) -> None:
         self._network = network
-        with without_head(network) as found:
-            self._inner = begin()
-        self.logits = found[0][:, -1]
+        with giving_states(network):
+            inner = begin()
+        self._inner = inner.inner if isinstance(inner, Forced) else inner
+        self.logits = self._inner.logits
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
-        with without_head(self._network) as found:
+        with giving_states(self._network):
             self._inner.advance(tokens, rows)
-        self.logits = found[0][:, -1]
+        self.logits = self._inner.logits
+
+
+@attrs.define
+class Forced:
+    """Its first token is given."""
+
+    inner: Continuation
+    token: int | None
+
+    @property
+    def logits(self) -> torch.Tensor:
+        if self.token is None:
+            return self.inner.logits
+        logits = torch.full_like(self.inner.logits, _IMPOSSIBLE, dtype=torch.float32)
+        logits[:, self.token].zero_()
+        return logits
+
+    def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        self.token = None
+        self.inner.advance(tokens, rows)
 
 
 class Cached:
     logits: torch.Tensor
 
-    def __init__(self, network: Any) -> None:
-        self._network = network
+    def __init__(self, network: Any, use_cache: bool = True) -> None:
+        self._network, self._use_cache = network, use_cache
         self._accepted = inspect.signature(network.forward).parameters
-        # transformers renamed this argument within version 5.
-        self._key = "cache" if "cache" in self._accepted else "past_key_values"
+        self._key = next((key for key in _CACHE_NAMES if key in self._accepted), _CACHE_NAMES[-1])
         self._cache: Any = None
         self._casts: casting.Casts = {}
 
@@ -62,26 +99,56 @@ class Cached:
                 layer.keys = torch.nn.functional.pad(layer.keys, (0, 0, 0, max(tokens, 0)))
                 layer.values = torch.nn.functional.pad(layer.values, (0, 0, 0, max(tokens, 0)))
 
-    def _forward(self, optional: dict[str, Any], **inputs: Any) -> None:
-        inputs |= {key: value for key, value in optional.items() if key in self._accepted}
+    def _step(self, ids: torch.Tensor, new: int, optional: dict[str, Any], **inputs: Any) -> None:
+        """Reads the last `new` of `ids`. The network chooses its own inputs, as in `generate`."""
+        prepared = self._network.prepare_inputs_for_generation(
+            ids,
+            next_sequence_length=new if self._use_cache else None,
+            is_first_iteration=self._cache is None,
+            **self._inputs(optional, inputs),
+        )
+        self._run(prepared)
+
+    def _inputs(self, optional: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+        optional = optional | {"output_router_logits": False}
+        accepted = {key: value for key, value in optional.items() if key in self._accepted}
+        cache = {self._key: self._cache} if self._use_cache else {}
+        return inputs | accepted | cache | {"use_cache": self._use_cache}
+
+    def _run(self, inputs: dict[str, Any]) -> None:
         with casting.keeping(self._casts):
-            output = self._network(**inputs, **{self._key: self._cache}, use_cache=True)
-        self._cache = getattr(output, self._key, None)
-        if not hasattr(self._cache, "reorder_cache"):
-            raise UserError(
-                f"{self._network.config.model_type} has no key-value cache that fw can use. "
-                "Export it, and use its own generate()."
-            )
+            output = self._network(**inputs)
+        self._cache = getattr(output, self._key) if self._use_cache else None
         self.logits = output.logits[:, -1]
+
+    def _reorder(self, rows: torch.Tensor) -> None:
+        if self._use_cache:
+            self._cache.reorder_cache(rows)
 
 
 class CausalContinuation(Cached):
-    def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
-        super().__init__(network)
+    def __init__(
+        self,
+        network: Any,
+        prompts: Sequence[Sequence[int]],
+        use_cache: bool = True,
+        own_positions: bool = False,
+    ) -> None:
+        """With `own_positions`, the network counts them, so the prompts must have one length."""
+        super().__init__(network, use_cache)
         ids, mask = pad_rows([prompt[::-1] for prompt in prompts], network.device)
         self._mask = mask.flip(1)  # padded on the left, so that every row ends in the last column
         self._ids = ids.flip(1)
-        self._feed(self._ids)
+        self._own_positions = own_positions
+        self._feed(self.width)
+
+    @property
+    def width(self) -> int:
+        return self._ids.shape[1]
+
+    def sequences(self) -> list[list[int]]:
+        rows = zip(self._ids.tolist(), self._mask.sum(1).tolist(), strict=True)
+        return [ids[-length:] for ids, length in rows]
 
     def restart(self, prompt: Sequence[int]) -> None:
         """Its one row becomes `prompt`. What the two begin with is not read again."""
@@ -89,33 +156,36 @@ class CausalContinuation(Cached):
         # The last token is always read, for its logits.
         pairs = takewhile(lambda pair: pair[0] == pair[1], zip(old, prompt[:-1], strict=False))
         shared = len(list(pairs))
-        # A sliding window or a recurrent layer has forgotten the past, and cannot go back to it.
-        rewinds = all(type(layer) is DynamicLayer for layer in self._cache.layers)
-        if not shared or (shared < len(old) and not rewinds):
+        # A sliding window cannot go back, and a recurrent state goes on only token by token.
+        kinds = {type(layer) for layer in self._cache.layers}
+        usable = {DynamicLayer} if shared < len(old) else {DynamicLayer, DynamicSlidingWindowLayer}
+        if not shared or not kinds <= usable:
             self._cache, shared = None, 0
         elif shared < len(old):
             self._cache.crop(shared - len(old))
         self._casts = {}
         self._ids = self._ids.new_tensor([list(prompt)])
         self._mask = torch.ones_like(self._ids)
-        self._feed(self._ids[:, shared:])
+        self._feed(self.width - shared)
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if rows is not None:
-            self._cache.reorder_cache(rows)
+            self._reorder(rows)
             self._ids, self._mask = self._ids[rows], self._mask[rows]
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        self._feed(tokens[:, None])
+        self._feed(1)
 
     def lengthen(self, tokens: int) -> None:
         super().lengthen(tokens)
+        self._ids = torch.nn.functional.pad(self._ids, (0, max(tokens, 0)))
         self._mask = torch.nn.functional.pad(self._mask, (0, max(tokens, 0)), value=1)
 
-    def _feed(self, ids: torch.Tensor) -> None:
-        positions = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        optional = {"position_ids": positions, "logits_to_keep": 1}
-        self._forward(optional, input_ids=ids, attention_mask=self._mask)
+    def _feed(self, new: int) -> None:
+        optional: dict[str, Any] = {"logits_to_keep": 1}
+        if not self._own_positions:
+            optional["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)
+        self._step(self._ids, new, optional, attention_mask=self._mask)
 
 
 class SoftCausalContinuation(Cached):
@@ -126,7 +196,7 @@ class SoftCausalContinuation(Cached):
         self._table: torch.Tensor | None = None
         if self._length:
             with torch.no_grad():
-                self._forward({"logits_to_keep": 1}, input_ids=prefix)
+                self._run(self._inputs({"logits_to_keep": 1}, {"input_ids": prefix}))
 
     def __call__(self, one_hots: torch.Tensor) -> torch.Tensor:
         if self._table is None:  # through the layer, which may scale its rows or have added ones
@@ -138,7 +208,12 @@ class SoftCausalContinuation(Cached):
             raise UserError(f"the model has only {limit} positions. Shorten the samples.")
         with set_autocast(one_hots.device, None):  # or each step would keep a cast of the table
             embedded = one_hots.to(self._table.dtype) @ self._table
-        self._forward({}, inputs_embeds=embedded[:, None])
+        self._run(self._inputs({}, {"inputs_embeds": embedded[:, None]}))
+        if {type(each) for each in self._cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
+            raise UserError(
+                f"{self._network.config.model_type} keeps a recurrent state, through which fw "
+                "cannot step from one-hot rows. Use a model with attention alone."
+            )
         for layer in self._cache.layers:
             layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
         return self.logits
@@ -148,19 +223,24 @@ class SoftCausalContinuation(Cached):
 
 
 class Seq2SeqContinuation(Cached):
-    def __init__(self, network: Any, prompts: Sequence[Sequence[int]]) -> None:
-        super().__init__(network)
+    def __init__(
+        self, network: Any, prompts: Sequence[Sequence[int]], start: int, use_cache: bool = True
+    ) -> None:
+        super().__init__(network, use_cache)
         ids, self._mask = pad_rows(prompts, network.device)
-        self._encoded = network.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
-        self.advance(to_tensor([network.config.decoder_start_token_id] * len(prompts), ids.device))
+        ids = ids.masked_fill(self._mask == 0, padding_id(network))
+        self._encoded = network.get_encoder()(input_ids=ids, attention_mask=self._mask)
+        self._ids = ids[:, :0]
+        self.advance(to_tensor([start] * len(prompts), ids.device))
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if rows is not None:
-            self._cache.reorder_cache(rows)
-            self._encoded, self._mask = self._encoded[rows], self._mask[rows]
-        self._forward(
-            {},
-            decoder_input_ids=tokens[:, None],
-            encoder_outputs=BaseModelOutput(self._encoded),
-            attention_mask=self._mask,
-        )
+            self._reorder(rows)
+            self._ids, self._mask = self._ids[rows], self._mask[rows]
+            self._encoded.last_hidden_state = self._encoded.last_hidden_state[rows]
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+        self._step(self._ids, 1, {}, encoder_outputs=self._encoded, attention_mask=self._mask)
+
+
+def padding_id(network: Any) -> int:
+    return getattr(network.config, "pad_token_id", None) or 0

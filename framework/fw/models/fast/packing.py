@@ -18,11 +18,10 @@ from transformers.integrations.sdpa_attention import (
 )
 from transformers.masking_utils import sdpa_mask
 
-from fw.core import pad_rows, to_tensor
-from fw.core.building import conditions
+from fw.core import to_tensor
 from fw.core.runtime import cpu_kernels
 from fw.core.runtime.devices import autocast_type
-from fw.models.fast import varlen
+from fw.models.fast import own_attention, varlen
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +40,26 @@ class Packing:
     width: int
     variable_length: bool
     """Whether to try the kernel that needs no padding."""
-    calls: int = 0
-    """How many layers have attended through it."""
+    windows: list[int | None] = attrs.field(factory=list)
+    """The sliding window of each layer that has attended through it."""
+
+    def note_layer(self, window: int | None) -> None:
+        if not torch.compiler.is_compiling():  # each new count would be compiled anew
+            self.windows.append(window)
+
+    def allowed(self, window: int | None) -> torch.Tensor:
+        """Which keys each query of a padded row may see: [width, width]."""
+        causal = self.slots.new_ones(self.width, self.width, dtype=torch.bool).tril()
+        return causal.triu(1 - window) if window else causal
 
     def attend(
         self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
     ) -> torch.Tensor:
-        if not torch.compiler.is_compiling():  # each new count would be compiled anew
-            self.calls += 1
+        self.note_layer(window := options.get("sliding_window"))
+        if window and window < self.width:
+            query, key, value = map(self.pad, states)
+            mask = self.allowed(window)[None, None]
+            return self.unpad(_sdpa(module, query, key, value, mask, options))
         if self.variable_length and varlen.applies(states, options):
             return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
         if states[0].is_cpu and self.width >= _LONG:
@@ -60,14 +71,15 @@ class Packing:
 
     def pad(self, states: torch.Tensor) -> torch.Tensor:
         """[1, heads, tokens, size] to [rows, heads, width, size]."""
-        tokens = states[0].transpose(0, 1)
+        return self.pad_tokens(states[0].transpose(0, 1)).transpose(1, 2)
+
+    def pad_tokens(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[tokens, ...] to [rows, width, ...]."""
         grid = tokens.new_zeros(len(self.lengths) * self.width, *tokens.shape[1:])
-        return (
-            grid.index_copy_(0, self.slots, tokens).unflatten(0, (-1, self.width)).transpose(1, 2)
-        )
+        return grid.index_copy_(0, self.slots, tokens).unflatten(0, (-1, self.width))
 
     def unpad(self, grid: torch.Tensor) -> torch.Tensor:
-        """[rows, width, heads, size] to [1, tokens, heads, size]."""
+        """[rows, width, ...] to [1, tokens, ...]."""
         return grid.flatten(0, 1).index_select(0, self.slots)[None]
 
 
@@ -123,47 +135,12 @@ def packed_inputs(rows: Sequence[Sequence[int]], device: torch.device) -> dict[s
     slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
     bounds = to_tensor([0, *accumulate(lengths)], device, torch.int32)
     packing = Packing(to_tensor(slots, device), bounds, lengths, width, varlen.available(device))
+    # Any four-dimensional mask stops transformers from building one of tokens x tokens.
+    mask = to_tensor([[[[1]]]], device, torch.bool)
+    setattr(mask, own_attention.PACKING, packing)
     return {
         "input_ids": to_tensor([list(chain.from_iterable(rows))], device),
         "position_ids": (packing.slots % width)[None],
-        # Any four-dimensional mask stops transformers from building one of tokens x tokens.
-        "attention_mask": to_tensor([[[[1]]]], device, torch.bool),
+        "attention_mask": mask,
         "fw_packing": packing,
     }
-
-
-def attention_window(config: Any) -> int | None:
-    """The length beyond which the model's attention is no longer plainly causal."""
-    text = config.get_text_config()
-    windows = [getattr(text, key, None) for key in ("sliding_window", "attention_chunk_size")]
-    return min((window for window in windows if window), default=None)
-
-
-def enable_packing(network: Any) -> str | None:
-    """Switch the network to the fast path, or say why it cannot take it.
-
-    Architectures are too many to list, so this tries it: a model that mixes tokens outside
-    attention, or biases attention by position, gives other logits when its examples are joined.
-    """
-    original = network.config._attn_implementation
-    if original != "sdpa" or not network._supports_attention_backend:
-        return "its attention cannot be replaced"
-    if conditions().weightless:  # it cannot be tried, and most networks pass
-        network.set_attn_implementation(IMPLEMENTATION)
-        return None
-    rows = [[11, 5, 23, 42, 7], [19, 3], [8, 31, 2]]
-    ids, mask = pad_rows(rows, network.device)
-    with torch.no_grad():
-        expected = network(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask.bool()]
-        network.set_attn_implementation(IMPLEMENTATION)
-        inputs = packed_inputs(rows, network.device)
-        try:
-            logits = network(**inputs, use_cache=False).logits[0]
-            layers = network.config.get_text_config().num_hidden_layers
-            tolerance = 1e-4 * float(expected.abs().max())
-            if inputs["fw_packing"].calls >= layers and logits.allclose(expected, 0, tolerance):
-                return None
-        except Exception:  # whatever the model makes of these inputs, padding still works
-            log.debug("The fast path failed its trial.", exc_info=True)
-    network.set_attn_implementation(original)
-    return "joining examples would change its results"

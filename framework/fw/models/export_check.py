@@ -1,0 +1,177 @@
+"""Loading an export as its user would, and comparing its logits with the trained model's."""
+
+import importlib.util
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import safetensors.torch
+import torch
+import transformers
+
+from fw.base.errors import summarize
+from fw.base.process import trusts_model
+from fw.config import UserError
+from fw.core import Model
+from fw.core.model import fingerprints
+from fw.core.runs.stored_models import read_model
+from fw.core.weights import HALF_TYPES
+from fw.models import casting, loading
+from fw.models.hugging_face import HuggingFaceModel
+
+log = logging.getLogger(__name__)
+
+_TEXT = "Rain, then 12 degrees."
+_TOLERANCE, _TOLERANCE_IF_ROUNDED = 2e-3, 0.1
+"""As parts of the spread of a position's logits."""
+_ADVICE = "Nothing was written. --format fw holds any model."
+
+
+@attrs.frozen
+class Probe:
+    """What a model makes of a few tokens. It does not keep the model alive."""
+
+    inputs: dict[str, torch.Tensor]
+    logits: torch.Tensor
+    text: str
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, model: HuggingFaceModel) -> "Probe":
+        tokenizer, added = model.text.tokenizer, model.added_tokens.ids
+        some_added = sorted({*added[:2], *added[-2:]})
+        text = _TEXT + "".join(tokenizer.convert_ids_to_tokens(some_added))
+        tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
+        row = [*tokens[:6], *some_added, model.text.end][-(model.text.max_length or 0) :]
+        names = ["input_ids", *(["decoder_input_ids"] if model.encoder_decoder else [])]
+        inputs = dict.fromkeys(names, torch.tensor([row], device="cpu"))
+        logits = _logits(model.network, inputs)[:, : len(tokenizer)]
+        return cls(inputs, logits, text, tokens)
+
+    def compare(self, network: Any, format: str, is_rounded: bool) -> None:
+        logits = _logits(network, self.inputs)[:, : self.logits.shape[1]]
+        if logits.shape != self.logits.shape:
+            raise _difference(format, f"it has only {logits.shape[1]} tokens")
+        gaps, spread = logits - self.logits, self.logits.std(-1).clamp(min=1e-3)
+        if is_rounded:  # that may send one position to another expert, so the median judges
+            gap, tolerance = (gaps.std(-1) / spread).median(), _TOLERANCE_IF_ROUNDED
+        else:
+            gap, tolerance = (gaps.abs().amax(-1) / spread).max(), _TOLERANCE
+        if not gap <= tolerance:
+            advice = ". If rounding is the cause, --dtype fp32 avoids it" if is_rounded else ""
+            raise _difference(format, f"its logits differ by up to {gaps.abs().max():.3g}{advice}")
+
+
+def check(probe: Probe, folder: Path, format: str, is_rounded: bool) -> None:
+    """For the formats `transformers` and `peft`."""
+    is_seq2seq = "decoder_input_ids" in probe.inputs
+    auto = "AutoModelForSeq2SeqLM" if is_seq2seq else "AutoModelForCausalLM"
+    options = {"trust_remote_code": trusts_model()}
+    with _loading(format):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+        if format == "peft":
+            network = _load_adapter(folder, auto, len(tokenizer), options)
+        else:
+            network = getattr(transformers, auto).from_pretrained(folder, **options)
+        if _has_half_weights(network):
+            casting.allow_half_weights(network)
+        if tokenizer(probe.text, add_special_tokens=False)["input_ids"] != probe.tokens:
+            raise _difference(format, f"its tokenizer splits {probe.text!r} in another way")
+        probe.compare(network, format, is_rounded)
+
+
+@attrs.frozen
+class OwnFormatCheck:
+    fingerprints: dict[str, str]
+    probes: dict[str, Probe]
+
+    @classmethod
+    def of(cls, model: Model) -> "OwnFormatCheck":
+        parts = model.named_modules()
+        probes = {name: Probe.of(part) for name, part in parts if _predicts_tokens(part)}
+        return cls(fingerprints(model), probes)
+
+    def __call__(self, folder: Path) -> None:
+        with _loading("fw"):
+            model = read_model(folder)
+        if fingerprints(model) != self.fingerprints:
+            raise _difference("fw", "its weights differ")
+        for name, probe in self.probes.items():
+            probe.compare(model.get_submodule(name).network, "fw", is_rounded=False)
+
+
+def _predicts_tokens(part: torch.nn.Module) -> bool:
+    return isinstance(part, HuggingFaceModel) and part.network.can_generate()
+
+
+def _difference(format: str, what: str) -> UserError:
+    advice = "Nothing was written." if format == "fw" else _ADVICE
+    return UserError(
+        f"in the format {format}, this model would not load as trained: {what}. {advice}"
+    )
+
+
+@contextmanager
+def _loading(format: str) -> Iterator[None]:
+    try:
+        with (
+            loading.without_progress_bars(),
+            loading.allowing_hub_kernels(False),
+            torch.random.fork_rng([]),
+        ):
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # of whichever library reads the format
+        raise _difference(format, summarize(error)) from error
+
+
+def _has_half_weights(network: torch.nn.Module) -> bool:
+    return any(each.dtype in HALF_TYPES for each in network.parameters())
+
+
+@torch.no_grad()
+def _logits(network: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    modes = {module: module.training for module in network.modules()}
+    try:
+        placed = {name: ids.to(network.device) for name, ids in inputs.items()}
+        logits: torch.Tensor = network.eval()(**placed, use_cache=False).logits[0]
+        return logits.float().cpu()
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@torch.no_grad()
+def _load_adapter(folder: Path, auto: str, tokens: int, options: dict[str, Any]) -> Any:
+    if importlib.util.find_spec("peft"):
+        peft = importlib.import_module("peft")
+        return getattr(peft, auto.replace("Auto", "AutoPeft")).from_pretrained(folder, **options)
+    log.info("peft is not installed, so the export is checked by merging it into its base.")
+    config = json.loads((folder / "adapter_config.json").read_bytes())
+    network = getattr(transformers, auto).from_pretrained(
+        config["base_model_name_or_path"], revision=config["revision"], **options
+    )
+    if tokens > network.get_input_embeddings().num_embeddings:
+        network.resize_token_embeddings(tokens, mean_resizing=False)
+    stored = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+    tensors = {
+        name.removeprefix("base_model.model."): each.float() for name, each in stored.items()
+    }
+    for site in config["target_modules"]:
+        change = tensors[f"{site}.lora_B.weight"] @ tensors[f"{site}.lora_A.weight"]
+        change = (change.T if config["fan_in_fan_out"] else change) * config["lora_alpha"]
+        weight = network.get_submodule(site).weight
+        weight.data = weight + change / config["r"]
+    for site in config["modules_to_save"] or ():
+        for name, _ in list((layer := network.get_submodule(site)).named_parameters()):
+            setattr(layer, name, torch.nn.Parameter(tensors[f"{site}.{name}"]))
+    for site, ids in (config["trainable_token_indices"] or {}).items():
+        weight = network.get_submodule(site).weight
+        weight.data = weight.float()
+        weight[ids] = tensors[f"{site}.token_adapter.trainable_tokens_delta"]
+    return network

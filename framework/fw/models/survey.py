@@ -1,0 +1,81 @@
+"""Which of a network's modules run on text, found by watching one pass."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+
+from fw.models.casting import CastingLinear
+
+_KEY = "fw_survey"
+_EXPERT = re.compile(r"(?<=experts\.)[a-z_]*\d+")
+
+
+@attrs.define
+class Survey:
+    running: set[str] = attrs.field(factory=set)
+    """The modules that were called, and those around them. One expert stands for all."""
+    obstacles: dict[str, str] = attrs.field(factory=dict)
+    """Why an adapter cannot go on a module that runs."""
+    token_tables: set[str] = attrs.field(factory=set)
+    """The embeddings that looked the tokens up."""
+
+    def runs(self, name: str) -> bool:
+        return _EXPERT.sub("*", name) in self.running
+
+    def obstacle(self, name: str) -> str | None:
+        if not self.runs(name):
+            return "is never called on text"
+        return self.obstacles.get(_EXPERT.sub("*", name))
+
+
+def of(network: torch.nn.Module) -> Survey | None:
+    """None for a model of the first release, whose adapters must stay where they were."""
+    survey: Survey | None = vars(network).get(_KEY)
+    return survey
+
+
+@contextmanager
+def surveying(network: torch.nn.Module, token: int) -> Iterator[None]:
+    """The pass inside must read `token`, which is no position, in each of its inputs."""
+    survey, modules = Survey(), dict(network.named_modules())
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            note = partial(_note, survey, _EXPERT.sub("*", name), token)
+            stack.enter_context(module.register_forward_hook(note))
+        yield
+    owners = Counter(id(p) for module in modules.values() for p in module.parameters(False))
+    for name, module in modules.items():
+        if owners[id(getattr(module, "weight", None))] > 1:
+            survey.obstacles[name] = "shares its weight with another layer"
+        if type(module).__name__.endswith("Mixer") and hasattr(module, "conv1d"):
+            survey.obstacles[f"{name}.out_proj"] = "is read without a call by its CUDA kernel"
+    vars(network)[_KEY] = survey
+
+
+def _note(survey: Survey, name: str, token: int, module: Any, inputs: Any, output: Any) -> None:
+    parts = name.split(".")
+    survey.running.update(".".join(parts[:count]) for count in range(len(parts) + 1))
+    first = next(iter(inputs), None)
+    if not isinstance(first, torch.Tensor):
+        return
+    if isinstance(module, torch.nn.Embedding):
+        if not first.is_floating_point() and (first == token).any():
+            survey.token_tables.add(name)
+    elif isinstance(module, torch.nn.Linear) and not _is_product(module, first, output):
+        survey.obstacles[name] = "does more than multiply, so a change could not be merged into it"
+
+
+def _is_product(layer: torch.nn.Linear, inputs: torch.Tensor, output: Any) -> bool:
+    if isinstance(layer, CastingLinear):
+        return True
+    if not isinstance(output, torch.Tensor) or inputs.shape[-1] != layer.weight.shape[1]:
+        return False
+    bias = None if layer.bias is None else layer.bias.float()
+    plain = torch.nn.functional.linear(inputs.float(), layer.weight.float(), bias)
+    return plain.shape == output.shape and plain.allclose(output.float(), 1e-3, 1e-4)
