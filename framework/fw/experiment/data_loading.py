@@ -92,7 +92,7 @@ class Datasets:
         if summary.lost:
             log.warning(
                 "data.%s: the tokenizer changes or drops %s, so the model neither reads nor writes "
-                "them as they are. Replace them in the data, or use a model with another tokenizer.",
+                "them as they are. Replace them in the data, or use another model.",
                 key,
                 _lost_characters(summary),
             )

@@ -318,7 +318,7 @@ class CausalLM(LanguageModel):
     _logged_window = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        # The last token predicts nothing, but it counts for a router, and for a length that matters.
+        # The last token predicts nothing, but a router counts it, and so does a position limit.
         reads_last = self._has_auxiliary_loss or self._position_limit
         rows = [each.tokens if reads_last else each.tokens[:-1] for each in batch.examples]
         width = max(map(len, rows))

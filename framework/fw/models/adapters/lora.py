@@ -40,7 +40,7 @@ class LowRank(torch.nn.Module):
 class Lora:
     """Low-rank updates to the linear layers that `targets` match (default: attention's own).
 
-    A model without attention gets them on all its blocks' layers. `alpha` defaults to twice the rank.
+    Without attention, the default is every layer. `alpha` defaults to twice the rank.
     """
 
     rank: Count = 8
