@@ -19,7 +19,7 @@ SIZES = {
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
     "decoder_attention_heads num_experts num_local_experts n_routed_experts rotary_dim state_size",
     8: "head_dim d_kv query_pre_attn_scalar",
-    128: "max_position_embeddings n_positions max_seq_len context_length",
+    300: "max_position_embeddings n_positions max_seq_len context_length",
     264: "vocab_size decoder_vocab_size",
     WINDOW: "sliding_window window_size attention_window_size",
 }
@@ -45,7 +45,7 @@ ARCHITECTURES = {
     "cohere2": MIXED,
     "deepseek_v3": LATENT
     | {"v_head_dim": 8, "num_key_value_heads": 4, "n_group": 2, "topk_group": 1}
-    | {"first_k_dense_replace": 1},
+    | {"first_k_dense_replace": 1, "head_dim": 4},
     "falcon": {},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
     "falcon_mamba": {},
@@ -105,6 +105,7 @@ def settings_of(name):
     kind = transformers.CONFIG_MAPPING[name]
     defaults = kind().to_dict()
     known = {*defaults, *inspect.signature(kind.__init__).parameters}
+    known |= {"decoder_start_token_id"} if defaults.get("is_encoder_decoder") else set()
     settings = {key: value for key, value in SMALL.items() if key in known}
     settings |= {
         key: 0.0

@@ -25,8 +25,8 @@ class DecoderStart:
     """If a target ends in one of these, the decoder starts from that, as mBART's does."""
 
     def inputs(self, example: Example) -> tuple[int, ...]:
-        *rest, last = example.target
-        return (last if last in self.wrapped else self.training, *rest)
+        last = example.target[-1]
+        return (last if last in self.wrapped else self.training, *example.target)
 
 
 def find(network: Any, text: TextFormat, is_configured: bool) -> DecoderStart:

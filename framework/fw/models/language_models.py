@@ -239,6 +239,11 @@ class LanguageModel(HuggingFaceModel):
                 "It can add what model.auxiliary_losses() collects."
             )
 
+    def _padded(self, batch: Batch, rows: Sequence[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Some networks count positions by their own padding token, or have a loss on it."""
+        ids, mask = batch.padded(rows)
+        return ids.masked_fill(mask == 0, continuations.padding_id(self.network)), mask
+
     def _head(self) -> torch.nn.Module:
         return self.network.get_output_embeddings() or torch.nn.Identity()
 
@@ -252,7 +257,7 @@ class LanguageModel(HuggingFaceModel):
         return True
 
     def _find_logit_change(self) -> LogitChange | None:
-        example = Example([_TRIED] * 2, [_TRIED] * 2)
+        example = Example([_TRIED] * 2, [_TRIED] * 3)
         inputs, _ = self._layout(Batch([example], self.network.device))
         change = find_change(
             self.network, lambda: self.network(**inputs, use_cache=False).logits[:, -1]
@@ -326,7 +331,8 @@ class CausalLM(LanguageModel):
             inputs = packing.packed_inputs(rows, batch.device)
             offsets = [0, *accumulate(map(len, rows[:-1]))]
         else:
-            inputs = dict(zip(("input_ids", "attention_mask"), batch.padded(rows), strict=True))
+            ids, mask = self._padded(batch, rows)
+            inputs = {"input_ids": ids, "attention_mask": mask}
             offsets = list(range(0, width * len(rows), width))
         starts = [
             at + len(each.prompt) - 1 for at, each in zip(offsets, batch.examples, strict=True)
@@ -374,7 +380,8 @@ class Seq2SeqLM(LanguageModel):
         if any(each.between for each in batch.examples):
             raise UserError("an encoder-decoder cannot score several turns in one sequence.")
         ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
-        shifted, _ = self._padded(batch, list(map(self._start.inputs, batch.examples)))
+        width = max(len(each.target) for each in batch.examples)
+        shifted, _ = self._padded(batch, [self._start.inputs(e)[:width] for e in batch.examples])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
         return inputs, _scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))
 
@@ -405,8 +412,3 @@ class Seq2SeqLM(LanguageModel):
             "decoder_start_token_id": self._start.decoding,
             "forced_bos_token_id": self._start.forced,
         }
-
-    def _padded(self, batch: Batch, rows: Sequence[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Some networks count positions by their own padding token."""
-        ids, mask = batch.padded(rows)
-        return ids.masked_fill(mask == 0, continuations.padding_id(self.network)), mask

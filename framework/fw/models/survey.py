@@ -42,7 +42,7 @@ def of(network: torch.nn.Module) -> Survey | None:
 
 @contextmanager
 def surveying(network: torch.nn.Module, token: int) -> Iterator[None]:
-    """The pass inside must read `token`, which is no position, in each of its inputs."""
+    """The pass inside must read `token` twice in each of its inputs."""
     survey, modules = Survey(), dict(network.named_modules())
     with ExitStack() as stack:
         for name, module in modules.items():
@@ -65,10 +65,18 @@ def _note(survey: Survey, name: str, token: int, module: Any, inputs: Any, outpu
     if not isinstance(first, torch.Tensor):
         return
     if isinstance(module, torch.nn.Embedding):
-        if not first.is_floating_point() and (first == token).any():
+        if _is_lookup(first == token, output):
             survey.token_tables.add(name)
     elif isinstance(module, torch.nn.Linear) and not _is_product(module, first, output):
         survey.obstacles[name] = "does more than multiply, so a change could not be merged into it"
+
+
+def _is_lookup(is_token: torch.Tensor, output: Any) -> bool:
+    """A table of positions may be given the tokens too, but it tells their repeats apart."""
+    if not isinstance(output, torch.Tensor) or output.shape[:-1] != is_token.shape:
+        return False
+    rows = output[is_token]
+    return len(rows) > 1 and rows[0].equal(rows[1])
 
 
 def _is_product(layer: torch.nn.Linear, inputs: torch.Tensor, output: Any) -> bool:

@@ -89,6 +89,7 @@ class Cached:
         self._network, self._use_cache = network, use_cache
         self._accepted = inspect.signature(network.forward).parameters
         self._key = next((key for key in _CACHE_NAMES if key in self._accepted), _CACHE_NAMES[-1])
+        self._reports_routers = getattr(network.config, "output_router_logits", False)
         self._cache: Any = None
         self._casts: casting.Casts = {}
 
@@ -110,7 +111,8 @@ class Cached:
         self._run(prepared)
 
     def _inputs(self, optional: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
-        optional = optional | {"output_router_logits": False}
+        if self._reports_routers:  # only for a loss, which fails on a cache
+            inputs = inputs | {"output_router_logits": False}
         accepted = {key: value for key, value in optional.items() if key in self._accepted}
         cache = {self._key: self._cache} if self._use_cache else {}
         return inputs | accepted | cache | {"use_cache": self._use_cache}
@@ -243,4 +245,5 @@ class Seq2SeqContinuation(Cached):
 
 
 def padding_id(network: Any) -> int:
-    return getattr(network.config, "pad_token_id", None) or 0
+    padding = getattr(network.config, "pad_token_id", None) or 0
+    return padding if 0 <= padding < network.get_input_embeddings().num_embeddings else 0

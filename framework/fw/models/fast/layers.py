@@ -65,7 +65,8 @@ _FASTER = {CastingLinear: _Linear, CastingConv1D: _Conv1D, torch.nn.Dropout: _Dr
 def speed_up(network: Any) -> None:
     for parent in network.modules():
         for name, child in parent.named_children():
-            if isinstance(child, NewGELUActivation):  # eight operations, where torch needs one
+            # Eight operations, where torch needs one. BLOOM's also has no second derivative.
+            if isinstance(child, NewGELUActivation) or type(child).__name__ == "BloomGelu":
                 setattr(parent, name, torch.nn.GELU(approximate="tanh"))
             elif type(child) in _FASTER:
                 child.__class__ = _FASTER[type(child)]
