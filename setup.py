@@ -33,6 +33,7 @@ setup(
         "rouge-score>=0.1.2",
         "sacrebleu>=2.4",
         "safetensors>=0.5",
+        "sentencepiece>=0.2",
         "tabulate[widechars]>=0.9",
         "torch>=2.11",
         "transformers>=5.17,<6",

@@ -89,7 +89,9 @@ class Cached:
         self._network, self._use_cache = network, use_cache
         self._accepted = inspect.signature(network.forward).parameters
         self._key = next((key for key in _CACHE_NAMES if key in self._accepted), _CACHE_NAMES[-1])
-        self._reports_routers = getattr(network.config, "output_router_logits", False)
+        # A router's logits are only for its loss, which fails on a cache.
+        asks = getattr(network.config, "output_router_logits", False)
+        self._options = {"output_router_logits": False} if asks else {}
         self._cache: Any = None
         self._casts: casting.Casts = {}
 
@@ -111,11 +113,9 @@ class Cached:
         self._run(prepared)
 
     def _inputs(self, optional: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
-        if self._reports_routers:  # only for a loss, which fails on a cache
-            inputs = inputs | {"output_router_logits": False}
         accepted = {key: value for key, value in optional.items() if key in self._accepted}
         cache = {self._key: self._cache} if self._use_cache else {}
-        return inputs | accepted | cache | {"use_cache": self._use_cache}
+        return inputs | accepted | cache | self._options | {"use_cache": self._use_cache}
 
     def _run(self, inputs: dict[str, Any]) -> None:
         with casting.keeping(self._casts):
@@ -231,7 +231,9 @@ class Seq2SeqContinuation(Cached):
         super().__init__(network, use_cache)
         ids, self._mask = pad_rows(prompts, network.device)
         ids = ids.masked_fill(self._mask == 0, padding_id(network))
-        self._encoded = network.get_encoder()(input_ids=ids, attention_mask=self._mask)
+        self._encoded = network.get_encoder()(
+            input_ids=ids, attention_mask=self._mask, **self._options
+        )
         self._ids = ids[:, :0]
         self.advance(to_tensor([start] * len(prompts), ids.device))
 
