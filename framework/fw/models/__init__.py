@@ -2,11 +2,12 @@
 
 from fw.models import decoding  # noqa: F401 (registers its components)
 from fw.models.adapters.routing import Adapters
+from fw.models.causal_lm import CausalLM
 from fw.models.decoding.streaming import StreamingDecoder
 from fw.models.encoders import PretrainedClassifier, PretrainedEncoder
-from fw.models.language_models import CausalLM, Seq2SeqLM
 from fw.models.loading import text_format
 from fw.models.saved import load_model
+from fw.models.seq2seq_lm import Seq2SeqLM
 
 __all__ = [
     "Adapters",

@@ -1,10 +1,9 @@
-"""Hugging Face language models as `fw` models."""
+"""What causal and encoder-decoder language models from Hugging Face have in common."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
-from itertools import accumulate
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,15 @@ import attrs
 import torch
 import transformers
 
-from fw.config import HubName, Lazy, UserError, register
-from fw.core import Adapter, Batch, Continuation, Example, SoftContinuation, TextFormat
+from fw._moved import forwarding
+from fw.config import HubName, Lazy, UserError
+from fw.core import Adapter, Batch, Continuation, Example, TextFormat
 from fw.core.building import conditions
 from fw.core.examples import Tokens
 from fw.core.model import wanted_auxiliary_losses
 from fw.core.weights import widen
 from fw.models import (
     auxiliary_loss,
-    decoder_start,
     export_formats,
     loading,
     logit_pieces,
@@ -31,13 +30,15 @@ from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
-from fw.models.fast import layers, packing
+from fw.models.fast import layers
 from fw.models.fast.trial import enable_packing
 from fw.models.hugging_face import HuggingFaceModel
 from fw.models.logit_changes import LogitChange, find_change
 from fw.models.weight_types import DType
 
 log = logging.getLogger(__name__)
+
+__getattr__ = forwarding(__name__, {"CausalLM": "fw.models", "Seq2SeqLM": "fw.models"})
 
 _TRIED, _TRIED_LENGTH = 42, 8
 """A token for trials, and the most positions that one takes."""
@@ -70,9 +71,10 @@ class LanguageModel(HuggingFaceModel):
         self.hub_kernels = hub_kernels
         if pretrained:
             settings, self._commit = loading.pretrained_config(pretrained, revision)
-        source = (tokenizer or loading.BYTES, None, ".tokenizer")
-        own = (pretrained, revision, ".pretrained") if pretrained and not tokenizer else None
-        vocabulary = loading.load_tokenizer(*own or source, settings=tokenizer_config)
+        name, commit, place = tokenizer or loading.BYTES, None, ".tokenizer"
+        if pretrained and not tokenizer:
+            name, commit, place = pretrained, revision, ".pretrained"
+        vocabulary = loading.load_tokenizer(name, commit, place, settings=tokenizer_config)
         if pretrained:
             self._load_pretrained(pretrained, revision, settings, dtype)
         else:
@@ -122,7 +124,8 @@ class LanguageModel(HuggingFaceModel):
     def _study(self, fast_path: bool) -> None:
         """Finds out how the network behaves, by trying it on a few tokens."""
         is_tried, is_current = not conditions().weightless, conditions().rules > 1
-        self.packed, self._logit_change, self._way = False, LogitChange(), Way.PADDED
+        self.packed, self._way = False, Way.PADDED
+        self._logit_change: LogitChange | None = LogitChange()
         self._has_auxiliary_loss = auxiliary_loss.is_plausible(self.network.config)
         if is_current:
             self._fixed = {f"network.{name}" for name in loading.fixed_parameters(self.network)}
@@ -304,7 +307,7 @@ class LanguageModel(HuggingFaceModel):
         return obstacle is None
 
 
-def _scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:
+def scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:
     """Each example's first target token is predicted at its flat index in `starts`."""
     positions: list[int] = []
     for position, example in zip(starts, batch.examples, strict=True):
@@ -313,102 +316,3 @@ def _scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:
             positions += range(position, position + len(scored))
             position += len(scored)
     return batch.tensor(positions)
-
-
-@register("model", "causal_lm")
-class CausalLM(LanguageModel):
-    """Any AutoModelForCausalLM: `pretrained` by hub name or folder, or fresh from `config`."""
-
-    encoder_decoder = False
-    _logged_window = False
-
-    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        # The last token predicts nothing, but a router counts it, and so does a position limit.
-        reads_last = self._has_auxiliary_loss or self._position_limit
-        rows = [each.tokens if reads_last else each.tokens[:-1] for each in batch.examples]
-        width = max(map(len, rows))
-        if self._can_pack(width):
-            inputs = packing.packed_inputs(rows, batch.device)
-            offsets = [0, *accumulate(map(len, rows[:-1]))]
-        else:
-            ids, mask = self._padded(batch, rows)
-            inputs = {"input_ids": ids, "attention_mask": mask}
-            offsets = list(range(0, width * len(rows), width))
-        starts = [
-            at + len(each.prompt) - 1 for at, each in zip(offsets, batch.examples, strict=True)
-        ]
-        return inputs, _scored_positions(batch, starts)
-
-    @cached_property
-    def _position_limit(self) -> int | None:
-        return stepping.position_limit(self.network.config)
-
-    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
-        if way is not Way.PADDED:
-            options = {"use_cache": way is Way.BY_LENGTH, "own_positions": True}
-            begin = partial(continuations.CausalContinuation, self.network, **options)
-            return stepping.ByLength(begin, prompts)
-        if self._position_limit:
-            return stepping.PaddedUpTo(self.network, prompts, self._position_limit)
-        return continuations.CausalContinuation(self.network, prompts)
-
-    def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
-        if memory is not None:
-            raise UserError("a causal_lm attends to the whole sample. Remove it.", ".memory")
-        if self._way is Way.UNCACHED:
-            raise UserError("stepping from one-hot rows needs a cache, and this model has none.")
-        embedding = self.network.get_input_embeddings()
-        vocabulary = max(embedding.num_embeddings, self.added_tokens.ids.stop)
-        return continuations.SoftCausalContinuation(self.network, prefix, vocabulary)
-
-    def _can_pack(self, width: int) -> bool:
-        window = self._longest_packed
-        fits = window is None or width <= window
-        if self.packed and not fits and not self._logged_window:
-            log.info("Batches longer than the attention window (%d tokens) are padded.", window)
-            self._logged_window = True
-        return self.packed and fits
-
-
-@register("model", "seq2seq_lm")
-class Seq2SeqLM(LanguageModel):
-    """Any AutoModelForSeq2SeqLM, such as T5. The prompt goes to the encoder."""
-
-    encoder_decoder = True
-
-    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        if any(each.between for each in batch.examples):
-            raise UserError("an encoder-decoder cannot score several turns in one sequence.")
-        ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
-        width = max(len(each.target) for each in batch.examples)
-        shifted, _ = self._padded(batch, [self._start.inputs(e)[:width] for e in batch.examples])
-        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
-        return inputs, _scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))
-
-    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
-        continuation, forced = super().begin(prompts), self._start.forced
-        return continuation if forced is None else continuations.Forced(continuation, forced)
-
-    def _study(self, fast_path: bool) -> None:
-        is_fresh = "model_type" in self.changed_settings
-        is_configured = is_fresh or "decoder_start_token_id" in self.changed_settings
-        start = decoder_start.find(self.network, self.text, is_configured)
-        # The trial compares decoding with training, so for now they must start alike.
-        self._start = attrs.evolve(start, decoding=start.training, wrapped=frozenset())
-        super()._study(fast_path)
-        self._start = start
-
-    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
-        begin = partial(
-            continuations.Seq2SeqContinuation,
-            self.network,
-            start=self._start.decoding,
-            use_cache=way is not Way.UNCACHED,
-        )
-        return begin(prompts) if way is Way.PADDED else stepping.ByLength(begin, prompts)
-
-    def _generation_settings(self) -> dict[str, Any]:
-        return super()._generation_settings() | {
-            "decoder_start_token_id": self._start.decoding,
-            "forced_bos_token_id": self._start.forced,
-        }

@@ -60,7 +60,7 @@ def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
         raise ImportError(f'the kernel "{name}" is fetched only with hub_kernels: true.')
 
     fetch = kernel_loading.get_kernel
-    kernel_loading.get_kernel = fetch if allowed else refuse  # type: ignore[assignment]
+    kernel_loading.get_kernel = fetch if allowed else refuse
     try:
         yield
     finally:

@@ -42,7 +42,7 @@ class ShardedModel:
         self.model, self._runtime = structural_copy(original), runtime
         root: Any = _Root(self.model)  # FSDP2 gives it more methods
         self._root = root
-        self._blocks: list[Any] = self.model.blocks()
+        self._blocks: list[Any] = list(self.model.blocks())
         self._turns: Turns | None = None
         self._shard()
         self._differentiated: list[Any] = []
@@ -50,7 +50,7 @@ class ShardedModel:
         for block in self._blocks:
             block.register_forward_pre_hook(self._before_block, prepend=True)
             block.register_forward_hook(self._after_block)
-            block.set_modules_to_backward_prefetch([self._root])
+            block.set_modules_to_backward_prefetch([root])
         with torch.no_grad():
             self._root(lambda: None)  # the first module to be called becomes FSDP2's root
         self._root.reshard()

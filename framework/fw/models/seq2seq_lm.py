@@ -1,0 +1,62 @@
+"""Language models with an encoder for the prompt."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+
+from fw.config import UserError, register
+from fw.core import Batch, Continuation
+from fw.core.examples import Tokens
+from fw.models import (
+    decoder_start,
+)
+from fw.models.decoding import continuations, stepping
+from fw.models.decoding.stepping import Way
+from fw.models.language_models import LanguageModel, scored_positions
+
+
+@register("model", "seq2seq_lm")
+class Seq2SeqLM(LanguageModel):
+    """Any AutoModelForSeq2SeqLM, such as T5. The prompt goes to the encoder."""
+
+    encoder_decoder = True
+
+    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
+        if any(each.between for each in batch.examples):
+            raise UserError("an encoder-decoder cannot score several turns in one sequence.")
+        ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
+        width = max(len(each.target) for each in batch.examples)
+        shifted, _ = self._padded(batch, [self._start.inputs(e)[:width] for e in batch.examples])
+        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
+        return inputs, scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))
+
+    def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        continuation, forced = super().begin(prompts), self._start.forced
+        return continuation if forced is None else continuations.Forced(continuation, forced)
+
+    def _study(self, fast_path: bool) -> None:
+        is_fresh = "model_type" in self.changed_settings
+        is_configured = is_fresh or "decoder_start_token_id" in self.changed_settings
+        start = decoder_start.find(self.network, self.text, is_configured)
+        # The trial compares decoding with training, so for now they must start alike.
+        self._start = attrs.evolve(start, decoding=start.training, wrapped=frozenset())
+        super()._study(fast_path)
+        self._start = start
+
+    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
+        begin = partial(
+            continuations.Seq2SeqContinuation,
+            self.network,
+            start=self._start.decoding,
+            use_cache=way is not Way.UNCACHED,
+        )
+        return begin(prompts) if way is Way.PADDED else stepping.ByLength(begin, prompts)
+
+    def _generation_settings(self) -> dict[str, Any]:
+        return super()._generation_settings() | {
+            "decoder_start_token_id": self._start.decoding,
+            "forced_bos_token_id": self._start.forced,
+        }
