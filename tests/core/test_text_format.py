@@ -40,15 +40,16 @@ def test_targets_decode_to_the_answer_and_prompts_match_generation(prompt, targe
         (True, "abcdefg", "12", ("<s>defg", "12$", 3)),
         (True, "a", "12345678", ("<s>a", "123456", 3)),
         (True, "abcdefg", "12345678", ("<s>efg", "1234", 9)),
-        (False, "abcdefg", "123456789", ("<s>abcdef$", "12345678", 3)),
-        (False, "abcdef", "1234567", ("<s>abcdef$", "1234567$", 0)),
+        (False, "abcdefg", "123456789", ("<s>abcdef$", "<s>1234567", 4)),
+        (False, "abcdef", "123456", ("<s>abcdef$", "<s>123456$", 0)),
     ],
 )
 def test_the_rule_for_cutting(joined, prompt, target, kept):
     text = TextFormat(framed_tokenizer(), joined)
     [example] = text.encode([prompt], [target], max_length=8)
     shown = [
-        text.decode(ids).replace("<|endoftext|>", "$") for ids in (example.prompt, example.target)
+        text.tokenizer.decode(ids).replace("<|endoftext|>", "$")
+        for ids in (example.prompt, example.target)
     ]
     assert (*shown, example.cut) == kept
 

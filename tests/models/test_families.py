@@ -233,3 +233,19 @@ def test_a_real_model_gives_the_loss_and_the_text_of_transformers(name):
     ours = [ids for [ids] in decoder(model, model.text.encode_prompts(prompts), [0, 0])]
     texts = [model.text.decode([each for each in ids if each != model.text.end]) for ids in ours]
     assert texts == tokenizer.batch_decode(expected, skip_special_tokens=True)
+
+
+def test_an_evaluation_leaves_an_expert_its_capacity_for_training():
+    sizes = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "num_experts": 4}
+    sizes |= {
+        f"{side}_{key}": 1 for side in ("encoder", "decoder") for key in ("layers", "sparse_step")
+    }
+    model = fw.build("model", {"name": "seq2seq_lm", "config": {"model_type": "nllb-moe", **sizes}})
+    routers = [each for each in model.train().modules() if hasattr(each, "expert_capacity")]
+    assert {each.expert_capacity for each in routers} == {model.network.config.expert_capacity}
+
+
+def test_a_family_that_fails_the_trial_is_refused():
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+    with pytest.raises(fw.UserError, match="fsmt failed a trial"):
+        fw.build("model", {"name": "seq2seq_lm", "config": {"model_type": "fsmt", **sizes}})

@@ -99,3 +99,15 @@ def test_a_quantised_checkpoint_is_refused():
     file.write_text(json.dumps(json.loads(file.read_text()) | quantised))
     with pytest.raises(fw.UserError, match="is quantised"):
         fw.build("model", lora())
+
+
+def test_rounding_that_erases_an_adapter_or_a_trained_weight_gets_a_warning(messages):
+    run = train(experiment(top={"model": lora()}, max_steps=1, optimizer={"lr": 1e-5}))
+    fw.export(run, "wide", dtype="fp32")
+    assert "Rounding the merged" not in messages.text
+    fw.export(run, "narrow")
+    assert "Rounding the merged" in messages.text
+    train(experiment(top={"model": lora(dtype="bf16", adapter=None)}, max_steps=1), "exact")
+    assert "has rounded weights" not in messages.text
+    train(experiment(top={"model": lora(dtype="fp16", adapter=None)}, max_steps=1), "rounded")
+    assert "has rounded weights" in messages.text

@@ -41,7 +41,9 @@ def test_loss_and_gradients_equal_plain_transformers(family, fast):
     ("config", "message"),
     [
         (
-            LLAMA | {"model_type": "mistral", "sliding_window": 6},
+            LLAMA
+            | {"model_type": "llama4_text", "attention_chunk_size": 6, "head_dim": 8}
+            | {"attn_temperature_tuning": False, "moe_layers": [], "intermediate_size_mlp": 48},
             "longer than the attention window",
         ),
         ({"model_type": "bloom", "n_layer": 2, "hidden_size": 32, "n_head": 2}, "padded batches"),

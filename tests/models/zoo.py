@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fw
 from fw.models.decoding.stepping import Way
+from fw.models.export_formats import writing_in
 from tests.helpers import ROOT, final_weights, gradients, load_plain, randomize
 from tests.models.architectures import ARCHITECTURES, PAD, save
 
@@ -68,6 +69,7 @@ class Family:
         self.exports(self.model(), "transformers")
         for targets in (None, ["*"]):
             self.exports(self.adapted({"name": "lora", "targets": targets}), "transformers", "peft")
+        self.half_weights()
         bottlenecks = [each for each in ("houlsby", "parallel") if self.allows(self.adapted, each)]
         cells.append({0: "no", 1: "Houlsby", 2: "yes"}[len(bottlenecks)])
         cells += ["yes" if self.allows(check) else "no" for check in (self.tokens, self.meta_step)]
@@ -118,6 +120,18 @@ class Family:
         for site, part in model.adapters.modules("default").items():
             assert "expert" in site or part.down.weight.grad.any(), f"{site} does not train"
         return model
+
+    def half_weights(self):
+        config = save(self.name, self.folder / "half", dtype="bfloat16")
+        config["adapter"] = {"name": "lora", "targets": ["*"]}
+        narrow = randomize(fw.build("model", config | {"dtype": "bf16"}))
+        narrow.add_tokens(["<new>"])
+        batch = fw.Batch(narrow.text.encode(PROMPTS, TARGETS))
+        narrow.target_log_probs(batch).sum().backward()
+        for format, dtype in (("transformers", torch.float32), ("peft", None)):
+            with writing_in(dtype) as request:
+                narrow.export(Path(tempfile.mkdtemp(dir=self.folder)), format)
+            request.checks.pop()()
 
     def tokens(self):
         for count in (2, 9):  # among the spare rows, and beyond them

@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"expected 0 or more; got {gpus}.", "--gpus")
     if arguments.memory is not None and not 0 < arguments.memory < math.inf:
         raise UserError(f"expected a number above 0; got {arguments.memory}.", "--memory")
+    if gpus and arguments.device == "cpu":
+        raise UserError("it contradicts --device cpu. Remove one of them.", "--gpus")
     plan = options.load_experiment(arguments)._plan
     from fw.core.runtime.devices import choose_device
     from fw.experiment.estimate import describe, estimate

@@ -64,6 +64,9 @@ class Model(torch.nn.Module):
     _frozen_dtype: torch.dtype | None = None
     """Set if fw loaded its weights in a half type: the type that they have on a device."""
 
+    _was_rounded = False
+    """Whether that type lost a part of what its checkpoint stores."""
+
     _fixed: Collection[str] = ()
     """The parameters that never train, such as a table of sinusoidal positions."""
 

@@ -1,8 +1,7 @@
 """Computing with weights that are held in another type than the computation's.
 
-A network whose frozen weights are in a half type gives the results that it would with the same
-values in fp32, with or without autocast: its activations stay in fp32, and weights are cast as they
-are used.
+A network whose frozen weights are in a half type keeps its activations in fp32, and weights are cast
+as they are used. Only a family's own code, which may round to a weight's type, departs from that.
 """
 
 from collections.abc import Iterator
@@ -91,6 +90,8 @@ def _mixed_product(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transposed: bool
 ) -> torch.Tensor:
     half = autocast_type(inputs.device)
+    if not half and weight.dtype == torch.float32:  # a network narrowed them for a half weight
+        inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
     dtype = half or inputs.dtype
     if bias is not None and not _autocast_keeps(bias):
         bias = _cast(bias, dtype)
@@ -126,8 +127,7 @@ def _fp32_product(
 def is_mixed(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     if weight.dtype == torch.float64:  # autocast leaves it alone
         return False
-    is_narrower = weight.dtype in HALF_TYPES and weight.dtype != inputs.dtype
-    return is_narrower or autocast_type(inputs.device) is not None
+    return weight.dtype != inputs.dtype or autocast_type(inputs.device) is not None
 
 
 class CastingLinear(torch.nn.Linear):

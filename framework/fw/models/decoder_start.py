@@ -71,7 +71,7 @@ def _target_marks(text: TextFormat) -> tuple[tuple[int, ...], tuple[int, ...]]:
         before, after = text._target_marks
     except KeyError as error:
         raise UserError(
-            f"its tokenizer does not know the language {error}. {_SET_LANGUAGES}"
+            f"its tokenizer needs languages that it knows; got {error}. {_SET_LANGUAGES}"
         ) from error
     if text._unknown in (*before, *after, *text._special_affixes[0], *text._special_affixes[1]):
         raise UserError(f"its tokenizer has no mark for one of the languages. {_SET_LANGUAGES}")

@@ -3,8 +3,8 @@
 import importlib.util
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from fw.config import UserError
 from fw.core import Model
 from fw.core.model import fingerprints
 from fw.core.runs.stored_models import read_model
-from fw.core.weights import HALF_TYPES
-from fw.models import casting, loading
+from fw.core.weights import HALF_TYPES, widen
+from fw.models import loading
+from fw.models.adapters import sites
 from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 _TEXT = "Rain, then 12 degrees."
 _TOLERANCE, _TOLERANCE_IF_ROUNDED = 2e-3, 0.1
 """As parts of the spread of a position's logits."""
-_ADVICE = "Nothing was written. --format fw holds any model."
+_ADVICE = "Nothing was written. Another --format may hold it, and fw holds any model."
 
 
 @attrs.frozen
@@ -77,8 +78,6 @@ def check(probe: Probe, folder: Path, format: str, is_rounded: bool) -> None:
             network = _load_adapter(folder, auto, len(tokenizer), options)
         else:
             network = getattr(transformers, auto).from_pretrained(folder, **options)
-        if _has_half_weights(network):
-            casting.allow_half_weights(network)
         if tokenizer(probe.text, add_special_tokens=False)["input_ids"] != probe.tokens:
             raise _difference(format, f"its tokenizer splits {probe.text!r} in another way")
         probe.compare(network, format, is_rounded)
@@ -130,8 +129,32 @@ def _loading(format: str) -> Iterator[None]:
         raise _difference(format, summarize(error)) from error
 
 
-def _has_half_weights(network: torch.nn.Module) -> bool:
-    return any(each.dtype in HALF_TYPES for each in network.parameters())
+@contextmanager
+def _widened(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    narrow = {each: each.data for each in parameters if each.dtype in HALF_TYPES}
+    widen(narrow)
+    try:
+        yield
+    finally:
+        for parameter, data in narrow.items():
+            parameter.data = data
+
+
+@contextmanager
+def _in_fp32(network: torch.nn.Module) -> Iterator[None]:
+    """Block by block, since a large model would not fit, and a family may round to a half type."""
+    blocks = sites.layers(network).values()
+    inside = {parameter for block in blocks for parameter in block.parameters()}
+    with ExitStack() as stack, ExitStack() as current:
+        stack.enter_context(_widened(set(network.parameters()) - inside))
+
+        def enter(block: torch.nn.Module, _inputs: Any) -> None:
+            current.close()
+            current.enter_context(_widened(block.parameters()))
+
+        for block in blocks:
+            stack.enter_context(block.register_forward_pre_hook(enter, prepend=True))
+        yield
 
 
 @torch.no_grad()
@@ -139,7 +162,8 @@ def _logits(network: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     modes = {module: module.training for module in network.modules()}
     try:
         placed = {name: ids.to(network.device) for name, ids in inputs.items()}
-        logits: torch.Tensor = network.eval()(**placed, use_cache=False).logits[0]
+        with _in_fp32(network):
+            logits: torch.Tensor = network.eval()(**placed, use_cache=False).logits[0]
         return logits.float().cpu()
     finally:
         for module, mode in modes.items():

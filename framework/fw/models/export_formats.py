@@ -25,6 +25,8 @@ from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
+_MOST_ROUNDING = 0.25
+
 
 @attrs.define
 class Request:
@@ -75,12 +77,21 @@ def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | No
     # Without a request, each weight of a base that only has an adapter keeps its stored type.
     if dtype is None and not (any(changes.values()) and _has_untouched_half_base(model)):
         dtype = torch.promote_types(network.dtype, torch.float32)
+    changed = rounded = 0.0
     for site, active in changes.items():
         weight = network.get_submodule(site).weight
         merged = weight.to(torch.promote_types(weight.dtype, torch.float32))
         for adapter, factor in active:
             merged = merged + factor * adapter.weight_change()
+        changed += float((merged - weight).square().sum())
         weight.data = merged.to(dtype or weight.dtype)
+        rounded += float((merged - weight).square().sum())
+    if changed and (share := (rounded / changed) ** 0.5) > _MOST_ROUNDING:
+        log.warning(
+            "Rounding the merged weights to a half type changes them by %.0f%% of what the adapter "
+            "does. --dtype fp32 or --format peft keeps all that it has learned.",
+            100 * share,
+        )
     for parameter in network.parameters():
         parameter.data = parameter.data.to(dtype or parameter.dtype)
     if model.added_tokens.ids:
@@ -169,12 +180,9 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     write_tensors(folder / "adapter_model.safetensors", named)
     model.text.tokenizer.save_pretrained(folder)
     _keep_generation_settings(model, folder)
-    # peft loads the base in the type that it is stored in, whatever fw held it in.
-    return dtype in HALF_TYPES or model._frozen_dtype not in (
-        None,
-        torch.float32,
-        model._stored.dtype,
-    )
+    # peft holds the base, and so added rows, in the type that the base is stored in.
+    rounds_rows = bool(ids) and model._stored.dtype in HALF_TYPES
+    return dtype in HALF_TYPES or rounds_rows or model._was_rounded
 
 
 def _keep_generation_settings(model: HuggingFaceModel, folder: Path) -> None:

@@ -41,6 +41,7 @@ class HuggingFaceModel(Model):
             self._frozen_dtype = weight_types.frozen_type(dtype, self._stored)
             casting.allow_half_weights(self.network)
             if loaded != self._stored.dtype:
+                self._was_rounded = bool(self.network.name_or_path)
                 weight_types.check_range(self.network.named_parameters(), ".dtype")
 
     def add_tokens(

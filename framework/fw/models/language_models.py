@@ -1,17 +1,18 @@
 """What causal and encoder-decoder language models from Hugging Face have in common."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
 import transformers
 
 from fw._moved import forwarding
+from fw.base.errors import summarize
 from fw.config import HubName, Lazy, UserError
 from fw.core import Adapter, Batch, Continuation, Example, TextFormat
 from fw.core.building import conditions
@@ -48,6 +49,7 @@ class LanguageModel(HuggingFaceModel):
     """A network that predicts the next token."""
 
     _has_warned = False
+    _training_settings: Mapping[tuple[str, str], Any] = {}
     _longest_packed: int | None = None
 
     def __init__(
@@ -75,21 +77,25 @@ class LanguageModel(HuggingFaceModel):
         if pretrained and not tokenizer:
             name, commit, place = pretrained, revision, ".pretrained"
         vocabulary = loading.load_tokenizer(name, commit, place, settings=tokenizer_config)
-        if pretrained:
-            self._load_pretrained(pretrained, revision, settings, dtype)
-        else:
-            self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
+        with loading.allowing_hub_kernels(hub_kernels):
+            if pretrained:
+                self._load_pretrained(pretrained, revision, settings, dtype)
+            else:
+                self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
         rows = self.network.get_input_embeddings().num_embeddings
         if len(vocabulary) > rows:
             problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
             raise UserError(problem, ".tokenizer")
-        positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
-        limit = positions if positions and positions > 0 else None
+        limit = loading.position_count(self.network)
         self.text = TextFormat(
             vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
         )
         self.eval()
-        self._study(fast_path)
+        before = survey.settings_of(self.network)
+        with _refusing_if_it_fails(self.network.config.model_type):
+            self._study(fast_path)
+        self._training_settings = dict(before.items() - survey.settings_of(self.network).items())
+        """Those that a pass in evaluation mode overwrites, as NLLB-MoE's capacity of an expert."""
         self.added_tokens = AddedTokens(first_id=len(vocabulary))
         self.adapters = Adapters(self.network)
         if adapter:
@@ -116,7 +122,7 @@ class LanguageModel(HuggingFaceModel):
 
     def _make_network(self, settings: Any, dtype: DType) -> None:
         place = torch.device("meta") if conditions().weightless else nullcontext()
-        with loading.rejecting_settings(), loading.allowing_hub_kernels(False), place:
+        with loading.rejecting_settings(), place:
             self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
         weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
         self._prepare_casts(dtype)
@@ -132,6 +138,8 @@ class LanguageModel(HuggingFaceModel):
         if is_tried:
             with survey.surveying(self.network, _TRIED) if is_current else nullcontext():
                 self._logit_change = self._find_logit_change()
+            if is_current:
+                survey.survey_training(self.network, self._trial_pass)
         self._has_auxiliary_loss = self._has_auxiliary_loss and self._try_auxiliary_loss()
         self.packed = fast_path and self._speed_up()
         # A network that passes the fast path's trial has plain attention, and obeys positions.
@@ -140,6 +148,11 @@ class LanguageModel(HuggingFaceModel):
             self._way = stepping.choose_way(self.network, forward, self._begin_in, is_current)
         if self._way is not Way.PADDED:
             log.info("%s decodes %s.", self.network.config.model_type, self._way.value)
+
+    def train(self, mode: bool = True) -> Self:
+        for (module, name), value in self._training_settings.items() if mode else ():
+            setattr(self.network.get_submodule(module), name, value)
+        return super().train(mode)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         return self._begin_in(self._way, prompts)
@@ -153,6 +166,13 @@ class LanguageModel(HuggingFaceModel):
         export_formats.write(self, folder, format)
         if prefix := self.text.prompt_prefix:
             log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
+        last = self.text.tokenizer("a")["input_ids"][-1]
+        if self.text.joined and last in self.text.tokenizer.all_special_ids:
+            log.warning(
+                "Its tokenizer ends every text with %s, and this model was trained on prompts "
+                "without that. Outside fw, leave it out.",
+                self.text.tokenizer.convert_ids_to_tokens(last),
+            )
 
     def states(self, batch: Batch) -> torch.Tensor:
         """What the output layer reads to predict `batch.targets`: [scored, width]."""
@@ -259,12 +279,13 @@ class LanguageModel(HuggingFaceModel):
                 break
         return True
 
+    def _trial_pass(self) -> torch.Tensor:
+        inputs, _ = self._layout(Batch([Example([_TRIED] * 2, [_TRIED] * 3)], self.network.device))
+        logits: torch.Tensor = self.network(**inputs, use_cache=False).logits[:, -1]
+        return logits
+
     def _find_logit_change(self) -> LogitChange | None:
-        example = Example([_TRIED] * 2, [_TRIED] * 3)
-        inputs, _ = self._layout(Batch([example], self.network.device))
-        change = find_change(
-            self.network, lambda: self.network(**inputs, use_cache=False).logits[:, -1]
-        )
+        change = find_change(self.network, self._trial_pass)
         if change is None:
             log.info(
                 "%s makes its logits in a way of its own, so a batch's are all held at once.",
@@ -305,6 +326,19 @@ class LanguageModel(HuggingFaceModel):
         if obstacle:
             log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
         return obstacle is None
+
+
+@contextmanager
+def _refusing_if_it_fails(family: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"{family} failed a trial on a few tokens ({summarize(error)}), so fw cannot be sure "
+            "of its results. Check its config, or use another family."
+        ) from error
 
 
 def scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:

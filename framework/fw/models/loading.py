@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import importlib.util
 import inspect
 import json
 import logging
@@ -54,17 +55,22 @@ def without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
-    """On CUDA, a few networks such as RWKV fetch a kernel as they are made, or do without it."""
+    """A few networks fetch a kernel as they are imported or made, and do without if that fails."""
 
     def refuse(name: str, *_: Any, **__: Any) -> None:
         raise ImportError(f'the kernel "{name}" is fetched only with hub_kernels: true.')
 
-    fetch = kernel_loading.get_kernel
-    kernel_loading.get_kernel = fetch if allowed else refuse
+    owners: list[Any] = [kernel_loading]
+    if importlib.util.find_spec("kernels"):
+        owners.append(importlib.import_module("kernels"))
+    originals = [(owner, owner.get_kernel) for owner in owners]
+    for owner in () if allowed else owners:
+        owner.get_kernel = refuse
     try:
         yield
     finally:
-        kernel_loading.get_kernel = fetch
+        for owner, fetch in originals:
+            owner.get_kernel = fetch
 
 
 def _trust_error(name: str, what: str, place: str) -> UserError:
@@ -157,7 +163,10 @@ def load_tokenizer(
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f'"{name}" has no tokenizer files. Name a tokenizer to use.', ".tokenizer")
     if needs_end and tokenizer.eos_token_id is None:
-        raise UserError(f'the tokenizer of "{name}" has no end-of-text token. Name another.', place)
+        advice = (
+            "Name another, or give the model one, as in tokenizer_config: { eos_token: '[SEP]' }."
+        )
+        raise UserError(f'the tokenizer of "{name}" has no end-of-text token. {advice}', place)
     if is_folder:
         _pin_vocabulary(Path(name), tokenizer, place)
     elif commit := _tokenizer_commit(name, revision):
@@ -305,7 +314,7 @@ def load_network(
     The optional parts named in `unused` are taken out.
     """
     if conditions().weightless:
-        with torch.device("meta"):
+        with torch.device("meta"), allowing_hub_kernels(False):
             return auto_class.from_config(config, dtype=torch.float32), set()
     if hub_kernels and not trusts_model():
         raise _trust_error(name, "kernels from a hub", ".hub_kernels")
@@ -348,3 +357,18 @@ def fixed_parameters(network: Any) -> set[str]:
         fresh = type(network)(copy.deepcopy(network.config))
     frozen = {name for name, each in fresh.named_parameters() if not each.requires_grad}
     return frozen | set(network._keys_to_ignore_on_save or ())
+
+
+def position_count(network: Any) -> int | None:
+    """How many tokens it can read."""
+    config = network.config.get_text_config()
+    names = ["max_position_embeddings"]
+    if is_current := conditions().rules > 1:
+        names += ["max_encoder_position_embeddings", "max_seq_len"]
+    count = next(filter(None, (getattr(config, name, None) for name in names)), None)
+    if not count or count < 0:
+        return None
+    # RoBERTa and its kin count positions from just after their padding id.
+    padding = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", None)
+    has_table = hasattr(getattr(network.base_model, "embeddings", None), "position_embeddings")
+    return int(count - (padding + 1 if is_current and has_table and padding is not None else 0))

@@ -34,7 +34,8 @@ def find_change(network: Any, run: Callable[[], torch.Tensor]) -> LogitChange | 
     given: list[torch.Tensor] = []
 
     def replace(_head: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        ramp = torch.linspace(1, 40, output.shape[-1], device=output.device, dtype=output.dtype)
+        dtype = torch.promote_types(output.dtype, torch.float32)
+        ramp = torch.linspace(1, 40, output.shape[-1], device=output.device, dtype=dtype)
         ramp[1::2] *= -1
         given.append(ramp)
         return ramp.expand_as(output).clone()
@@ -43,6 +44,7 @@ def find_change(network: Any, run: Callable[[], torch.Tensor]) -> LogitChange | 
         logits = run().flatten()
     if len(given) != 1 or given[0].shape != logits.shape:
         return None
+    logits = logits.to(given[0].dtype)
     cap = getattr(network.config.get_text_config(), "final_logit_softcapping", None)
     biased = hasattr(network, "final_logits_bias")
     for change in (LogitChange(1.0, cap, biased), LogitChange(float(logits[0]))):

@@ -29,6 +29,10 @@ class Seq2SeqLM(LanguageModel):
             raise UserError("an encoder-decoder cannot score several turns in one sequence.")
         ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
         width = max(len(each.target) for each in batch.examples)
+        if width > getattr(self.network.config, "max_decoder_position_embeddings", width):
+            raise UserError(
+                f"a target has {width} tokens, more than the decoder takes. Shorten it."
+            )
         shifted, _ = self._padded(batch, [self._start.inputs(e)[:width] for e in batch.examples])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
         return inputs, scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))

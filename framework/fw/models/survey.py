@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -58,9 +58,48 @@ def surveying(network: torch.nn.Module, token: int) -> Iterator[None]:
     vars(network)[_KEY] = survey
 
 
-def _note(survey: Survey, name: str, token: int, module: Any, inputs: Any, output: Any) -> None:
+@torch.no_grad()
+def survey_training(network: torch.nn.Module, run: Callable[[], object]) -> None:
+    """A module may call a layer in evaluation, and only read its weight in training."""
+    survey, called = vars(network)[_KEY], set()
+    buffers = {buffer: buffer.clone() for buffer in network.buffers()}
+    with ExitStack() as stack, torch.random.fork_rng([]):
+        for name, module in network.named_modules():
+            stack.enter_context(module.register_forward_hook(partial(_note_call, called, name)))
+        stack.callback(network.eval)
+        network.train()
+        run()
+    for buffer, value in buffers.items():
+        buffer.copy_(value)
+    for name, module in network.named_modules():
+        # Layer dropout skips a whole block, and routing an expert, so the neighbours must have run.
+        parent = name.rpartition(".")[0]
+        is_skipped = name not in called and parent in called and not _EXPERT.search(name)
+        if is_skipped and isinstance(module, torch.nn.Linear):
+            survey.obstacles[name] = "is read without a call in training"
+
+
+def settings_of(network: torch.nn.Module) -> dict[tuple[str, str], Any]:
+    """The numbers that its modules hold, by module and attribute."""
+    return {
+        (name, key): value
+        for name, module in network.named_modules()
+        for key, value in vars(module).items()
+        if type(value) in (int, float)
+    }
+
+
+def _with_ancestors(name: str) -> set[str]:
     parts = name.split(".")
-    survey.running.update(".".join(parts[:count]) for count in range(len(parts) + 1))
+    return {".".join(parts[:count]) for count in range(len(parts) + 1)}
+
+
+def _note_call(called: set[str], name: str, *_: Any) -> None:
+    called.update(_with_ancestors(name))
+
+
+def _note(survey: Survey, name: str, token: int, module: Any, inputs: Any, output: Any) -> None:
+    _note_call(survey.running, name)
     first = next(iter(inputs), None)
     if not isinstance(first, torch.Tensor):
         return

@@ -27,7 +27,8 @@ from fw.core import (
 )
 from fw.core.abilities import ValidatesTrainer, WatchesMetric
 from fw.core.building import conditions
-from fw.core.model import fixed_parameters
+from fw.core.model import fixed_parameters, narrowed_parts
+from fw.core.weights import HALF_TYPES
 from fw.data import Feed
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
@@ -179,6 +180,14 @@ class Trainer(UpdateRule, Stage):
                 )
         for name, parameter in parameters.items():
             parameter.requires_grad_(name in chosen)
+        rounded = tuple(name for name, part in narrowed_parts(model).items() if part._was_rounded)
+        if any(
+            name.startswith(rounded) and parameters[name].dtype in HALF_TYPES for name in chosen
+        ):
+            log.warning(
+                "The model's dtype has rounded weights that are now to train, which saves no "
+                "memory. To train them from their full values, remove dtype."
+            )
         sizes = {name: parameter.numel() for name, parameter in parameters.items()}
         return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
 
@@ -194,7 +203,8 @@ class Trainer(UpdateRule, Stage):
 
 
 def _describe_runtime(runtime: Runtime) -> str:
-    description = f"{runtime.device.type} in {runtime.precision}"
+    device = "shapes alone" if runtime.device.type == "meta" else runtime.device.type
+    description = f"{device} in {runtime.precision}"
     if runtime.ranks.size > 1:
         description += f", on {runtime.ranks.size} ranks ({runtime.parallel})"
     return description

@@ -51,7 +51,8 @@ def test_the_cache_gives_the_same_examples_without_tokenising_again(config, requ
     texts, tokenize = [], TextFormat.tokenize
     monkeypatch.setattr(TextFormat, "tokenize", lambda s, t: texts.extend(t) or tokenize(s, t))
     again = examples(config)
-    assert (again[-1], again[2:5]) == (expected[-1], expected[2:5]) and len(texts) < 10
+    assert (again[-1], again[2:5]) == (expected[-1], expected[2:5])
+    assert len([text for text in texts if len(text) > 4]) < 10  # the shorter are probes
 
 
 def test_the_key_follows_content_templates_and_tokens(large):

@@ -94,3 +94,8 @@ def selecting_everything() -> AbstractContextManager[Any]:
 def reads_a_value(operation: Any) -> bool:
     """As `item`, `bool` and `float` do."""
     return operation is torch.ops.aten._local_scalar_dense.default
+
+
+def is_grouped_product(operation: Any) -> bool:
+    """As a mixture of experts makes."""
+    return operation is torch.ops.aten._grouped_mm.default

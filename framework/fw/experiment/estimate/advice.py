@@ -59,9 +59,11 @@ def _changes(plan: Plan, planned: StagePlan, estimate: Estimate, gpus: int) -> l
             options.append(f"set stages.{planned.id}.activation_checkpointing=true")
         options.append("lower the data's max_length, or the evaluators' batch_size")
         for_activations = f"For the activations, {'; or '.join(options)}."
+    has_adapter = estimate.parts["optimizer"] < estimate.parts["weights"]
+    adapter = "" if has_adapter else "give the model an adapter, or "
     changes = {
         "activations": for_activations,
-        "optimizer": f"For gradients and the optimizer, give the model an adapter, or {shard}.",
-        "weights": f"For the weights, use an adapter and model.dtype=bf16, or {shard}.",
+        "optimizer": f"For gradients and the optimizer, {adapter}{shard}.",
+        "weights": f"For the weights, {adapter}{shard}. Frozen ones may be in bf16.",
     }
     return [changes[use] for use, size in estimate.parts.most_common() if size and use in changes]

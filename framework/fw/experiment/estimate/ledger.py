@@ -77,7 +77,11 @@ class Ledger:
     ) -> Any:
         if torch_internals.reads_a_value(operation) and args[0].is_meta:
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
-        result = operation(*args, **kwargs)
+        if torch_internals.is_grouped_product(operation):  # `meta` knows it only in bf16
+            narrow = [each.to(torch.bfloat16) for each in args[:2]]
+            result = operation(*narrow, *args[2:], **kwargs).to(args[0].dtype)
+        else:
+            result = operation(*args, **kwargs)
         self.note(result if isinstance(result, list | tuple) else [result])
         return result
 

@@ -41,13 +41,15 @@ def _adapt(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], re
     slot = module.adapters
     inputs = arguments[0] if arguments else keywords.get("hidden_states")
     mlp_inputs, slot.mlp_inputs = slot.mlp_inputs, None
-    outputs = adapted = result[0] if isinstance(result, tuple) else result
+    outputs = adapted = result[0] if isinstance(result, tuple | list) else result
     for adapter, weight in slot.active():
         reads_mlp = mlp_inputs is not None and isinstance(adapter, Bottleneck)
         change = adapter(mlp_inputs if reads_mlp else inputs, outputs)
         adapted = adapted + (
             change if isinstance(weight, float) and weight == 1 else weight * change
         )
+    if isinstance(result, list):
+        return [adapted, *result[1:]]
     return (adapted, *result[1:]) if isinstance(result, tuple) else adapted
 
 

@@ -22,7 +22,9 @@ _ROWS, _FIRST, _SECOND = (1, 0, 1), (8, 31, 12), (4, 9, 6)
 
 class Way(Enum):
     PADDED = "in padded batches"
-    BY_LENGTH = "only prompts of one length together, since padding would change its results"
+    BY_LENGTH = (
+        "only prompts of one length together, since padding or given positions change its results"
+    )
     UNCACHED = "without a cache, since it has none that gives the results of a full pass"
 
 
