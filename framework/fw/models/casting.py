@@ -1,7 +1,7 @@
 """Computing with weights that are held in another type than the computation's.
 
-A network whose frozen weights are in a half type keeps its activations in fp32, and weights are cast
-as they are used. Only a family's own code, which may round to a weight's type, departs from that.
+A network whose frozen weights are in a half type keeps its activations in fp32, and weights are
+cast as they are used. Only a family's own code, which may round to a weight's type, differs.
 """
 
 from collections.abc import Iterator

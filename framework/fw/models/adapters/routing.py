@@ -27,11 +27,11 @@ class Slot(torch.nn.ModuleDict):
         super().__init__()
         self.layer = layer
         self.mix: Mix = {}
-        self.mlp_inputs: torch.Tensor | None = None
+        self._mlp_inputs: torch.Tensor | None = None
         """If the module is the last layer of a bare MLP: what its first layer has just read."""
 
-    def note_mlp_inputs(self, _layer: Any, arguments: tuple[torch.Tensor]) -> None:
-        self.mlp_inputs = arguments[0]
+    def _note_mlp_inputs(self, _layer: Any, arguments: tuple[torch.Tensor]) -> None:
+        self._mlp_inputs = arguments[0]
 
     def active(self) -> list[tuple[torch.nn.Module, float | torch.Tensor]]:
         return [(self[name], weight) for name, weight in self.mix.items() if name in self]
@@ -40,7 +40,7 @@ class Slot(torch.nn.ModuleDict):
 def _adapt(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> Any:
     slot = module.adapters
     inputs = arguments[0] if arguments else keywords.get("hidden_states")
-    mlp_inputs, slot.mlp_inputs = slot.mlp_inputs, None
+    mlp_inputs, slot._mlp_inputs = slot._mlp_inputs, None
     outputs = adapted = result[0] if isinstance(result, tuple | list) else result
     for adapter, weight in slot.active():
         reads_mlp = mlp_inputs is not None and isinstance(adapter, Bottleneck)
@@ -219,5 +219,5 @@ class Adapters:
             module.register_forward_hook(_adapt, with_kwargs=True)
             if first_layer:
                 first = self._network.get_submodule(first_layer)
-                first.register_forward_pre_hook(module.adapters.note_mlp_inputs)
+                first.register_forward_pre_hook(module.adapters._note_mlp_inputs)
         return self._slots[site]
