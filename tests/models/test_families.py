@@ -249,3 +249,15 @@ def test_a_family_that_fails_the_trial_is_refused():
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
     with pytest.raises(fw.UserError, match="fsmt failed a trial"):
         fw.build("model", {"name": "seq2seq_lm", "config": {"model_type": "fsmt", **sizes}})
+
+
+def test_a_special_token_without_a_row_is_refused_only_in_a_text():
+    config = save("bart", "base", vocab_size=258, bos_token_id=0) | {"adapter": "lora"}
+    model = fw.build("model", config)
+    with pytest.raises(fw.UserError, match="no row for its tokenizer's <s>"):
+        model(fw.Batch(model.text.encode(["a<s>"], ["b"])))
+    model.add_tokens(["<new>"])
+    assert model(fw.Batch(model.text.encode(["a<new>"], ["<new>"]))).shape == (2, 260)
+    for format in ("transformers", "peft"):
+        randomize(model).export(Path(format), format)
+    assert load_plain("transformers").config.vocab_size == 260

@@ -40,18 +40,18 @@ def test_states_predict_and_decoding_work_inside_an_objective():
 
 
 def test_no_rank_holds_the_whole_model_on_the_host(record_property):
-    def peak(name, **size):
+    def peak(name, attempts, **size):
         parameters = save_llama(dtype=torch.float32, **size)
         stages = [{"id": "tokens", "name": "add_tokens", "tokens": ["<new>"]}]
         peaks = []
-        for steps in (1, 2):  # the second resumes
+        for steps in range(1, attempts + 1):  # a second one resumes
             more = [trainer(max_steps=steps, batch_size=2)]
             config = experiment(stages + more, {"model": lora(), "parallel": "fsdp"})
             config["data"]["val"]["limit"] = 2
             peaks.append(train_in_processes(config, ranks=2, name=name)["host"])
         return 4 * parameters, max(peaks)
 
-    _, empty = peak("tiny", layers=1, width=32)
-    size, full = peak("large", layers=24, width=512)
+    _, empty = peak("tiny", 1, layers=1, width=32)
+    size, full = peak("large", 2, layers=24, width=512)
     record_property("figure", (full - empty) / size)
     assert (full - empty) / size < 0.85

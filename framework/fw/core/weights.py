@@ -17,7 +17,12 @@ _ELEMENTS_AT_ONCE = 2**20
 
 def structural_copy(module: AnyModule) -> AnyModule:
     """New modules and parameters over the same memory. Replace its weights; never write to them."""
-    shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in module.parameters()}
+    shared: dict[int, torch.Tensor] = {
+        id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in module.parameters()
+    }
+    # A recurrent layer may keep its last state, which cannot be copied with its graph.
+    kept = (value for part in module.modules() for value in vars(part).values())
+    shared |= {id(t): t.detach() for t in kept if isinstance(t, torch.Tensor) and not t.is_leaf}
     return copy.deepcopy(module, shared)
 
 

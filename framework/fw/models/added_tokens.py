@@ -25,12 +25,16 @@ class AddedTokens(torch.nn.ModuleList):
     """One group of rows for each addition: `N.input`, and `N.output` if the two are not tied."""
 
     def __init__(self, first_id: int) -> None:
+        """`first_id` may be a token that the tokenizer has and the network lacks, as BART's <mask>.
+
+        The first group then has rows for those too.
+        """
         super().__init__()
         self.first_id = first_id
 
     @property
     def ids(self) -> range:
-        count = sum(len(group.tokens) for group in self._groups())
+        count = sum(len(group.input) for group in self._groups())
         return range(self.first_id, self.first_id + count)
 
     def rows(self, side: str) -> torch.Tensor:
@@ -52,11 +56,11 @@ class AddedTokens(torch.nn.ModuleList):
                 raise UserError(f"{token!r} is blank, or is a token already. Remove it.", ".tokens")
         embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
         sides = {"input": embedding} | ({} if head.weight is embedding.weight else {"output": head})
-        group = _Rows(tokens, special)
+        group, count = _Rows(tokens, special), len(tokenizer) - self.ids.stop + len(tokens)
         for side, layer in sides.items():
             dtype = torch.promote_types(layer.weight.dtype, torch.float32)
             mean = layer.weight.detach()[: self.first_id].to(dtype).mean(0)
-            noise = torch.randn(len(tokens), len(mean), device="cpu").to(mean) * std
+            noise = torch.randn(count, len(mean), device="cpu").to(mean) * std
             group.register_parameter(side, torch.nn.Parameter(noise + mean if center else noise))
 
         if not len(self):

@@ -25,6 +25,7 @@ class CausalLM(LanguageModel):
     _logged_window = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
+        self._check_tokens(each.tokens for each in batch.examples)
         # The last token predicts nothing, but a router counts it, and so does a position limit.
         reads_last = self._has_auxiliary_loss or self._position_limit
         rows = [each.tokens if reads_last else each.tokens[:-1] for each in batch.examples]

@@ -1,7 +1,7 @@
 """What causal and encoder-decoder language models from Hugging Face have in common."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -83,7 +83,9 @@ class LanguageModel(HuggingFaceModel):
             else:
                 self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
         rows = self.network.get_input_embeddings().num_embeddings
-        if len(vocabulary) > rows:
+        self._lacks_rows = len(vocabulary) > rows
+        is_special = set(vocabulary.all_special_ids).issuperset
+        if self._lacks_rows and not is_special(range(rows, len(vocabulary))):
             problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
             raise UserError(problem, ".tokenizer")
         limit = loading.position_count(self.network)
@@ -96,7 +98,7 @@ class LanguageModel(HuggingFaceModel):
             self._study(fast_path)
         self._training_settings = dict(before.items() - survey.settings_of(self.network).items())
         """Those that a pass in evaluation mode overwrites, as NLLB-MoE's capacity of an expert."""
-        self.added_tokens = AddedTokens(first_id=len(vocabulary))
+        self.added_tokens = AddedTokens(first_id=min(len(vocabulary), rows))
         self.adapters = Adapters(self.network)
         if adapter:
             self.adapters.add("default", adapter)
@@ -155,6 +157,7 @@ class LanguageModel(HuggingFaceModel):
         return super().train(mode)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
+        self._check_tokens(prompts)
         return self._begin_in(self._way, prompts)
 
     def stop_tokens(self) -> set[int]:
@@ -261,6 +264,15 @@ class LanguageModel(HuggingFaceModel):
                 "The model's config asks for an auxiliary loss, and this objective leaves it out. "
                 "It can add what model.auxiliary_losses() collects."
             )
+
+    def _check_tokens(self, rows: Iterable[Sequence[int]]) -> None:
+        if self._lacks_rows and not getattr(self, "added_tokens", None):
+            highest = max(map(max, rows))
+            if highest >= self.network.get_input_embeddings().num_embeddings:
+                token = self.text.tokenizer.convert_ids_to_tokens(highest)
+                raise UserError(
+                    f"the model has no row for its tokenizer's {token}. Remove it from the text."
+                )
 
     def _padded(self, batch: Batch, rows: Sequence[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
         """Some networks count positions by their own padding token, or have a loss on it."""

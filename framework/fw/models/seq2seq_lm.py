@@ -27,6 +27,7 @@ class Seq2SeqLM(LanguageModel):
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         if any(each.between for each in batch.examples):
             raise UserError("an encoder-decoder cannot score several turns in one sequence.")
+        self._check_tokens(each.tokens for each in batch.examples)
         ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
         width = max(len(each.target) for each in batch.examples)
         if width > getattr(self.network.config, "max_decoder_position_embeddings", width):

@@ -61,7 +61,7 @@ def surveying(network: torch.nn.Module, token: int) -> Iterator[None]:
 @torch.no_grad()
 def survey_training(network: torch.nn.Module, run: Callable[[], object]) -> None:
     """A module may call a layer in evaluation, and only read its weight in training."""
-    survey, called = vars(network)[_KEY], set()
+    survey, called = vars(network)[_KEY], set[str]()
     buffers = {buffer: buffer.clone() for buffer in network.buffers()}
     with ExitStack() as stack, torch.random.fork_rng([]):
         for name, module in network.named_modules():

@@ -88,7 +88,7 @@ class Cached:
     def __init__(self, network: Any, use_cache: bool = True) -> None:
         self._network, self._use_cache = network, use_cache
         self._accepted = inspect.signature(network.forward).parameters
-        self._key = next((key for key in _CACHE_NAMES if key in self._accepted), _CACHE_NAMES[-1])
+        self._key = next((key for key in _CACHE_NAMES if key in self._accepted), _CACHE_NAMES[0])
         # A router's logits are only for its loss, which fails on a cache.
         asks = getattr(network.config, "output_router_logits", False)
         self._options = {"output_router_logits": False} if asks else {}
