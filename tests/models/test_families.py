@@ -259,5 +259,6 @@ def test_a_special_token_without_a_row_is_refused_only_in_a_text():
     model.add_tokens(["<new>"])
     assert model(fw.Batch(model.text.encode(["a<new>"], ["<new>"]))).shape == (2, 260)
     for format in ("transformers", "peft"):
+        Path(format).mkdir()
         randomize(model).export(Path(format), format)
     assert load_plain("transformers").config.vocab_size == 260
