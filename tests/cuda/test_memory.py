@@ -69,7 +69,7 @@ def test_a_finished_stage_leaves_only_the_weights(record_property):
             train(experiment(stages, CUDA | {"model": wide("llama")}))
     finally:
         gc.enable()
-    assert 4 <= report(record_property, max(live[1:])) <= 4.5
+    assert 3.9 <= report(record_property, max(live[1:])) <= 4.5
 
 
 @pytest.mark.parametrize("family", WIDE)

@@ -123,8 +123,8 @@ class Runner:
             with placed(planned.stage, context):
                 GlobalRandom(self.runtime.device).seed(context.seeds.init)
                 # Weights in a half type are widened anew at each use.
-            with allocator.giving_back(bool(narrowed_parts(context.model))):
-                scores = planned.stage.run(context)
+                with allocator.giving_back(bool(narrowed_parts(context.model))):
+                    scores = planned.stage.run(context)
         results = {"step": context.step, **scores}
         self.model = context.model  # the stage may have wrapped it
         self.model.zero_grad(set_to_none=True)
