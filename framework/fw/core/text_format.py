@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import dropwhile
 from typing import Any, ClassVar
 
@@ -41,7 +41,7 @@ class TextFormat:
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         """Without any start or end token. If `plain`, the name of a special token is just text."""
-        return self._tokenize(texts, "text", plain)
+        return self._tokenize(texts, plain=plain)
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         """The text that goes on from `prompt`, without the marks that a decoder begins with."""
@@ -131,12 +131,20 @@ class TextFormat:
         uncut = example.prompt if self.joined and prompt != example.prompt else None
         return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
 
-    def _tokenize(self, texts: Sequence[str], side: str, plain: bool = False) -> list[Tokens]:
+    def _tokenize(
+        self, texts: Sequence[str], plain: bool = False, as_target: bool = False
+    ) -> list[Tokens]:
+        call = partial(
+            self.tokenizer,
+            add_special_tokens=False,
+            split_special_tokens=plain,
+            return_attention_mask=False,
+            verbose=False,
+        )
+
         def tokenize(some: list[str]) -> list[Tokens]:
-            options = {"return_attention_mask": False, "verbose": False}
-            options |= {"add_special_tokens": False, "split_special_tokens": plain}
-            arguments, keywords = ([some], {}) if side == "text" else ([], {side: some})
-            return list(map(tuple, self.tokenizer(*arguments, **keywords, **options)["input_ids"]))
+            encoded = call(text_target=some) if as_target else call(some)
+            return [tuple(ids) for ids in encoded["input_ids"]]
 
         return tokenize_in_pieces(tokenize, texts)
 
@@ -151,7 +159,7 @@ class TextFormat:
                 for prompt, ids in zip(prompts, encoded, strict=True)
             ]
         else:
-            encoded = self._tokenize(targets, "text_target")
+            encoded = self._tokenize(targets, as_target=True)
         return [self._marked(ids, self._target_marks) for ids in encoded]
 
     def _marked(self, ids: Tokens, marks: Marks) -> Tokens:

@@ -82,11 +82,7 @@ class PretrainedEncoder(torch.nn.Module):
         self.loaded = {f"network.{name}" for name in self.network.state_dict().keys() - missing}
         """The weights that came from the file, for `Model.mark_pretrained`."""
         self.width: int = config.hidden_size
-        # RoBERTa and its kin count positions from just after their padding id.
-        padding = getattr(getattr(self.network, "embeddings", None), "padding_idx", None)
-        self.max_length: int = config.max_position_embeddings - (
-            0 if padding is None else padding + 1
-        )
+        self.max_length: int = config.max_position_embeddings - loading.first_position(self.network)
 
     def forward(self, batch: Batch, rows: Sequence[Sequence[int]]) -> torch.Tensor:
         """The last layer's state of every token, row after row: [tokens, width].

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import attrs
 import torch
 import transformers
 
@@ -152,8 +151,9 @@ class LanguageModel(HuggingFaceModel):
             log.info("%s decodes %s.", self.network.config.model_type, self._way.value)
 
     def train(self, mode: bool = True) -> Self:
-        for (module, name), value in self._training_settings.items() if mode else ():
-            setattr(self.network.get_submodule(module), name, value)
+        if mode:
+            for (module, name), value in self._training_settings.items():
+                setattr(self.network.get_submodule(module), name, value)
         return super().train(mode)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
@@ -329,12 +329,14 @@ class LanguageModel(HuggingFaceModel):
 
     def _speed_up(self) -> bool:
         layers.speed_up(self.network)
-        if self.encoder_decoder or self._has_auxiliary_loss:
-            obstacle: str | None = (
-                "it has an encoder" if self.encoder_decoder else "it has an auxiliary loss"
-            )
+        obstacle: str | None
+        if self.encoder_decoder:
+            obstacle = "it has an encoder"
+        elif self._has_auxiliary_loss:
+            obstacle = "it has an auxiliary loss"
         else:
-            obstacle, self._longest_packed = attrs.astuple(enable_packing(self.network))
+            verdict = enable_packing(self.network)
+            obstacle, self._longest_packed = verdict.obstacle, verdict.longest
         if obstacle:
             log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
         return obstacle is None

@@ -64,8 +64,9 @@ def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
     if importlib.util.find_spec("kernels"):
         owners.append(importlib.import_module("kernels"))
     originals = [(owner, owner.get_kernel) for owner in owners]
-    for owner in () if allowed else owners:
-        owner.get_kernel = refuse
+    if not allowed:
+        for owner in owners:
+            owner.get_kernel = refuse
     try:
         yield
     finally:
@@ -368,7 +369,13 @@ def position_count(network: Any) -> int | None:
     count = next(filter(None, (getattr(config, name, None) for name in names)), None)
     if not count or count < 0:
         return None
-    # RoBERTa and its kin count positions from just after their padding id.
+    embeddings = getattr(network.base_model, "embeddings", None)
+    if is_current and hasattr(embeddings, "position_embeddings"):
+        count -= first_position(network)
+    return int(count)
+
+
+def first_position(network: Any) -> int:
+    """RoBERTa and its kin count positions from just after their padding id."""
     padding = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", None)
-    has_table = hasattr(getattr(network.base_model, "embeddings", None), "position_embeddings")
-    return int(count - (padding + 1 if is_current and has_table and padding is not None else 0))
+    return 0 if padding is None else int(padding) + 1

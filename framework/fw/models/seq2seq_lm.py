@@ -10,9 +10,7 @@ import torch
 from fw.config import UserError, register
 from fw.core import Batch, Continuation
 from fw.core.examples import Tokens
-from fw.models import (
-    decoder_start,
-)
+from fw.models import decoder_start
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
 from fw.models.language_models import LanguageModel, scored_positions

@@ -89,13 +89,10 @@ def settings_of(network: torch.nn.Module) -> dict[tuple[str, str], Any]:
     }
 
 
-def _with_ancestors(name: str) -> set[str]:
-    parts = name.split(".")
-    return {".".join(parts[:count]) for count in range(len(parts) + 1)}
-
-
 def _note_call(called: set[str], name: str, *_: Any) -> None:
-    called.update(_with_ancestors(name))
+    """The modules around it count as called too."""
+    parts = name.split(".")
+    called.update(".".join(parts[:count]) for count in range(len(parts) + 1))
 
 
 def _note(survey: Survey, name: str, token: int, module: Any, inputs: Any, output: Any) -> None:
