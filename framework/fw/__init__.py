@@ -7,7 +7,7 @@ from fw import _moved
 from fw.config import Lazy, UserError, build, declare_kind, load_plugin, register
 
 if TYPE_CHECKING:
-    from fw.api import evaluate, export, generate
+    from fw.api import evaluate, export, generate, predict
     from fw.core import Batch, Example, Model, Run, Stage, StageContext
     from fw.experiment import Experiment
     from fw.models import load_model
@@ -33,6 +33,7 @@ __all__ = [
     "generate",
     "load_model",
     "load_plugin",
+    "predict",
     "register",
 ]
 

@@ -43,17 +43,20 @@ class DiNADO:
     consistency_weight: NonNegative = 1.0
 
     def weight(self, example: Example) -> float:
-        return 1
+        return example.weight
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
         if not isinstance(model, Steered):
             raise UserError("it needs a steered model. Put a steer stage first.", ".objective")
         if any("label" not in each.extra for each in batch.examples):
             raise UserError("the examples have no labels. Name a label stage's id.", ".data")
-        labels = batch.tensor([each.extra["label"] for each in batch.examples], torch.bool)
+        labels = batch.column("label", torch.bool)
         last = batch.tensor([len(each.target) for each in batch.examples]).cumsum(0) - 1
         classes, divergences = sequence_losses(model(batch, success=True), last, labels)
-        classification, consistency = classes.mean(), divergences.sum() / len(batch)
+        weights = batch.tensor([each.weight for each in batch.examples], classes.dtype)
+        total = sum(map(self.weight, batch.examples)) or 1
+        classification = (weights * classes).sum() / total
+        consistency = (weights * batch.per_example(divergences)).sum() / total
         return {
             "loss": classification + self.consistency_weight * consistency,
             "class_loss": classification,

@@ -1,6 +1,7 @@
 """Blocks with tokens or spans chosen for masking, to pretrain a `masked_lm` on."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from fw import Batch, Example, register
 from fw.config import Count, Range
 from fw.data import Cursor, Feed, Stream
+from fw.models import MaskedLM
 from fw_gan.masked_lm import Masking
 
 _SPAN_LENGTHS = np.arange(1, 11)
@@ -46,11 +48,16 @@ class MaskedBlocks(Cursor):
         random, examples = self.feed.random("masking", position), []
         for index, start in (self._blocks[row] for row in self._stream.batch(position)):
             block = self.feed.examples[index].tokens[start : start + self.length]
-            draws = self._draws(len(block), random)
-            masking = Masking(sorted(draws), [draws[each] for each in sorted(draws)])
-            target = [block[each] for each in masking.positions]
-            examples.append(Example(block, target, extra={"masking": masking}))
+            examples.append(self._masked(block, self._draws(len(block), random)))
         return self.feed.split(examples)
+
+    def _masked(self, block: Sequence[int], draws: dict[int, float]) -> Example:
+        if isinstance(self.feed.model, MaskedLM):
+            return self.feed.model.masked(block, draws)
+        masking = Masking(sorted(draws), [draws[each] for each in sorted(draws)])
+        return Example(
+            block, [block[each] for each in masking.positions], extra={"masking": masking}
+        )
 
     def _draws(self, size: int, random: np.random.Generator) -> dict[int, float]:
         """For each chosen position, the number that decides what becomes of it."""

@@ -1,13 +1,13 @@
 """The vocabulary of performance events, and the names that they are shown by."""
 
 from collections.abc import Sequence
+from typing import Self
 
-import attrs
 import torch
 
-from fw import Example, UserError
+from fw import UserError
 from fw.config import suggest
-from fw.core import TextFormat, Tokens
+from fw.core import TextProtocol, Tokens
 
 START, PAD = 0, 1
 STEPS_A_SECOND = LONGEST_SHIFT = 100
@@ -42,20 +42,26 @@ def note_status(tokens: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
     return torch.maximum(events.cummax(1).values, before[:, None].long()) % 2 == 1
 
 
-class _Names:
-    """As much of a tokenizer as fw asks for. No performance ends, so PAD stands in for the end."""
-
-    bos_token_id, eos_token_id = START, PAD
-
-    def get_vocab(self) -> dict[str, int]:
-        return dict(_IDS)
-
-
-@attrs.frozen(slots=False)
-class EventFormat(TextFormat):
+class EventFormat(TextProtocol):
     """Events as text, such as `VELOCITY_20 ON_60 SHIFT_50 OFF_60`."""
 
-    tokenizer: _Names = attrs.field(factory=_Names)
+    @property
+    def start(self) -> int:
+        return START
+
+    @property
+    def end(self) -> int:
+        """No performance ends, so PAD stands in."""
+        return PAD
+
+    @property
+    def prompt_marks(self) -> tuple[Tokens, Tokens]:
+        return (START,), ()
+
+    @property
+    def tokenizer(self) -> Self:
+        """The first release had `get_vocab` there."""
+        return self
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         for word in (word for text in texts for word in text.split() if word not in _IDS):
@@ -65,9 +71,5 @@ class EventFormat(TextFormat):
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         return "".join(f" {NAMES[token]}" for token in tokens)
 
-    def unwritable(self, example: Example) -> list[str]:
-        return []
-
-    @property
-    def _special_affixes(self) -> tuple[Tokens, Tokens]:
-        return (START,), ()
+    def get_vocab(self) -> dict[str, int]:
+        return dict(_IDS)

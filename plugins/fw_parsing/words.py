@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import attrs
 
 from fw import Example
-from fw.core import TextFormat, Tokens
+from fw.core import TextProtocol, Tokens
+from fw_parsing import first_release
 
 END, UNKNOWN = 0, 1
+FIRST_PIECE = 2**24
 _SPECIAL = ["<end>", "<unknown>"]
-_PIECE = 2**32
 
 
 @attrs.frozen(slots=False)
@@ -43,7 +45,6 @@ class Vocabulary:
         }
 
     def get_vocab(self) -> dict[str, int]:
-        """As a `transformers` tokenizer has it."""
         return self.ids
 
     def word(self, id_: int, prompt: Sequence[str]) -> str:
@@ -72,24 +73,26 @@ def split_prompt(prompt: Tokens) -> tuple[list[int], list[int], list[int]]:
     """Its words' ids and, for a pretrained encoder, its pieces and each one's word."""
     words: list[int] = []
     pieces, owners = [], []
-    for token in prompt:
-        piece, word = divmod(token, _PIECE)
-        if word != UNKNOWN:
-            words.append(word)
-        if piece:
-            pieces.append(piece - 1)
+    for token in (each for old in prompt for each in first_release.unpacked(old, FIRST_PIECE)):
+        if token < FIRST_PIECE:
+            words.append(token)
+        else:
+            pieces.append(token - FIRST_PIECE)
             owners.append(len(words) - 1)
     return words, pieces, owners
 
 
 @attrs.frozen(slots=False)
-class WordFormat(TextFormat):
-    """Words are what spaces separate, and `tokenizer` is a `Vocabulary`.
+class WordFormat(TextProtocol):
+    """Words are what spaces separate.
 
-    With a pretrained encoder a prompt has one token for each word piece. Its high bits hold the
-    piece, and its low bits the word that begins there, or else UNKNOWN, which no prompt needs.
+    With a pretrained encoder, each word of a prompt is followed by its pieces, whose ids count from
+    FIRST_PIECE. The length limit is then on the pieces.
     """
 
+    tokenizer: Vocabulary
+    joined: bool = False
+    max_length: int | None = None
     piece_tokenizer: Any = None
     has_vocabulary: bool = False
     _pieces: dict[str, list[int]] = attrs.field(factory=dict, init=False)
@@ -102,28 +105,22 @@ class WordFormat(TextFormat):
     def end(self) -> int:
         return END
 
-    @property
-    def start(self) -> int:
-        return END
+    def get_vocab(self) -> dict[str, int]:
+        return self.tokenizer.ids
+
+    def room_after(self, prompt: Tokens) -> int:
+        words, pieces, _ = split_prompt(prompt)
+        return super().room_after(tuple(pieces or words))
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         return [tuple(self.tokenizer.ids.get(w, UNKNOWN) for w in text.split()) for text in texts]
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
-        ids = (token % _PIECE for token in tokens if token < _PIECE or token % _PIECE != UNKNOWN)
-        words = prompt.split()
+        ids, words = split_prompt(tuple(tokens))[0], prompt.split()
         return " ".join(self.tokenizer.word(id_, words) for id_ in ids)
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
-        vocabulary, prompts = self.tokenizer, []
-        for text in texts:
-            slots: dict[str, int] = {}
-            tokens: list[int] = []
-            for position, word in enumerate(text.split()):
-                slot = slots.setdefault(word, vocabulary.first_slot + position)
-                tokens += self._tokens(vocabulary.ids.get(word, slot), word)
-            prompts.append((*tokens, *self._tokens(END, None)))
-        return prompts
+        return [tuple(chain(*self._positions(text))) for text in texts]
 
     def encode(
         self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
@@ -131,8 +128,10 @@ class WordFormat(TextFormat):
         limit, vocabulary = self.limit(max_length), self.tokenizer
         assert limit is not None
         examples = []
-        for whole, text, answer in zip(self.encode_prompts(prompts), prompts, targets, strict=True):
-            prompt = whole if len(whole) <= limit else whole[: limit - 1] + whole[-1:]
+        for text, answer in zip(prompts, targets, strict=True):
+            whole = self._positions(text)
+            kept = whole if len(whole) <= limit else whole[: limit - 1] + whole[-1:]
+            prompt = tuple(chain(*kept))
             outputs = vocabulary.outputs(split_prompt(prompt)[0][:-1])
             copies = dict(zip(text.split(), outputs, strict=False))  # fewer if it was cut
             target = []
@@ -140,7 +139,7 @@ class WordFormat(TextFormat):
                 id_ = copies.get(word) or vocabulary.ids.get(word, UNKNOWN)
                 known = word in copies or UNKNOWN < id_ < vocabulary.first_slot
                 target.append(id_ if known else UNKNOWN)
-            cut = len(whole) - len(prompt) + max(0, len(target) + 1 - limit)
+            cut = len(whole) - len(kept) + max(0, len(target) + 1 - limit)
             examples.append(Example(prompt, [*target, END][:limit], text, answer, cut=cut))
         return examples
 
@@ -148,11 +147,27 @@ class WordFormat(TextFormat):
         pairs = zip(example.target_text.split(), example.target, strict=False)
         return [word for word, id_ in pairs if id_ == UNKNOWN and self.has_vocabulary]
 
-    def _tokens(self, id_: int, word: str | None) -> list[int]:
+    def _positions(self, text: str) -> list[Tokens]:
+        """The tokens of each position of the encoder: a word, a piece, or a word and its first."""
+        slots: dict[str, int] = {}
+        positions = []
+        for number, word in enumerate(text.split()):
+            slot = slots.setdefault(word, self.tokenizer.first_slot + number)
+            positions += self._word_positions(self.tokenizer.ids.get(word, slot), word)
+        return positions + self._word_positions(END, None)
+
+    def _word_positions(self, id_: int, word: str | None) -> list[Tokens]:
         if self.piece_tokenizer is None:
-            return [id_]
-        pieces = [self.piece_tokenizer.sep_token_id] if word is None else self._pieces_of(word)
-        return [(piece + 1) * _PIECE + (UNKNOWN if n else id_) for n, piece in enumerate(pieces)]
+            return [(id_,)]
+        first, *rest = (
+            [self.piece_tokenizer.sep_token_id] if word is None else self._pieces_of(word)
+        )
+        if by_first_rules():
+            return [
+                (first_release.packed(id_, first),),
+                *((first_release.packed(None, p),) for p in rest),
+            ]
+        return [(id_, FIRST_PIECE + first), *((FIRST_PIECE + piece,) for piece in rest)]
 
     def _pieces_of(self, word: str) -> list[int]:
         if word not in self._pieces:

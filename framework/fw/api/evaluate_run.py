@@ -1,5 +1,6 @@
 """Scoring a checkpoint of a saved run."""
 
+import functools
 import logging
 import os
 import tempfile
@@ -17,13 +18,19 @@ from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import Precision
 from fw.core.runtime.randomness import Seeds
-from fw.evaluation import score
+from fw.evaluation.defaults import default_evaluators, reported_scores
+from fw.evaluation.scoring import score, score_names
 from fw.experiment import code_record
 from fw.experiment.data_loading import Datasets
+from fw.experiment.lineage import Lineage
 from fw.experiment.plan import check_name, data_references, stage_configs
 from fw.tracking.console import show_messages
+from fw.train.validation import ObjectiveScores
 
 log = logging.getLogger(__name__)
+
+_DEFAULT = "the default evaluator"
+"""The place of the one that stands for it, until the model is loaded."""
 
 
 def evaluate(
@@ -36,7 +43,7 @@ def evaluate(
     task: str | None = None,
     precision: Precision | None = None,
 ) -> dict[str, float]:
-    """Score a checkpoint with the run's evaluators (default: loss), on `data` if given.
+    """Score a checkpoint with the run's evaluators, or the default ones, on `data` if given.
 
     With `task`, a model that has tasks treats every example as that one's.
     `precision` defaults to the run's.
@@ -67,18 +74,45 @@ def evaluate(
         model = chosen.load_model().to(runtime.device)
         context = Context(
             model=model,
-            examples=examples,
+            examples=functools.cache(examples),
             data_keys=datasets.configs.keys(),
             folder=_outputs_folder(run, folder.id),
             runtime=runtime,
             seeds=seeds.for_stage(folder.id),
             step=chosen.step,
+            lineage=Lineage(run.config, search, seeds, run.path, folder.id, chosen.step),
         )
         _, trainer = stages[0]
         if size := trainer.get("micro_batch_size") or trainer.get("batch_size"):
             context.batch_size = size
         with model.on_task(task):
-            return {"step": chosen.step, **score([each.build() for each in evaluators], context)}
+            return {
+                "step": chosen.step,
+                **score(_build(evaluators, context, data or "val"), context),
+            }
+
+
+def _build(chosen: Sequence[Lazy[Evaluator]], context: Context, data: str) -> list[Evaluator]:
+    """With the default that suits the model, and with the scores of the objective."""
+    try:
+        trainer = context._lineage.trainer()
+    except UserError as error:  # as when its plugin is not loaded
+        log.warning("The trainer's objective is not scored: %s", error)
+        trainer = None
+    evaluators = [each.build() for each in chosen if each.place != _DEFAULT]
+    names = score_names(evaluators)
+    has_default = len(evaluators) < len(chosen)
+    if has_default:
+        defaults = trainer._default_evaluators if trainer else default_evaluators
+        evaluators[:0] = [e for e in defaults(context, data) if not set(e.scores) & set(names)]
+    names = reported_scores(evaluators, context)
+    is_scored = has_default or any(name.startswith(f"{data}/") for name in names)
+    if trainer and not trainer._has_likelihood and is_scored and data in context.data_keys:
+        try:
+            evaluators.append(ObjectiveScores(context._lineage.restore(context), data, names))
+        except UserError as error:  # as when its teacher is gone
+            log.warning("The trainer's objective is not scored: %s", error)
+    return evaluators
 
 
 def _configs_of(run: Run, stage_ids: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
@@ -142,7 +176,7 @@ def _choose_evaluators(
         for number, config in enumerate(stage.get("evaluators") or [])
     ]
     if not found or (has_val and not stages[0][1].get("evaluators")):
-        found.insert(0, Lazy("evaluator", "loss"))
+        found.insert(0, Lazy("evaluator", "loss", _DEFAULT))
     if data:
         own = [each for each in found if data in [r.value for r in data_references(each)]]
         # A label names the set that it was written for.
@@ -155,7 +189,7 @@ def _choose_evaluators(
             raise UserError("none of the run's evaluators takes a data set.", "--data")
     chosen: dict[str, Lazy[Evaluator]] = {}
     for each in found:
-        names = each.build().scores
+        names = [_DEFAULT] if each.place == _DEFAULT else each.build().scores
         if taken := [name for name in names if name in chosen]:
             log.info(
                 "Leaving out %s, since %s reports %s.", each.place, chosen[taken[0]].place, taken[0]

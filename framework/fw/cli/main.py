@@ -20,7 +20,7 @@ from fw.config import UserError
 from fw.config.secrets import scrub
 
 BUILT_IN = ("train", "check", "eval", "generate", "export", "sweep", "report", "list", "init")
-_NEWER = ("cache", "estimate")
+_NEWER = ("cache", "estimate", "predict")
 """Built in since the first release, so a plugin that has the name keeps it."""
 _SIGPIPE = 13
 """Windows has no signal.SIGPIPE."""

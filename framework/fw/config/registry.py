@@ -15,6 +15,7 @@ import attrs
 
 from fw.base import source_code
 from fw.base.errors import UserError, suggest, summarize
+from fw.config import first_release
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +40,19 @@ class Component:
     def provider(self) -> str:
         return f"{self.factory.__module__}.{getattr(self.factory, '__qualname__', self.name)}"
 
+    @property
+    def is_newer_built_in(self) -> bool:
+        """A user may have taken its name before it existed, and so keeps that name."""
+        is_released = self.name in first_release.NAMES.get(self.kind.name, ())
+        return first_release.is_built_in(self.factory) and not is_released
+
 
 class Registry:
     def __init__(self) -> None:
         self._kinds: dict[str, Kind] = {}
         self._components: dict[str, dict[str, list[Component]]] = defaultdict(dict)
         self._broken: dict[str, str] = {}
+        self._announced: set[str] = set()
         self._discovered = False
         self._discovering = False
         self.named_plugins: list[str] = []
@@ -66,7 +74,16 @@ class Registry:
         """
         known = self._kinds.get(name)
         if known and repr(known.protocol) != repr(protocol):
-            raise UserError(f'kind "{name}" is declared by both {known.protocol} and {protocol}.')
+            protocols = (known.protocol, protocol)
+            own = [each for each in protocols if not first_release.is_built_in(each)]
+            if name in first_release.NAMES or len(own) != 1:
+                raise UserError(
+                    f'kind "{name}" is declared by both {known.protocol} and {protocol}.'
+                )
+            self._announce(f'the kind "{name}" of {own[0].__module__}')
+            if own[0] is known.protocol:
+                return
+            self._components.pop(name, None)  # they follow the other protocol
         self._kinds[name] = Kind(name, protocol, tuple(runtime_arguments), tuple(abilities))
 
     def register(self, kind: str, name: str) -> Callable[[Factory], Factory]:
@@ -74,6 +91,11 @@ class Registry:
 
         def add(factory: Factory) -> Factory:
             component = Component(self.kind(kind), name, factory)
+            is_ours = kind in first_release.NAMES or first_release.is_built_in(
+                component.kind.protocol
+            )
+            if component.is_newer_built_in and not is_ours:
+                return factory  # a user has declared a kind of that name
             # The same provider may come again: notebooks run a cell twice.
             known = self._components[kind].get(name, [])
             providers = [
@@ -81,8 +103,8 @@ class Registry:
                 component,
             ]
             # Between installed plugins, a clash stops only the experiments that use the name.
-            if len(providers) > 1 and not self._discovering:
-                raise _clash(providers)
+            if len(rivals := _rivals(providers)) > 1 and not self._discovering:
+                raise _clash(rivals)
             self._components[kind][name] = providers
             source_code.remember(factory.__module__)
             return factory
@@ -117,9 +139,11 @@ class Registry:
                 lines.append("If it is your own, load it with --plugin FILE_OR_MODULE.")
             raise UserError("\n".join(lines))
         providers = self._components[kind][name]
+        if len(rivals := _rivals(providers)) > 1:
+            raise _clash(rivals)
         if len(providers) > 1:
-            raise _clash(providers)
-        return providers[0]
+            self._announce(f'the {kind} "{name}" of {rivals[0].provider}')
+        return rivals[0]
 
     def load_plugin(self, plugin: str | Path) -> None:
         """Import a Python file or module, so that it registers its components."""
@@ -136,6 +160,11 @@ class Registry:
         if module not in self.named_plugins:
             self.named_plugins.append(module)
             source_code.remember(module)
+
+    def _announce(self, winner: str) -> None:
+        if winner not in self._announced:
+            self._announced.add(winner)
+            log.warning("Using %s, and not fw's own.", winner)
 
     def _discover(self) -> None:
         if self._discovered:
@@ -154,6 +183,10 @@ class Registry:
                     log.warning('The plugin "%s" failed to load: %s', point.name, _where(error))
         finally:
             self._discovering = False
+
+
+def _rivals(providers: list[Component]) -> list[Component]:
+    return [each for each in providers if not each.is_newer_built_in] or providers
 
 
 def _clash(providers: Sequence[Component]) -> UserError:

@@ -31,6 +31,7 @@ from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import derive_seed
 from fw.core.tensors import pad_rows, to_tensor
 from fw.core.text_format import TextFormat
+from fw.core.text_protocol import TextProtocol
 
 __all__ = [
     "Adapter",
@@ -67,6 +68,7 @@ __all__ = [
     "StageContext",
     "Stateful",
     "TextFormat",
+    "TextProtocol",
     "Tokens",
     "derive_seed",
     "pad_rows",

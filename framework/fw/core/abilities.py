@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 
 from fw.core.context import Context
-from fw.core.text_format import TextFormat
+from fw.core.examples import Example
+from fw.core.text_protocol import TextProtocol
 
 
 @runtime_checkable
@@ -22,7 +24,24 @@ class Stateful(Protocol):
 class ReadsText(Protocol):
     """A model that can read text data sets."""
 
-    text: TextFormat
+    text: TextProtocol
+
+
+@runtime_checkable
+class AddsNoise(Protocol):
+    """A model whose examples change each time that they are drawn, as by masking."""
+
+    is_scored_with_noise: bool
+    """Whether held-out examples get it too."""
+
+    def with_noise(self, example: Example, random: np.random.Generator, /) -> Example: ...
+
+
+@runtime_checkable
+class SetsUp(Protocol):
+    """An objective that needs the `Training`, as to place a teacher or to size a head."""
+
+    def setup(self, training: Any, /) -> None: ...
 
 
 @runtime_checkable

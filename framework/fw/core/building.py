@@ -19,6 +19,8 @@ class Conditions:
     """Whether weights that are stored in a half type stay so for now, whatever the precision."""
     is_dry_run: bool = False
     """Whether nothing will train, so that no weight need become fp32."""
+    takes_step: bool = False
+    """Whether a dry run takes one real step, and makes one evaluation."""
     weightless: bool = False
     """Whether only the shapes of its weights are wanted, on the device `meta`.
 

@@ -32,6 +32,10 @@ class Context:
     """How many steps the stage has finished."""
     batch_size: int = 16
     """How many examples fit into one forward pass, as far as is known."""
+    _lineage: Any = None
+    """The experiment's `Lineage` for this stage: where its model comes from."""
+    _training: Any = attrs.field(default=None, init=False)
+    """The `Training` of the model, while it trains."""
 
 
 @attrs.define(kw_only=True)

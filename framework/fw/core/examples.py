@@ -1,21 +1,33 @@
 """Examples and batches: what data sets give, and what models and objectives take."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 
-from fw.config import UserError
+from fw.config import UserError, suggest
 from fw.core.runtime import cpu_kernels
 from fw.core.tensors import pad_rows, to_tensor
 
 Tokens = tuple[int, ...]
+Label = int | float | str
+"""A class by its number or by its name, or a number to predict."""
+
+_TRUTHS = {"true": 1, "false": 0}
 
 
 def _tokens(ids: Iterable[int]) -> Tokens:
     return tuple(ids)
+
+
+def _labels(labels: Any) -> Label | tuple[Label, ...] | None:
+    if isinstance(labels, torch.Tensor | np.ndarray | np.generic):
+        labels = labels.tolist()
+    return tuple(labels) if isinstance(labels, list) else labels
 
 
 @attrs.define(eq=False)
@@ -32,10 +44,13 @@ class Carried:
 
 @attrs.frozen
 class Example:
-    """Token ids. The model reads `prompt`, and every token of `target` is scored."""
+    """Token ids. The model reads `prompt`, and every token of `target` is scored.
+
+    Without a `target`, its `labels` are scored instead, if it has any.
+    """
 
     prompt: Tokens = attrs.field(converter=_tokens)
-    target: Tokens = attrs.field(converter=_tokens)
+    target: Tokens = attrs.field(default=(), converter=_tokens)
     prompt_text: str = ""
     target_text: str = ""
     cut: int = attrs.field(default=0, kw_only=True)
@@ -43,7 +58,7 @@ class Example:
     uncut_prompt: Tokens | None = attrs.field(default=None, kw_only=True)
     """If it was cut to make room for the target. Generation must not depend on the target."""
     extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
-    """Whatever else a method needs, such as a label."""
+    """Whatever else a method needs, such as a table's kept columns."""
     domain: str | None = attrs.field(default=None, kw_only=True)
     """The part of the data that it belongs to, such as a database or a topic."""
     task: str | None = attrs.field(default=None, kw_only=True)
@@ -53,16 +68,55 @@ class Example:
     tokens that are read just before it. It then stands for one example for each turn."""
     carried: Carried | None = attrs.field(default=None, kw_only=True)
     """If it is a segment of a stream."""
+    labels: Label | tuple[Label, ...] | None = attrs.field(
+        default=None, converter=_labels, kw_only=True
+    )
+    """A class, a number, or one for each of `positions`. A class that the model has is its number
+    in `model.labels`, and any other is its name."""
+    positions: Tokens = attrs.field(default=(), converter=_tokens, kw_only=True)
+    """Where in `prompt` each label is predicted, such as at a word's first token."""
+    segments: Tokens = attrs.field(default=(), converter=_tokens, kw_only=True)
+    """For a pair of texts: the token type of each token of `prompt`, if the model takes those."""
+    weight: float = attrs.field(default=1.0, converter=float, kw_only=True)
+    """Its part in the objective's means."""
+    variants: Mapping[str, "Example"] = attrs.field(factory=dict, kw_only=True)
+    """Examples that travel with it, such as a chosen and a rejected answer."""
+    origin: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """Its file and line, for messages. It is no part of a fingerprint."""
 
     def __attrs_post_init__(self) -> None:
-        if not self.prompt or not self.target:
+        if not self.prompt:
             raise UserError(
-                "an Example needs a token in both its prompt and its target. "
-                "For an empty prompt, use model.text.start."
+                "an Example needs a token in its prompt. For an empty one, use model.text.start."
             )
         starts = [0, *(start for start, _ in self.between), len(self.target)]
-        if starts != sorted(set(starts)):
+        if self.between and starts != sorted(set(starts)):
             raise UserError("each turn of an Example needs a token of its target, in order.")
+        if not 0 <= self.weight < math.inf:
+            raise UserError(f"{self.where} has the weight {self.weight}. Make it 0 or more.")
+        if (
+            self.positions
+            and self.labels is not None
+            and len(self.positions) != len(self.label_list)
+        ):
+            raise UserError(f"{self.where} needs one label for each of its positions.")
+
+    @property
+    def where(self) -> str:
+        """How a message names it."""
+        return self.origin or "an example"
+
+    @property
+    def label_list(self) -> tuple[Label, ...]:
+        """Its labels, whether it has none, one or several."""
+        if self.labels is None:
+            return ()
+        return self.labels if isinstance(self.labels, tuple) else (self.labels,)
+
+    @property
+    def scored(self) -> int:
+        """How many tokens or labels are scored."""
+        return len(self.target or self.label_list)
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.target) + sum(len(read) for _, read in self.between)
@@ -95,9 +149,38 @@ class Batch:
     """The batch that it was split from, over all ranks: for a term with its own denominator."""
     source: tuple[str, float] | None = None
     """In a mix of data sets: its own one's key, and the weight that its share includes."""
+    _rows: Sequence[int] = attrs.field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.examples)
+
+    @cached_property
+    def rows(self) -> list[int]:
+        """Each example's position in `whole`. Noise keyed by it is the same in any split."""
+        if len(self._rows) == len(self.examples):
+            return list(self._rows)
+        places = {id(example): row for row, example in enumerate(self.whole)}
+        if self.whole is self.examples or any(id(each) not in places for each in self.examples):
+            return list(range(len(self.examples)))
+        return [places[id(example)] for example in self.examples]
+
+    def column(self, name: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """A number from each example's `extra`, or else its "labels" or "weight": [examples]."""
+        return self.tensor([_number(example, name, dtype) for example in self.examples], dtype)
+
+    def variant(self, name: str) -> "Batch":
+        """The batch of each example's variant of that name."""
+        for example in self.whole:
+            if name not in example.variants:
+                hint = suggest(name, example.variants) if example.variants else "It has none."
+                raise UserError(f'{example.where} has no variant "{name}". {hint}')
+        own, whole = ([e.variants[name] for e in part] for part in (self.examples, self.whole))
+        return attrs.evolve(self, examples=own, whole=whole, rows=self.rows)
+
+    def per_example(self, token_values: torch.Tensor) -> torch.Tensor:
+        """The sum of each example's own values: from [scored, ...] to [examples, ...]."""
+        parts = token_values.split([example.scored for example in self.examples])
+        return torch.stack([part.sum(0) for part in parts])
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
         return to_tensor(values, self.device, dtype)
@@ -108,13 +191,40 @@ class Batch:
 
     @cached_property
     def targets(self) -> torch.Tensor:
-        """Every scored token, example after example: [scored]."""
-        return self.tensor([token for example in self.examples for token in example.target])
+        """Every scored token or label, example after example: [scored]."""
+        scored = [
+            each for example in self.examples for each in example.target or example.label_list
+        ]
+        kinds = set(map(type, scored))
+        if str in kinds:
+            example = next(e for e in self.examples if str in map(type, e.label_list))
+            raise UserError(
+                f"{example.where} has the label {example.labels!r}, which is no number, and no "
+                "class of the model."
+            )
+        return self.tensor(scored, torch.float32 if float in kinds else torch.long)
 
     def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return cpu_kernels.token_losses(logits, self.targets)
+
+
+def _number(example: Example, name: str, dtype: torch.dtype) -> Any:
+    own = {"labels": example.labels, "weight": example.weight}
+    if name not in example.extra and name not in own:
+        advice = f"In its data set, give keep: ['{name}']."
+        raise UserError(f'{example.where} has no column "{name}". {advice}')
+    value = example.extra[name] if name in example.extra else own[name]
+    try:
+        # The cells of a CSV file are texts.
+        number = _TRUTHS.get(value.strip().lower(), value) if isinstance(value, str) else value
+        number = float(number) if isinstance(number, str) or number is None else number  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise UserError(f'{example.where} has {value!r} as "{name}", which is no number.') from None
+    if isinstance(number, float) and not dtype.is_floating_point and not number.is_integer():
+        raise UserError(f'{example.where} has {value!r} as "{name}", which {dtype} cannot hold.')
+    return number
 
 
 @attrs.frozen
@@ -125,3 +235,5 @@ class Episode:
     outer: Sequence[Batch]
     share: float = 1.0
     """Its part of the step's loss, as for a batch."""
+    ways: int | None = attrs.field(default=None, kw_only=True)
+    """If it has classes of its own: how many. Its labels then count from 0."""

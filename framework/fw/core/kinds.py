@@ -67,6 +67,8 @@ class LRScheduler(Protocol):
 
 
 class Objective(Protocol):
+    """It may have `setup(training)`. If it is a torch module, its parameters are trained."""
+
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         """Means over the batch. "loss" is minimised; all of them are logged."""
 
@@ -195,7 +197,7 @@ declare_kind(
     ["max_steps"],
     [abilities.ObservesScores, abilities.WatchesMetric, Stateful],
 )
-declare_kind("objective", Objective)
+declare_kind("objective", Objective, abilities=[abilities.SetsUp, Stateful])
 declare_kind(
     "algorithm",
     Algorithm,

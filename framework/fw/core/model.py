@@ -13,7 +13,7 @@ from fw.base.renamed import link_method_names
 from fw.config import UserError
 from fw.core.building import conditions
 from fw.core.examples import Batch, Tokens
-from fw.core.text_format import TextFormat
+from fw.core.text_protocol import TextProtocol
 from fw.core.weights import fingerprint, weights
 
 __getattr__ = forwarding(__name__, {"wrap_model": "fw.core.runs.stored_models"})
@@ -59,7 +59,7 @@ class NotExportable(UserError):
 class Model(torch.nn.Module):
     """Implement `forward`, and set `text` if the model is to read text data sets."""
 
-    text: TextFormat
+    text: TextProtocol
 
     _frozen_dtype: torch.dtype | None = None
     """Set if fw loaded its weights in a half type: the type that they have on a device."""

@@ -1,22 +1,21 @@
-"""The one rule that turns text into token ids, for training and for generation alike."""
+"""The one rule that turns text into a tokenizer's ids, for training and generation alike."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import dropwhile
 from typing import Any, ClassVar
 
 import attrs
 
-from fw.config import UserError
 from fw.core.building import conditions
 from fw.core.examples import Example, Tokens
 from fw.core.long_texts import tokenize_in_pieces
+from fw.core.text_protocol import TextProtocol
 from fw.core.tokenizer_habits import Habits, Marks, marks_of, with_marks
 
 
 @attrs.frozen(slots=False)
-class TextFormat:
+class TextFormat(TextProtocol):
     tokenizer: Any
     """A `transformers` tokenizer."""
     joined: bool = True
@@ -31,13 +30,20 @@ class TextFormat:
 
     @property
     def end(self) -> int:
-        return int(self.tokenizer.eos_token_id)
+        end = self.tokenizer.eos_token_id
+        return int(self.tokenizer.sep_token_id if end is None else end)
 
     @property
     def start(self) -> int:
         """What the first token of a text is predicted from."""
         begin = self.tokenizer.bos_token_id
+        if begin is None and self.tokenizer.eos_token_id is None:  # BERT and its kin
+            begin = self.tokenizer.cls_token_id
         return self.end if begin is None else int(begin)
+
+    @property
+    def prompt_marks(self) -> Marks:
+        return self._special_affixes
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         """Without any start or end token. If `plain`, the name of a special token is just text."""
@@ -50,29 +56,9 @@ class TextFormat:
         own = list(dropwhile(self._target_marks[0].__contains__, tokens))
         return str(self.tokenizer.decode(own, clean_up_tokenization_spaces=False))
 
-    def turns(self, example: Example) -> list[Example]:
-        """The examples that one with several turns stands for. Any other stands for itself."""
-        if not example.between:
-            return [example]
-        turns, prompt = [], example.prompt[:0]
-        for read, target in example.parts():
-            prompt += read
-            texts = (
-                self.decode(prompt),
-                self.decode(target[:-1] if target[-1] == self.end else target),
-            )
-            turns.append(
-                attrs.evolve(
-                    example,
-                    prompt=prompt,
-                    target=target,
-                    prompt_text=texts[0],
-                    target_text=texts[1],
-                    between=(),
-                )
-            )
-            prompt += target
-        return turns
+    def get_vocab(self) -> Mapping[str, int]:
+        vocabulary: Mapping[str, int] = self.tokenizer.get_vocab()
+        return vocabulary
 
     def unwritable(self, example: Example) -> list[str]:
         """The words of its target that the model has no tokens for."""
@@ -95,41 +81,6 @@ class TextFormat:
             self.fit(Example(*parts), limit)
             for parts in zip(*encoded, prompts, targets, strict=True)
         ]
-
-    def room_after(self, prompt: Tokens) -> int:
-        """How many tokens can be generated for it before the model's positions run out."""
-        if self.max_length is None:
-            return sys.maxsize
-        if self.joined:
-            return self.max_length - len(prompt)
-        return self.max_length if len(prompt) <= self.max_length else 0
-
-    def limit(self, max_length: int | None) -> int | None:
-        if max_length and self.max_length and max_length > self.max_length:
-            raise UserError(
-                f"{max_length} is more than the model's {self.max_length} positions. Lower it.",
-                ".max_length",
-            )
-        return max_length or self.max_length
-
-    def fit(self, example: Example, limit: int | None) -> Example:
-        """Cut to `limit`. A target that is cut loses its end, end-of-text included.
-
-        In one sequence the prompt gives way first, from its start, down to half the limit.
-        An encoder's prompt has the whole limit to itself, and loses its end.
-        """
-        if limit is None or len(example) <= limit:
-            return example
-        prompt, (before, after) = example.prompt, self._special_affixes
-        room = max(limit - len(example.target), limit // 2) if self.joined else limit
-        if len(prompt) > room and self.joined:
-            prompt = before + prompt[len(prompt) - room + len(before) :]
-        elif len(prompt) > room:
-            prompt = prompt[: room - len(after)] + after
-        target = example.target[: limit - len(prompt) if self.joined else limit]
-        cut = len(example) - len(prompt) - len(target)
-        uncut = example.prompt if self.joined and prompt != example.prompt else None
-        return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
 
     def _tokenize(
         self, texts: Sequence[str], plain: bool = False, as_target: bool = False
@@ -179,10 +130,6 @@ class TextFormat:
             lost = {each for each in lost if self._unknown not in self.tokenize([each])[0]}
         return lost | self._habits.lost(example.prompt_text)
 
-    @property
-    def _empty_target(self) -> Tokens:
-        return self._target_marks[0] + self._target_marks[1]
-
     @cached_property
     def _habits(self) -> Habits | None:
         """None for a format with tokens of its own, and for a model of the first release."""
@@ -210,3 +157,28 @@ class TextFormat:
         """The special tokens that the tokenizer puts before and after a text."""
         before, after = marks_of(self.tokenizer("a", return_special_tokens_mask=True))
         return before, () if self.joined else after
+
+
+def target_marks(text: TextProtocol) -> Marks:
+    return text._target_marks if isinstance(text, TextFormat) else ((), (text.end,))
+
+
+def encode_targets(
+    text: TextProtocol, prompts: Sequence[str], targets: Sequence[str]
+) -> list[Tokens]:
+    """Whole, however long they are."""
+    if isinstance(text, TextFormat):
+        return text._encode_targets(prompts, targets)
+    return [(*ids, text.end) for ids in text.tokenize(targets)]
+
+
+def has_no_targets(text: TextProtocol, examples: Sequence[Example]) -> bool:
+    before, after = target_marks(text)
+    return all(example.target == before + after for example in examples)
+
+
+def vocabulary_of(text: Any) -> Mapping[str, int]:
+    """A format from before `TextProtocol` has only its tokenizer to ask."""
+    owner = text if TextProtocol in type(text).__mro__ else text.tokenizer
+    vocabulary: Mapping[str, int] = owner.get_vocab()
+    return vocabulary

@@ -1,6 +1,7 @@
 """Evaluators and metrics."""
 
 from fw.evaluation import (
+    classification,  # noqa: F401 (registers their components)
     loss_evaluator,  # noqa: F401 (registers their components)
     metrics,  # noqa: F401 (registers their components)
 )

@@ -16,6 +16,7 @@ from fw.config.construct import canonical
 from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed, to_tensor
 from fw.core.building import conditions
 from fw.core.examples import Tokens
+from fw.core.labels import check_generates
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
 from fw.models.decoding.continuations import Cached, Forced
@@ -58,6 +59,7 @@ Outputs = list[list[Output]]
 
 def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
     """A data set's prompts in their order of first appearance, each with all its targets."""
+    check_generates(context.model)
     groups: dict[Hashable, list[tuple[int, Example]]] = {}
     for row, example in enumerate(context.examples(key)):
         for turn in context.model.text.turns(example):

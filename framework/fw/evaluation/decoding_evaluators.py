@@ -1,6 +1,5 @@
 """Scoring what a model writes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -13,7 +12,9 @@ from fw.base.renamed import link_method_names
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.core import Context, Decoder, Example, Metric
 from fw.core.abilities import MayOmitReferences
+from fw.core.text_format import has_no_targets
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Output, Outputs
+from fw.evaluation.scoring import check_label, predictions_file
 
 
 @attrs.frozen(kw_only=True)
@@ -33,17 +34,14 @@ class DecodingEvaluator:
         link_method_names(cls, "dry_run", "rehearse")
 
     def __attrs_post_init__(self) -> None:
-        if self.label is not None and not re.fullmatch(r"\w[\w-]*", self.label):
-            raise UserError(
-                "it becomes part of a file name. Use letters, digits, _ and -.", ".label"
-            )
+        check_label(self.label)
 
     @property
     def prefix(self) -> str:
         return self.label or self.data
 
     def file(self, context: Context) -> Path:
-        return context.folder / "predictions" / f"{self.prefix}-step-{context.step:08d}.jsonl"
+        return predictions_file(context, self.prefix)
 
     def dry_run(self, context: Context) -> None:
         Generation.over(context, self.data, self.decoder, self.batch_size).dry_run()
@@ -93,8 +91,7 @@ class GenerationEvaluator(DecodingEvaluator):
 
     def dry_run(self, context: Context) -> None:
         super().dry_run(context)
-        ends = context.model.text._empty_target
-        unreferenced = all(example.target == ends for example in context.examples(self.data))
+        unreferenced = has_no_targets(context.model.text, context.examples(self.data))
         for metric in self._named_metrics().values():
             built = metric.build()
             needs_references = not isinstance(built, MayOmitReferences) or built.needs_references

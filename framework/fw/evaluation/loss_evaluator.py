@@ -2,15 +2,19 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 
 from fw.base.renamed import link_method_names
-from fw.config import Count, DataKey, register
-from fw.core import Batch, Context
+from fw.config import Count, DataKey, UserError, register
+from fw.core import Batch, Context, Example
+from fw.core.abilities import AddsNoise
 from fw.core.building import conditions
+from fw.core.labels import LabelModel
 
 
 @register("evaluator", "loss")
@@ -37,7 +41,11 @@ class Loss:
         return [f"{self.data}/{name}" for name in names]
 
     def dry_run(self, context: Context) -> None:
-        examples = context.examples(self.data)
+        examples = self._examples(context)
+        if isinstance(context.model, LabelModel):
+            context.model.check_labels(examples)
+        elif not any(example.scored for example in examples):
+            raise UserError(f"data.{self.data} has no targets or labels to score.")
         if conditions().weightless:
             longest = heapq.nlargest(self.batch_size or context.batch_size, examples, key=len)
             with context.runtime.autocast():
@@ -46,7 +54,7 @@ class Loss:
     rehearse = dry_run
 
     def __call__(self, context: Context) -> dict[str, float]:
-        examples = sorted(context.examples(self.data), key=len)  # alike lengths pad least
+        examples = sorted(self._examples(context), key=len)  # alike lengths pad least
         size, runtime = self.batch_size or context.batch_size, context.runtime
 
         def nats(start: int) -> float:
@@ -56,7 +64,17 @@ class Loss:
             return -float(log_probs.sum(dtype=torch.float64))
 
         total = sum(runtime.share_out(nats, range(0, len(examples), size)))
-        loss = total / sum(len(example.target) for example in examples)
+        loss = total / sum(example.scored for example in examples)
         perplexity = math.inf if loss > 700 else math.exp(loss)  # exp overflows beyond that
         turns = sum(1 + len(example.between) for example in examples)
-        return dict(zip(self.scores, [loss, perplexity, total / turns], strict=False))
+        scores = dict(zip(self.scores, [loss, perplexity, total / turns], strict=False))
+        if isinstance(context.model, LabelModel) and context.model.regression:
+            del scores[f"{self.data}/perplexity"]
+        return scores
+
+    def _examples(self, context: Context) -> Sequence[Example]:
+        model, examples = context.model, context.examples(self.data)
+        if not isinstance(model, AddsNoise) or not model.is_scored_with_noise:
+            return examples
+        random = np.random.default_rng(0)  # the same in every evaluation, and in every run
+        return [model.with_noise(example, random) for example in examples]

@@ -1,8 +1,10 @@
 """Running evaluators without leaving a trace on training."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -22,10 +24,19 @@ def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
     return names
 
 
+def check_label(label: str | None) -> None:
+    if label is not None and not re.fullmatch(r"\w[\w-]*", label):
+        raise UserError("it becomes part of a file name. Use letters, digits, _ and -.", ".label")
+
+
+def predictions_file(context: Context, label: str) -> Path:
+    return context.folder / "predictions" / f"{label}-step-{context.step:08d}.jsonl"
+
+
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
     scores: dict[str, float] = {}
     for evaluator in evaluators:
-        with _evaluation_mode(context):
+        with evaluation_mode(context):
             scores |= {name: float(value) for name, value in evaluator(context).items()}
     if context.runtime.ranks.is_main:
         for journal in context.folder.glob(f"predictions/*{JOURNAL}"):
@@ -36,7 +47,7 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
 
 def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:
     for evaluator in evaluators:
-        with _evaluation_mode(context):
+        with evaluation_mode(context):
             # The old name goes first, since an evaluator may have an argument called dry_run.
             if isinstance(evaluator, Rehearsable):
                 evaluator.rehearse(context)
@@ -48,12 +59,19 @@ rehearse = dry_run
 
 
 @contextmanager
-def _evaluation_mode(context: Context) -> Iterator[None]:
-    modes = {module: module.training for module in context.model.modules()}
-    context.model.eval()
+def evaluation_mode(context: Context) -> Iterator[None]:
     seed = derive_seed(context.seeds.model, "evaluation")
+    with without_training(context.model), private_random(context.runtime.device, seed):
+        yield
+
+
+@contextmanager
+def without_training(model: torch.nn.Module) -> Iterator[None]:
+    """With dropout and gradients off."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
     try:
-        with torch.no_grad(), private_random(context.runtime.device, seed):
+        with torch.no_grad():
             yield
     finally:
         for module, training in modes.items():

@@ -6,18 +6,19 @@ from collections.abc import Mapping, Sequence
 from fw.base import text_files
 from fw.config import Lazy
 from fw.config.construct import walk
-from fw.core import Example, Model, ReadsText
+from fw.core import Example, Model
 from fw.core.runtime.devices import choose_device
 from fw.data.datasets.summary import summarize
 from fw.experiment.data_loading import Datasets
 from fw.experiment.dry_run import dry_run
 from fw.experiment.plan import Plan, StagePlan, data_references
+from fw.experiment.showing import show
 from fw.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def check(plan: Plan, shown: int) -> str:
+def check(plan: Plan, shown: int, step: bool = False) -> str:
     """For `fw check`: makes a dry run of every stage, and returns a report on the data sets."""
     choose_device(plan.device)
     datasets = Datasets(plan.data, plan.seeds.data)
@@ -32,7 +33,7 @@ def check(plan: Plan, shown: int) -> str:
     text_files.log.setLevel(logging.DEBUG)
     try:
         datasets.read(plan.given_data)
-        model = dry_run(plan, plan.stages, examples)
+        model = dry_run(plan, plan.stages, datasets, examples, takes_step=step)
         for key in plan.given_data:
             if model and key not in reports:
                 examples(plan.stages[-1], model, key)
@@ -70,19 +71,12 @@ def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
 
 
 def _report(key: str, examples: Sequence[Example], model: Model, shown: int) -> str:
-    def decode(ids: Sequence[int], prompt: str) -> str:
-        if isinstance(model, ReadsText):
-            return model.text._with_marks_shown(ids, prompt)
-        return " ".join(map(str, ids))
-
     counts = f"{len(examples):,} examples, {summarize(examples, model).cut_examples:,} cut"
     if domains := {example.domain for example in examples} - {None}:
         counts += ", in 1 domain" if len(domains) == 1 else f", in {len(domains):,} domains"
-    lines = [f"data.{key}: {counts}. Scored tokens are in «».", ""]
-    for example in examples[:shown]:
-        prompt = example.prompt_text
-        text = "".join(
-            f"{decode(read, prompt)}«{decode(scored, prompt)}»" for read, scored in example.parts()
-        )
-        lines.insert(-1, "  " + text.replace("\n", "\\n"))
-    return "\n".join(lines)
+    has_labels = not examples[0].target and examples[0].labels is not None
+    if has_labels and not isinstance(examples[0].labels, float):
+        counts += f", {len({label for each in examples for label in each.label_list}):,} classes"
+    lines = [f"data.{key}: {counts}. {'Labels' if has_labels else 'Scored tokens'} are in «»."]
+    lines += [f"  {line}" for example in examples[:shown] for line in show(example, model)]
+    return "\n".join([*lines, ""])

@@ -56,13 +56,18 @@ class Datasets:
                 with self._reading():
                     self._read[key] = self.configs[key].build()
 
-    def encode(self, key: str, model: Model) -> Sequence[Example]:
+    def examples(self, key: str, model: Model) -> Sequence[Example]:
         self.read([key])
         with located(f"data.{key}"), private_random(torch.device("cpu"), self._seed):
             with self._reading():
                 examples = self._read[key].examples(model)
             if not examples:
                 raise UserError("it has no examples.")
+        return examples
+
+    def encode(self, key: str, model: Model) -> Sequence[Example]:
+        """Its examples, which are counted, reported on, and remembered for `describe`."""
+        examples = self.examples(key, model)
         summary = self._summaries[key] = summarize(examples, model)
         log.info(
             "data.%s: %s examples, %s tokens (%s scored), the longest %d.",

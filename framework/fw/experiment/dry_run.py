@@ -4,18 +4,22 @@ import functools
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from fw.base.errors import located
 from fw.config.construct import Call, readers_of_this_run
 from fw.core import EarlierStage, Example, Model, Runtime, StageContext
-from fw.core.building import building
+from fw.core.building import building, conditions
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
-from fw.core.runs.stored_models import build_model
 from fw.core.runtime import paging
+from fw.core.runtime.devices import HALF_PRECISIONS, deterministic_kernels
 from fw.core.runtime.randomness import private_random
 from fw.core.weights import structural_copy
+from fw.experiment.data_loading import Datasets
+from fw.experiment.lineage import Lineage
+from fw.experiment.new_models import new_model
 from fw.experiment.plan import Plan, StagePlan
 from fw.models.saved import saved, using_placeholders
 
@@ -25,26 +29,44 @@ Examples = Callable[[StagePlan, Model, str], Sequence[Example]]
 
 
 def dry_run(
-    plan: Plan, stages: Sequence[StagePlan], examples: Examples, start: Checkpoint | None = None
+    plan: Plan,
+    stages: Sequence[StagePlan],
+    datasets: Datasets,
+    examples: Examples,
+    start: Checkpoint | None = None,
+    takes_step: bool = False,
 ) -> Model | None:
-    """On the CPU, from `start` if given. Returns the last model that it built."""
-    dry = DryRun(plan, stages, examples, Runtime(parallel=plan.parallel))
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        private_random(dry.runtime.device, plan.seeds.init),
-        using_placeholders(dry.placeholders),
-        building(as_stored=True, is_dry_run=True),
-        paging.enabled(plan.parallel == "fsdp"),
-        paging.offloading(),
-    ):
-        return dry.run(start, Path(scratch))
+    """From `start` if given. Returns the last model that it built.
+
+    It stays on the CPU, unless each trainer `takes_step`.
+    """
+    runtime = Runtime(parallel=plan.parallel)
+    with ExitStack() as stack:
+        if takes_step:
+            stack.enter_context(deterministic_kernels(plan.deterministic))
+            runtime = Runtime.start(plan.device, plan.precision)
+            half = runtime.precision in HALF_PRECISIONS
+            stack.enter_context(building(takes_step=True, half_precision=half))
+        else:
+            stack.enter_context(building(as_stored=True, is_dry_run=True))
+            stack.enter_context(paging.enabled(plan.parallel == "fsdp"))
+            stack.enter_context(paging.offloading())
+        dry = DryRun(plan, stages, datasets, examples, runtime)
+        stack.enter_context(private_random(runtime.device, plan.seeds.init))
+        stack.enter_context(using_placeholders(dry.placeholders))
+        return dry.run(start, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
 
 class DryRun:
     def __init__(
-        self, plan: Plan, stages: Sequence[StagePlan], examples: Examples, runtime: Runtime
+        self,
+        plan: Plan,
+        stages: Sequence[StagePlan],
+        datasets: Datasets,
+        examples: Examples,
+        runtime: Runtime,
     ) -> None:
-        self.plan, self.stages, self.examples = plan, stages, examples
+        self.plan, self.stages, self.datasets, self.examples = plan, stages, datasets, examples
         self.runtime = runtime
         self.placeholders: dict[tuple[Path, str | None], Model] = {}
         """Untrained models, for the stages that a later `saved` model names."""
@@ -59,7 +81,7 @@ class DryRun:
             if planned.model and not is_resumed:
                 shape_known = not self.needs_earlier_work(planned.model)
                 if shape_known:
-                    model = build_model(planned.model)
+                    model = new_model(self.plan, planned, self.datasets)
             parts = [planned.config, self.plan.data_of(planned)]
             if model is None or not shape_known or self.needs_earlier_work(parts):
                 shape_known = shape_known and planned.stage.keeps_shape
@@ -79,7 +101,12 @@ class DryRun:
             runtime=self.runtime,
             seeds=self.plan.seeds.for_stage(planned.id),
             metrics=MetricsFile(folder / "metrics.jsonl"),
+            lineage=Lineage(
+                self.plan.given_config, self.plan.search, self.plan.seeds, None, planned.id
+            ),
         )
+        if conditions().takes_step:
+            model.to(self.runtime.device)
         with located(planned.config.place):
             for key in planned.data_keys:
                 context.examples(key)

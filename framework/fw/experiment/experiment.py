@@ -52,10 +52,13 @@ class Experiment:
         file = Path(path)
         return cls(evaluate_file(file, args, overrides), name or file.stem, file.parent)
 
-    def check(self, examples: int = 3) -> str:
-        """Read the data and set every stage up. Returns counts and a few `examples` of each set."""
+    def check(self, examples: int = 3, step: bool = False) -> str:
+        """Read the data and set every stage up. Returns counts and a few `examples` of each set.
+
+        With `step`, each trainer also takes one step, and evaluates once.
+        """
         with refusing_exits():
-            return check(self._plan, examples)
+            return check(self._plan, examples, step)
 
     def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
         """Run in `logdir/<name>`, or resume there."""

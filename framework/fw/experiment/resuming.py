@@ -151,7 +151,7 @@ def _dry_run_remaining(plan: Plan, datasets: Datasets, point: _ResumePoint) -> N
 
     start = _starting_checkpoint(point, remaining[0])
     with quiet():
-        dry_run(plan, remaining, examples, start)
+        dry_run(plan, remaining, datasets, examples, start)
 
 
 def _starting_checkpoint(point: _ResumePoint, first: StagePlan) -> Checkpoint | None:

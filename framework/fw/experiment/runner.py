@@ -21,7 +21,6 @@ from fw.core.model import narrowed_parts
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
-from fw.core.runs.stored_models import build_model
 from fw.core.runtime import paging
 from fw.core.runtime.devices import HALF_PRECISIONS, deterministic_kernels
 from fw.core.runtime.hangs import naming_hung_rank
@@ -29,6 +28,8 @@ from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.core.runtime.ranks import noting_failure
 from fw.experiment import code_record, config_changes, divergence, run_writing
 from fw.experiment.data_loading import Datasets
+from fw.experiment.lineage import Lineage
+from fw.experiment.new_models import new_model
 from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.resuming import final_checkpoint, prepare_run, rules_of
@@ -201,6 +202,9 @@ class Runner:
             resumed=resumed,
             metrics=self.metrics,
             publish=loggers.log,
+            lineage=Lineage(
+                self.plan.given_config, self.plan.search, self.plan.seeds, self.path, planned.id
+            ),
         )
 
     def _model_for(
@@ -214,7 +218,7 @@ class Runner:
         if resumed:
             return resumed.load_model()
         if planned.model:
-            return build_model(planned.model)
+            return new_model(self.plan, planned, self.datasets)
         if self.model is None:
             self.previous_checkpoint = final_checkpoint(earlier[-1])
             return self.previous_checkpoint.load_model()

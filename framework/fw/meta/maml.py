@@ -70,9 +70,9 @@ class Maml:
 
         So each outer batch's graph is freed at once, and needs no second derivative.
         """
-        model = Functional(self.training, self.trusted_functions)
+        model = Functional(self.training, self.trusted_functions, episode.ways)
         rates = {name: each.exp() for name, each in self.log_rates.items()}
-        inner, gradient, adapted = self._adapt(model, episode.inner, rates)
+        inner, gradient, adapted = self._adapt(model, episode.inner, rates, self.first_order)
 
         # Each pair is something that depends on θ, and the derivative of the total by it.
         pairs: list[tuple[Any, torch.Tensor]] = []
@@ -95,23 +95,31 @@ class Maml:
             **(rates or {"inner_lr": self.optimizer.lr}),
         }
 
+    def adapted(self, model: Functional, support: Batch) -> Tensors:
+        rates = {name: each.detach().exp() for name, each in self.log_rates.items()}
+        return leaves(self._adapt(model, support, rates, first_order=True)[-1])
+
     def _adapt(
-        self, model: Functional, batch: Batch, rates: Tensors
+        self, model: Functional, batch: Batch, rates: Tensors, first_order: bool
     ) -> tuple[Mapping[str, torch.Tensor], Tensors, Tensors]:
         """The objective's values at θ, its gradient there, and θ'."""
         weights = dict(model.weights)
+        if unmoved := sorted(model.head.keys() - self._rate_names.keys()):
+            raise UserError(
+                f"each episode starts {unmoved[0]} at zero, so it must train, and be in adapt."
+            )
         states: dict[str, dict[str, Any]] = defaultdict(dict)
         for step in range(self.inner_steps):
             # First order keeps no graph, so the first pass gives the inner term's gradient too.
-            wanted = weights if self.first_order and not step else self._rate_names
+            wanted = weights if first_order and self.inner_weight and not step else self._rate_names
             values, gradient = model.gradient(
-                {name: weights[name] for name in wanted}, batch, keep_graph=not self.first_order
+                {name: weights[name] for name in wanted}, batch, keep_graph=not first_order
             )
             if not step:
                 first = values, gradient
             for name in (name for name in self._rate_names if name in gradient):
                 weight = weights[name]
-                seen = weight.detach() if self.first_order else weight
+                seen = weight.detach() if first_order else weight
                 direction = self.optimizer(seen, gradient[name], states[name])
                 if rates:
                     weights[name] = weight - rates[self._rate_names[name]] * direction

@@ -1,64 +1,18 @@
-"""The `meta` algorithm, and the `meta_trainer` stage that presets it."""
+"""The `meta_trainer` stage, which presets the `meta` algorithm."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
-import torch
 
-from fw.config import Count, Lazy, UserError, register
-from fw.core import Algorithm, DataScheduler, Episode, MetaLearner, Stateful
+from fw.config import Count, DataKey, Lazy, register
+from fw.core import Algorithm, Context, DataScheduler, Evaluator, MetaLearner
 from fw.data import Feed
-from fw.data.schedulers.episodes import yields_episodes
-from fw.train.algorithm_context import Training
+from fw.data.schedulers.few_shot import FewShotEpisodes
+from fw.meta.algorithm import Meta
+from fw.meta.few_shot import FewShot
 from fw.train.trainer import Trainer
 
-
-@register("algorithm", "meta")
-class Meta:
-    """One update a step, from the mean of the meta-learner's gradients for the step's episodes."""
-
-    def __init__(
-        self, training: Training, meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")
-    ) -> None:
-        self.updater = training.updater
-        self.learner = meta_learner.build(training)
-        if isinstance(self.learner, Stateful):
-            training.keep("meta_learner", self.learner)
-
-    @staticmethod
-    def validate(trainer: Trainer) -> None:
-        if yields_episodes(trainer.data_scheduler) is False:
-            raise UserError(
-                f'"{trainer.data_scheduler.component.name}" gives plain batches, and meta-learning '
-                "needs episodes. Use random, length, domain or edit_distance.",
-                ".data_scheduler",
-            )
-        if trainer.activation_checkpointing:
-            raise UserError(
-                "recomputed blocks can see the original weights in place of the adapted ones, "
-                "which makes meta-gradients wrong. To save memory, lower batch_size and raise "
-                "episodes_per_step.",
-                ".activation_checkpointing",
-            )
-        if trainer.compile:
-            raise UserError(
-                "compiled blocks have no second derivative, so meta-learning does not use them. "
-                "Remove this.",
-                ".compile",
-            )
-
-    def step(
-        self, step: int, data: Mapping[str, Iterator[list[Episode]]]
-    ) -> Mapping[str, torch.Tensor | float]:
-        totals: dict[str, torch.Tensor | float] = defaultdict(float)
-        for episode in next(data["train"]):
-            for name, value in self.learner(episode).items():
-                detached = value.detach() if isinstance(value, torch.Tensor) else value
-                totals[name] += detached * episode.share
-        self.updater.step()
-        return totals
+__all__ = ["Meta", "MetaTrainer"]
 
 
 def _meta_algorithm(trainer: "MetaTrainer") -> Lazy[Any]:
@@ -82,6 +36,19 @@ class MetaTrainer(Trainer):
     def _feed(self) -> Feed:
         return attrs.evolve(super()._feed(), episodes_per_step=self.episodes_per_step)
 
+    @property
+    def _is_few_shot(self) -> bool:
+        return self.data_scheduler.component.factory is FewShotEpisodes
+
+    def _possible_scores(self) -> list[str]:
+        return FewShot().scores if self._is_few_shot else super()._possible_scores()
+
+    def _default_evaluators(self, context: Context, data: str = "val") -> list[Evaluator]:
+        if self._is_few_shot:
+            return [FewShot(data=DataKey(data))]
+        return super()._default_evaluators(context, data)
+
     def _describe_step(self) -> str:
         noun = "episode" if self.episodes_per_step == 1 else "episodes"
-        return f"{self.episodes_per_step} {noun} in batches of {self.batch_size}"
+        batches = "" if self._is_few_shot else f" in batches of {self.batch_size}"
+        return f"{self.episodes_per_step} {noun}{batches}"

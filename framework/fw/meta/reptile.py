@@ -1,14 +1,15 @@
 """Reptile (Nichol et al., 2018)."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fw.config import Count, NonNegative, register
-from fw.core import Episode, InnerOptimizer
+from fw.core import Batch, Episode, InnerOptimizer
 from fw.meta import inner_optimizers
-from fw.meta.functional import Functional, leaves
+from fw.meta.functional import Functional, Tensors, leaves
 from fw.train.algorithm_context import Training
 
 
@@ -30,20 +31,8 @@ class Reptile:
         self.optimizer = inner_optimizers.choose(inner_lr, inner_optimizer)
 
     def __call__(self, episode: Episode) -> dict[str, torch.Tensor | float]:
-        model = Functional(self.training)
-        weights, losses = leaves(model.weights), []
-        states: dict[str, dict[str, Any]] = defaultdict(dict)
-        # Summed on its own, since θ - θ' would lose most digits of a small step.
-        moved: dict[str, torch.Tensor] = {}
-        for batch in (episode.inner, *episode.outer):
-            for step in range(self.inner_steps):
-                values, gradient = model.gradient(weights, batch)
-                if not step:
-                    losses.append(values["loss"].detach())
-                for name, each in gradient.items():
-                    direction = self.optimizer(weights[name].detach(), each, states[name])
-                    moved[name] = self.optimizer.lr * direction + moved.get(name, 0)
-                weights |= leaves({n: model.weights[n].detach() - moved[n] for n in gradient})
+        model = Functional(self.training, ways=episode.ways)
+        _, moved, losses = self._walk(model, [episode.inner, *episode.outer])
         factor = model.scale * episode.share
         if moved:
             torch.autograd.backward(
@@ -55,3 +44,25 @@ class Reptile:
             "outer_loss": torch.stack(losses[1:]).mean(),
             "inner_lr": self.optimizer.lr,
         }
+
+    def adapted(self, model: Functional, support: Batch) -> Tensors:
+        return self._walk(model, [support])[0]
+
+    def _walk(
+        self, model: Functional, batches: Sequence[Batch]
+    ) -> tuple[Tensors, Tensors, list[torch.Tensor]]:
+        """θ', θ - θ', and the loss on each batch before its steps."""
+        weights, losses = leaves(model.weights), []
+        states: dict[str, dict[str, Any]] = defaultdict(dict)
+        # Summed on its own, since θ - θ' would lose most digits of a small step.
+        moved: Tensors = {}
+        for batch in batches:
+            for step in range(self.inner_steps):
+                values, gradient = model.gradient(weights, batch)
+                if not step:
+                    losses.append(values["loss"].detach())
+                for name, each in gradient.items():
+                    direction = self.optimizer(weights[name].detach(), each, states[name])
+                    moved[name] = self.optimizer.lr * direction + moved.get(name, 0)
+                weights |= leaves({n: model.weights[n].detach() - moved[n] for n in gradient})
+        return weights, moved, losses

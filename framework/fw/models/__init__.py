@@ -1,17 +1,19 @@
 """Hugging Face models, adapters and decoders."""
 
-from fw.models import decoding  # noqa: F401 (registers its components)
+from fw.models import classifier, decoding, tagger  # noqa: F401 (registers their components)
 from fw.models.adapters.routing import Adapters
 from fw.models.causal_lm import CausalLM
 from fw.models.decoding.streaming import StreamingDecoder
 from fw.models.encoders import PretrainedClassifier, PretrainedEncoder
 from fw.models.loading import text_format
+from fw.models.masked_lm import MaskedLM
 from fw.models.saved import load_model
 from fw.models.seq2seq_lm import Seq2SeqLM
 
 __all__ = [
     "Adapters",
     "CausalLM",
+    "MaskedLM",
     "PretrainedClassifier",
     "PretrainedEncoder",
     "Seq2SeqLM",

@@ -55,7 +55,8 @@ class AddedTokens(torch.nn.ModuleList):
             if token in known or token in tokens[:index] or not token.strip():
                 raise UserError(f"{token!r} is blank, or is a token already. Remove it.", ".tokens")
         embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
-        sides = {"input": embedding} | ({} if head.weight is embedding.weight else {"output": head})
+        has_own_rows = head is not None and head.weight is not embedding.weight
+        sides = {"input": embedding} | ({"output": head} if has_own_rows else {})
         group, count = _Rows(tokens, special), len(tokenizer) - self.ids.stop + len(tokens)
         for side, layer in sides.items():
             dtype = torch.promote_types(layer.weight.dtype, torch.float32)
@@ -66,7 +67,8 @@ class AddedTokens(torch.nn.ModuleList):
         if not len(self):
             for module in _embeddings(network):
                 module.forward = partial(self._embed, module)
-            head.forward = partial(self._predict, head)
+            if head is not None:
+                head.forward = partial(self._predict, head)
         self.append(group)
         if (bias := getattr(network, "final_logits_bias", None)) is not None:
             missing = max(0, self.ids.stop - bias.shape[1])

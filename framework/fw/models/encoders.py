@@ -1,8 +1,7 @@
 """Pretrained encoders and classifiers, as parts of other components."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 import transformers
@@ -12,16 +11,6 @@ from fw.core import Batch, pad_rows, to_tensor
 from fw.models import loading
 
 _TEXTS_AT_ONCE = 64
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 class PretrainedClassifier(torch.nn.Module):
@@ -34,7 +23,7 @@ class PretrainedClassifier(torch.nn.Module):
             pretrained, revision, ".pretrained", needs_end=False
         )
         auto = transformers.AutoModelForSequenceClassification
-        with _quiet():
+        with loading.without_warnings():
             self.network, missing = loading.load_network(auto, pretrained, revision, config)
         if missing:
             raise UserError(
@@ -75,7 +64,7 @@ class PretrainedEncoder(torch.nn.Module):
         self.tokenizer = loading.load_tokenizer(
             pretrained, revision, ".pretrained", needs_end=False
         )
-        with _quiet():  # transformers would warn of every weight of the head, which is not wanted
+        with loading.without_warnings():
             self.network, missing = loading.load_network(
                 transformers.AutoModel, pretrained, revision, config, unused=["pooler"]
             )

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import attrs
 import safetensors.torch
@@ -17,12 +17,13 @@ from fw.base.errors import summarize
 from fw.base.process import trusts_model
 from fw.config import UserError
 from fw.core import Model
+from fw.core.labels import LabelModel
 from fw.core.model import fingerprints
 from fw.core.runs.stored_models import read_model
 from fw.core.weights import HALF_TYPES, widen
 from fw.models import loading
 from fw.models.adapters import sites
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.hugging_face import HuggingFaceModel, Task
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Probe:
     logits: torch.Tensor
     text: str
     tokens: list[int]
+    task: Task
 
     @classmethod
     def of(cls, model: HuggingFaceModel) -> "Probe":
@@ -47,19 +49,29 @@ class Probe:
         some_added = sorted({*added[:2], *added[-2:]})
         text = _TEXT + "".join(tokenizer.convert_ids_to_tokens(some_added))
         tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
-        row = [*tokens[:6], *some_added, model.text.end][-(model.text.max_length or 0) :]
+        row = [*tokens[:6], *some_added, model.text.end]
+        if isinstance(model, LabelModel):  # for which a last end-of-text may be padding
+            row[-1:] = model.text.prompt_marks[1]
+        row = row[-(model.text.max_length or 0) :]
         names = ["input_ids", *(["decoder_input_ids"] if model.encoder_decoder else [])]
         inputs = dict.fromkeys(names, torch.tensor([row], device="cpu"))
         logits = _logits(model.network, inputs)[:, : len(tokenizer)]
-        return cls(inputs, logits, text, tokens)
+        return cls(inputs, logits, text, tokens, model._task)
 
     def compare(self, network: Any, format: str, is_rounded: bool) -> None:
         logits = _logits(network, self.inputs)[:, : self.logits.shape[1]]
         if logits.shape != self.logits.shape:
             raise _difference(format, f"it has only {logits.shape[1]} tokens")
-        gaps, spread = logits - self.logits, self.logits.std(-1).clamp(min=1e-3)
+        gaps, is_few = logits - self.logits, self.task.peft in ("SEQ_CLS", "TOKEN_CLS")
+        # The logits of one or two labels have no spread to judge by.
+        spread = (
+            self.logits.abs().amax(-1).clamp(min=1)
+            if is_few
+            else self.logits.std(-1).clamp(min=1e-3)
+        )
         if is_rounded:  # that may send one position to another expert, so the median judges
-            gap, tolerance = (gaps.std(-1) / spread).median(), _TOLERANCE_IF_ROUNDED
+            sizes = gaps.abs().mean(-1) if is_few else gaps.std(-1)
+            gap, tolerance = (sizes / spread).median(), _TOLERANCE_IF_ROUNDED
         else:
             gap, tolerance = (gaps.abs().amax(-1) / spread).max(), _TOLERANCE
         if not gap <= tolerance:
@@ -69,13 +81,12 @@ class Probe:
 
 def check(probe: Probe, folder: Path, format: str, is_rounded: bool) -> None:
     """For the formats `transformers` and `peft`."""
-    is_seq2seq = "decoder_input_ids" in probe.inputs
-    auto = "AutoModelForSeq2SeqLM" if is_seq2seq else "AutoModelForCausalLM"
+    auto = probe.task.auto_class
     options = {"trust_remote_code": trusts_model()}
     with _loading(format):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         if format == "peft":
-            network = _load_adapter(folder, auto, len(tokenizer), options)
+            network = _load_adapter(folder, probe.task, len(tokenizer), options)
         else:
             network = getattr(transformers, auto).from_pretrained(folder, **options)
         if tokenizer(probe.text, add_special_tokens=False)["input_ids"] != probe.tokens:
@@ -91,7 +102,7 @@ class OwnFormatCheck:
     @classmethod
     def of(cls, model: Model) -> "OwnFormatCheck":
         parts = model.named_modules()
-        probes = {name: Probe.of(part) for name, part in parts if _predicts_tokens(part)}
+        probes = {name: Probe.of(part) for name, part in parts if _can_be_probed(part)}
         return cls(fingerprints(model), probes)
 
     def __call__(self, folder: Path) -> None:
@@ -103,8 +114,10 @@ class OwnFormatCheck:
             probe.compare(model.get_submodule(name).network, "fw", is_rounded=False)
 
 
-def _predicts_tokens(part: torch.nn.Module) -> bool:
-    return isinstance(part, HuggingFaceModel) and part.network.can_generate()
+def _can_be_probed(part: torch.nn.Module) -> TypeGuard[HuggingFaceModel]:
+    return isinstance(part, HuggingFaceModel) and bool(
+        part.network.can_generate() or part.network.name_or_path
+    )
 
 
 def _difference(format: str, what: str) -> UserError:
@@ -119,6 +132,7 @@ def _loading(format: str) -> Iterator[None]:
     try:
         with (
             loading.without_progress_bars(),
+            loading.without_warnings(),
             loading.allowing_hub_kernels(False),
             torch.random.fork_rng([]),
         ):
@@ -164,17 +178,21 @@ def _logits(network: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         placed = {name: ids.to(network.device) for name, ids in inputs.items()}
         with _in_fp32(network):
             logits: torch.Tensor = network.eval()(**placed, use_cache=False).logits[0]
-        return logits.float().cpu()
+        return torch.atleast_2d(logits).float().cpu()
     finally:
         for module, mode in modes.items():
             module.training = mode
 
 
 @torch.no_grad()
-def _load_adapter(folder: Path, auto: str, tokens: int, options: dict[str, Any]) -> Any:
+def _load_adapter(folder: Path, task: Task, tokens: int, options: dict[str, Any]) -> Any:
+    auto = task.auto_class
+    if (file := folder / "config.json").exists():
+        labels = transformers.AutoConfig.from_pretrained(file, **options).id2label
+        options = options | {"id2label": labels, "ignore_mismatched_sizes": True}
     if importlib.util.find_spec("peft"):
-        peft = importlib.import_module("peft")
-        return getattr(peft, auto.replace("Auto", "AutoPeft")).from_pretrained(folder, **options)
+        name = auto.replace("Auto", "AutoPeft") if task.peft else "AutoPeftModel"
+        return getattr(importlib.import_module("peft"), name).from_pretrained(folder, **options)
     log.info("peft is not installed, so the export is checked by merging it into its base.")
     config = json.loads((folder / "adapter_config.json").read_bytes())
     network = getattr(transformers, auto).from_pretrained(
@@ -192,8 +210,9 @@ def _load_adapter(folder: Path, auto: str, tokens: int, options: dict[str, Any])
         weight = network.get_submodule(site).weight
         weight.data = weight + change / config["r"]
     for site in config["modules_to_save"] or ():
-        for name, _ in list((layer := network.get_submodule(site)).named_parameters()):
-            setattr(layer, name, torch.nn.Parameter(tensors[f"{site}.{name}"]))
+        for name, _ in list(network.get_submodule(site).named_parameters(site)):
+            layer, _, key = name.rpartition(".")
+            setattr(network.get_submodule(layer), key, torch.nn.Parameter(tensors[name]))
     for site, ids in (config["trainable_token_indices"] or {}).items():
         weight = network.get_submodule(site).weight
         weight.data = weight.float()

@@ -1,4 +1,4 @@
-"""Writing a language model in the formats of `transformers` and `peft`."""
+"""Writing a Hugging Face model in the formats of `transformers` and `peft`."""
 
 import copy
 import logging
@@ -96,7 +96,8 @@ def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | No
         parameter.data = parameter.data.to(dtype or parameter.dtype)
     if model.added_tokens.ids:
         _merge_added_tokens(model, network)
-    network.generation_config.update(**model._generation_settings())
+    if settings := model._generation_settings():
+        network.generation_config.update(**settings)
     if not model._fixed:  # the first release trained even those that transformers leaves out
         network._keys_to_ignore_on_save = set()
     weight_types.check_range(network.named_parameters(), "--dtype")
@@ -122,6 +123,7 @@ def _merge_added_tokens(model: HuggingFaceModel, network: Any) -> None:
     merged = {
         layer.get_parameter(name): weight
         for layer, side in ((embedding, "input"), (head, "output"))
+        if layer is not None
         for name, weight in _with_added_rows(model, layer, side).items()
     }
     for parameter, weight in merged.items():
@@ -141,15 +143,20 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     for site, (lora, weight) in parts.items():
         tensors[f"{site}.lora_A.weight"] = lora.down.weight
         tensors[f"{site}.lora_B.weight"] = lora.up.weight * weight
-    token_layers, whole_layers = {}, []
+    token_layers, whole_layers = {}, model._head_modules()
+    for name in whole_layers:
+        tensors |= model.network.get_submodule(name).state_dict(prefix=f"{name}.")
     if ids := model.added_tokens.ids:
         network = model.network
         names = {module: name for name, module in network.named_modules()}
         embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
-        sides = {embedding: "input"} | ({} if head.weight is embedding.weight else {head: "output"})
+        has_own_rows = head is not None and head.weight is not embedding.weight
+        sides = {embedding: "input"} | ({head: "output"} if has_own_rows else {})
         # peft's rows have no bias, and making room for them may tie the output layer.
-        would_be_tied = ids.stop > len(head.weight) and network.config.tie_word_embeddings
-        if head in sides and (head.bias is not None or would_be_tied):
+        would_be_tied = (
+            has_own_rows and ids.stop > len(head.weight) and network.config.tie_word_embeddings
+        )
+        if has_own_rows and (head.bias is not None or would_be_tied):
             whole_layers.append(names[head])
             for name, weight in _with_added_rows(model, head, sides.pop(head)).items():
                 tensors[f"{names[head]}.{name}"] = weight
@@ -161,7 +168,7 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     lora, _ = next(iter(parts.values()))
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if model.encoder_decoder else "CAUSAL_LM",
+        "task_type": model._task.peft,
         "base_model_name_or_path": model.network.name_or_path,
         "revision": model.pinned_arguments().get("revision"),
         "r": lora.rank,
@@ -173,13 +180,22 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
         "modules_to_save": whole_layers or None,
         "inference_mode": True,
     }
+    if model._task.peft is None:
+        kind = type(model.network)
+        config["auto_mapping"] = {
+            "base_model_class": kind.__name__,
+            "parent_library": kind.__module__,
+        }
     storage.write_json(folder / "adapter_config.json", config)
+    if model._head_modules():  # for its labels, which the base's config lacks
+        model.network.config.to_json_file(folder / "config.json")
     dtype = dtype or torch.float32
     named = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
     weight_types.check_range(named.items(), "--dtype")
     write_tensors(folder / "adapter_model.safetensors", named)
     model.text.tokenizer.save_pretrained(folder)
-    _keep_generation_settings(model, folder)
+    if model._generation_settings():
+        _keep_generation_settings(model, folder)
     # peft holds the base, and so added rows, in the type that the base is stored in.
     rounds_rows = bool(ids) and model._stored.dtype in HALF_TYPES
     return dtype in HALF_TYPES or rounds_rows or model._was_rounded
@@ -209,7 +225,9 @@ _WRITERS = {"transformers": _write_merged, "peft": _write_peft}
 def _changed_base_weights(model: HuggingFaceModel) -> list[str]:
     stored = describe_model(model)["stored"]
     own = (name for name in stored if name.startswith("network.") and ".adapters." not in name)
-    return [name for name in own if name != "network.final_logits_bias"]  # which only grows
+    # A head is exported with the adapter, and that bias only grows.
+    others = ("network.final_logits_bias", *(f"network.{name}." for name in model._head_modules()))
+    return [name for name in own if not name.startswith(others)]
 
 
 def _has_untouched_half_base(model: HuggingFaceModel) -> bool:

@@ -1,26 +1,42 @@
-"""What every model around a `transformers` network has: adapters, added tokens and a revision."""
+"""What every model around a `transformers` network has: loading, adapters and added tokens."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
-from fw.core import Model
-from fw.core.weights import HALF_TYPES
-from fw.models import casting, weight_types
+from fw.base.errors import summarize
+from fw.config import Lazy, UserError
+from fw.core import Adapter, Batch, Model, TextFormat, Tokens
+from fw.core.building import conditions
+from fw.core.weights import HALF_TYPES, widen
+from fw.models import casting, loading, weight_types
 from fw.models.adapters import sites
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
+from fw.models.decoding.continuations import padding_id
 from fw.models.weight_types import DType, Stored
 
 log = logging.getLogger(__name__)
 
 
-class HuggingFaceModel(Model):
-    encoder_decoder: ClassVar[bool]
+class Task(NamedTuple):
+    """How the libraries that read an export name its kind of model."""
 
+    auto_class: str
+    peft: str | None
+
+
+class HuggingFaceModel(Model):
+    """A subclass calls `_load`, sets `text`, and calls `_attach`."""
+
+    encoder_decoder: ClassVar[bool]
+    _has_own_head: ClassVar[bool] = False
+    """Whether a checkpoint that lacks the head is the usual case."""
+
+    text: TextFormat
     network: Any
     """The `transformers` model."""
     adapters: Adapters
@@ -29,8 +45,114 @@ class HuggingFaceModel(Model):
     """What the experiment changed in the network's config."""
     hub_kernels: bool = False
     """Whether transformers may replace its layers by kernels that it downloads."""
+    packed: bool = False
+    """Whether it is on the fast path."""
     _commit: str | None = None
     _stored = Stored()
+    _missing: Collection[str] = ()
+    """The network's weights that its checkpoint did not have."""
+    _lacks_rows = False
+
+    @property
+    def _task(self) -> Task:
+        raise NotImplementedError
+
+    def _auto_class(self, settings: Any) -> Any:
+        """The class that makes a network of this config. It refuses one of another kind."""
+        raise NotImplementedError
+
+    def _load(
+        self,
+        pretrained: str | None,
+        revision: str | None,
+        config: Mapping[str, Any] | None,
+        tokenizer: str | None,
+        dtype: DType,
+        hub_kernels: bool = False,
+        tokenizer_config: Mapping[str, Any] | None = None,
+        needs_end: bool = True,
+    ) -> Any:
+        """Sets `network`, and returns its tokenizer."""
+        self.changed_settings = dict(config or {})
+        dtype = weight_types.from_settings(dtype, self.changed_settings)
+        if hub_kernels and not pretrained:
+            raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
+        self.hub_kernels = hub_kernels
+        if pretrained:
+            settings, self._commit = loading.pretrained_config(pretrained, revision)
+        name, commit, place = tokenizer or loading.BYTES, None, ".tokenizer"
+        if pretrained and not tokenizer:
+            name, commit, place = pretrained, revision, ".pretrained"
+        vocabulary = loading.load_tokenizer(name, commit, place, needs_end, tokenizer_config)
+        with loading.allowing_hub_kernels(hub_kernels):
+            if pretrained:
+                self._load_pretrained(pretrained, revision, settings, dtype)
+            else:
+                self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
+        rows = self.network.get_input_embeddings().num_embeddings
+        self._lacks_rows = len(vocabulary) > rows
+        is_special = set(vocabulary.all_special_ids).issuperset
+        if self._lacks_rows and not is_special(range(rows, len(vocabulary))):
+            problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
+            raise UserError(problem, ".tokenizer")
+        return vocabulary
+
+    def _load_pretrained(
+        self, name: str, revision: str | None, settings: Any, dtype: DType
+    ) -> None:
+        loading.change_config(settings, self.changed_settings)
+        auto_class = self._auto_class(settings)
+        self._stored = loading.stored_weights(name, revision, settings)
+        if conditions().weightless:
+            self._make_network(settings, dtype)
+            return
+        loaded = weight_types.loaded_type(dtype, self._stored)
+        with weight_types.making_parameters_in(loaded, self._stored):
+            self.network, missing = loading.load_network(
+                auto_class,
+                name,
+                revision,
+                settings,
+                hub_kernels=self.hub_kernels,
+                may_lack_head=self._has_own_head,
+            )
+        self._missing = missing
+        widen(each for name, each in self.network.named_parameters() if name in missing)
+        self._prepare_casts(dtype)
+        self.mark_pretrained({f"network.{n}" for n in self.network.state_dict().keys() - missing})
+
+    def _make_network(self, settings: Any, dtype: DType) -> None:
+        place = torch.device("meta") if conditions().weightless else nullcontext()
+        with loading.rejecting_settings(), place:
+            self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
+        weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
+        self._prepare_casts(dtype)
+
+    def _attach(self, adapter: Lazy[Adapter] | None, tokens: int) -> None:
+        rows = self.network.get_input_embeddings().num_embeddings
+        self.added_tokens = AddedTokens(first_id=min(tokens, rows))
+        self.adapters = Adapters(self.network)
+        if adapter:
+            self.adapters.add("default", adapter)
+            self.adapters.use("default")
+
+    def _check_tokens(self, rows: Iterable[Sequence[int]]) -> None:
+        if self._lacks_rows and not getattr(self, "added_tokens", None):
+            highest = max(map(max, rows))
+            if highest >= self.network.get_input_embeddings().num_embeddings:
+                token = self.text.tokenizer.convert_ids_to_tokens(highest)
+                raise UserError(
+                    f"the model has no row for its tokenizer's {token}. Remove it from the text."
+                )
+
+    def _padded(self, batch: Batch, rows: Sequence[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Some networks count positions by their own padding token, or have a loss on it."""
+        ids, mask = batch.padded(rows)
+        return ids.masked_fill(mask == 0, padding_id(self.network)), mask
+
+    def _head_modules(self) -> list[str]:
+        """The network's modules that train along with an adapter, and are exported with it."""
+        return []
 
     def _prepare_casts(self, dtype: DType) -> None:
         """Call it once `network` is set."""
@@ -65,12 +187,14 @@ class HuggingFaceModel(Model):
         return self.adapters.using(self.adapters.route)
 
     def default_trainable(self) -> list[str]:
-        """The adapters in use, if there are any, or else the network; and added tokens."""
+        """The adapters in use, if there are any, or else the network; added tokens; a new head."""
         chosen = set(self.adapters.parameters(active_only=True))
         if self.adapters.names and not chosen:
             log.warning("No adapter is in use, so by default the whole network trains.")
         chosen = chosen or set(self.network.parameters()) - set(self.adapters.parameters())
         chosen |= set(self.added_tokens.parameters())
+        for name in self._head_modules():
+            chosen |= set(self.network.get_submodule(name).parameters())
         return [name for name, parameter in self.named_parameters() if parameter in chosen]
 
     def shape(self) -> dict[str, Any]:
@@ -83,3 +207,16 @@ class HuggingFaceModel(Model):
 
     def pinned_arguments(self) -> dict[str, Any]:
         return {"revision": self._commit} if self._commit else {}
+
+
+@contextmanager
+def refusing_if_it_fails(family: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"{family} failed a trial on a few tokens ({summarize(error)}), so fw cannot be sure "
+            "of its results. Check its config, or use another family."
+        ) from error

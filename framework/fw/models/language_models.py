@@ -1,8 +1,8 @@
 """What causal and encoder-decoder language models from Hugging Face have in common."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,28 +11,23 @@ import torch
 import transformers
 
 from fw._moved import forwarding
-from fw.base.errors import summarize
 from fw.config import HubName, Lazy, UserError
 from fw.core import Adapter, Batch, Continuation, Example, TextFormat
 from fw.core.building import conditions
 from fw.core.examples import Tokens
 from fw.core.model import wanted_auxiliary_losses
-from fw.core.weights import widen
 from fw.models import (
     auxiliary_loss,
     export_formats,
     loading,
     logit_pieces,
     survey,
-    weight_types,
 )
-from fw.models.adapters.routing import Adapters
-from fw.models.added_tokens import AddedTokens
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
 from fw.models.fast import layers
 from fw.models.fast.trial import enable_packing
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.hugging_face import HuggingFaceModel, Task, refusing_if_it_fails
 from fw.models.logit_changes import LogitChange, find_change
 from fw.models.weight_types import DType
 
@@ -65,68 +60,26 @@ class LanguageModel(HuggingFaceModel):
         tokenizer_config: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.changed_settings = dict(config or {})
-        dtype = weight_types.from_settings(dtype, self.changed_settings)
-        if hub_kernels and not pretrained:
-            raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
-        self.hub_kernels = hub_kernels
-        if pretrained:
-            settings, self._commit = loading.pretrained_config(pretrained, revision)
-        name, commit, place = tokenizer or loading.BYTES, None, ".tokenizer"
-        if pretrained and not tokenizer:
-            name, commit, place = pretrained, revision, ".pretrained"
-        vocabulary = loading.load_tokenizer(name, commit, place, settings=tokenizer_config)
-        with loading.allowing_hub_kernels(hub_kernels):
-            if pretrained:
-                self._load_pretrained(pretrained, revision, settings, dtype)
-            else:
-                self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
-        rows = self.network.get_input_embeddings().num_embeddings
-        self._lacks_rows = len(vocabulary) > rows
-        is_special = set(vocabulary.all_special_ids).issuperset
-        if self._lacks_rows and not is_special(range(rows, len(vocabulary))):
-            problem = f"it has {len(vocabulary)} tokens, but the model has rows for only {rows}."
-            raise UserError(problem, ".tokenizer")
+        vocabulary = self._load(
+            pretrained, revision, config, tokenizer, dtype, hub_kernels, tokenizer_config
+        )
         limit = loading.position_count(self.network)
         self.text = TextFormat(
             vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
         )
         self.eval()
         before = survey.settings_of(self.network)
-        with _refusing_if_it_fails(self.network.config.model_type):
+        with refusing_if_it_fails(self.network.config.model_type):
             self._study(fast_path)
         self._training_settings = dict(before.items() - survey.settings_of(self.network).items())
         """Those that a pass in evaluation mode overwrites, as NLLB-MoE's capacity of an expert."""
-        self.added_tokens = AddedTokens(first_id=min(len(vocabulary), rows))
-        self.adapters = Adapters(self.network)
-        if adapter:
-            self.adapters.add("default", adapter)
-            self.adapters.use("default")
+        self._attach(adapter, len(vocabulary))
 
-    def _load_pretrained(
-        self, name: str, revision: str | None, settings: Any, dtype: DType
-    ) -> None:
-        loading.change_config(settings, self.changed_settings)
-        auto_class = self._auto_class(settings)
-        self._stored = loading.stored_weights(name, revision, settings)
-        if conditions().weightless:
-            self._make_network(settings, dtype)
-            return
-        loaded = weight_types.loaded_type(dtype, self._stored)
-        with weight_types.making_parameters_in(loaded, self._stored):
-            self.network, missing = loading.load_network(
-                auto_class, name, revision, settings, hub_kernels=self.hub_kernels
-            )
-        widen(each for name, each in self.network.named_parameters() if name in missing)
-        self._prepare_casts(dtype)
-        self.mark_pretrained({f"network.{n}" for n in self.network.state_dict().keys() - missing})
-
-    def _make_network(self, settings: Any, dtype: DType) -> None:
-        place = torch.device("meta") if conditions().weightless else nullcontext()
-        with loading.rejecting_settings(), place:
-            self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
-        weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
-        self._prepare_casts(dtype)
+    @property
+    def _task(self) -> Task:
+        if self.encoder_decoder:
+            return Task("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM")
+        return Task("AutoModelForCausalLM", "CAUSAL_LM")
 
     def _study(self, fast_path: bool) -> None:
         """Finds out how the network behaves, by trying it on a few tokens."""
@@ -265,20 +218,6 @@ class LanguageModel(HuggingFaceModel):
                 "It can add what model.auxiliary_losses() collects."
             )
 
-    def _check_tokens(self, rows: Iterable[Sequence[int]]) -> None:
-        if self._lacks_rows and not getattr(self, "added_tokens", None):
-            highest = max(map(max, rows))
-            if highest >= self.network.get_input_embeddings().num_embeddings:
-                token = self.text.tokenizer.convert_ids_to_tokens(highest)
-                raise UserError(
-                    f"the model has no row for its tokenizer's {token}. Remove it from the text."
-                )
-
-    def _padded(self, batch: Batch, rows: Sequence[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Some networks count positions by their own padding token, or have a loss on it."""
-        ids, mask = batch.padded(rows)
-        return ids.masked_fill(mask == 0, continuations.padding_id(self.network)), mask
-
     def _head(self) -> torch.nn.Module:
         return self.network.get_output_embeddings() or torch.nn.Identity()
 
@@ -316,10 +255,7 @@ class LanguageModel(HuggingFaceModel):
             kind = "an encoder-decoder" if settings.is_encoder_decoder else "no encoder-decoder"
             name = "seq2seq_lm" if settings.is_encoder_decoder else "causal_lm"
             raise UserError(f"{settings.model_type} is {kind}. Use name: '{name}'.")
-        # transformers gives BERT and its kin a causal head, but they would still see the answer.
-        reads_ahead = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
-            self.encoder_decoder or getattr(settings, "is_decoder", False)
-        )
+        reads_ahead = loading.is_encoder(settings)
         has_own_code = auto.__name__ in (getattr(settings, "auto_map", None) or {})
         if (type(settings) not in supported and not has_own_code) or reads_ahead:
             raise UserError(
@@ -340,19 +276,6 @@ class LanguageModel(HuggingFaceModel):
         if obstacle:
             log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
         return obstacle is None
-
-
-@contextmanager
-def _refusing_if_it_fails(family: str) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
-        raise UserError(
-            f"{family} failed a trial on a few tokens ({summarize(error)}), so fw cannot be sure "
-            "of its results. Check its config, or use another family."
-        ) from error
 
 
 def scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:

@@ -54,6 +54,17 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
+def without_warnings() -> Iterator[None]:
+    """transformers would list every weight of a head that is new, or that is not wanted."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
 def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
     """A few networks fetch a kernel as they are imported or made, and do without if that fails."""
 
@@ -309,6 +320,7 @@ def load_network(
     config: Any,
     unused: Sequence[str] = (),
     hub_kernels: bool = False,
+    may_lack_head: bool = False,
 ) -> tuple[Any, set[str]]:
     """In fp32, but for `making_parameters_in`. Also returns the weights that the file lacks.
 
@@ -342,12 +354,15 @@ def load_network(
     for part in unused:
         if hasattr(network, part):
             setattr(network, part, None)
-    if missing := {key for key in report["missing_keys"] if key.split(".")[0] not in unused}:
+    missing = {key for key in report["missing_keys"] if key.split(".")[0] not in unused}
+    body = f"{network.base_model_prefix}."
+    of_head = {key for key in missing if not key.startswith(body) or ".pooler." in key}
+    if unexpected := missing - of_head if may_lack_head else missing:
         log.warning(
             '"%s" lacks %d weights, such as %s; they start at random.',
             name,
-            len(missing),
-            min(missing),
+            len(unexpected),
+            min(unexpected),
         )
     return network, missing
 
@@ -358,6 +373,13 @@ def fixed_parameters(network: Any) -> set[str]:
         fresh = type(network)(copy.deepcopy(network.config))
     frozen = {name for name, each in fresh.named_parameters() if not each.requires_grad}
     return frozen | set(network._keys_to_ignore_on_save or ())
+
+
+def is_encoder(config: Any) -> bool:
+    """transformers gives BERT and its kin a causal head too, but they would see the answer."""
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+        config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    )
 
 
 def position_count(network: Any) -> int | None:

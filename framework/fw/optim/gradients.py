@@ -15,12 +15,26 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def _by_kind(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The shards, and the whole ones, if there are any of each."""
+    sharded = [each for each in tensors if isinstance(each, DTensor)]
+    whole = [each for each in tensors if not isinstance(each, DTensor)]
+    return [list(kind) for kind in (sharded, whole) if kind]
+
+
 def total_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    norm = torch.nn.utils.get_total_norm([local(each) for each in gradients])
-    if isinstance(gradients[0], DTensor):
-        dist.all_reduce(norm.square_())
-        norm.sqrt_()
-    return norm
+    norms = []
+    for kind in _by_kind(gradients):
+        norms.append(norm := torch.nn.utils.get_total_norm([local(each) for each in kind]))
+        if isinstance(kind[0], DTensor):
+            dist.all_reduce(norm.square_())
+            norm.sqrt_()
+    return torch.hypot(*norms) if len(norms) > 1 else norms[0]
+
+
+def clip(parameters: Sequence[torch.Tensor], limit: float, norm: torch.Tensor) -> None:
+    for kind in _by_kind(parameters):
+        torch.nn.utils.clip_grads_with_norm_(kind, limit, norm)
 
 
 def average_over_ranks(parameters: Sequence[torch.nn.Parameter], ranks: Ranks) -> None:

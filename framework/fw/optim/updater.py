@@ -1,7 +1,7 @@
 """Everything between a loss and new weights: groups, schedule, clipping and the optimizer."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -62,6 +62,8 @@ class _Group:
     label: str
     parameters: list[torch.nn.Parameter]
     settings: ParamGroup
+    owner: Literal["model", "objective", "algorithm"] = "model"
+    """DDP and FSDP2 reduce and shard only the model's."""
 
 
 class Updater:
@@ -74,11 +76,15 @@ class Updater:
         max_steps: int,
         runtime: Runtime | None = None,
         engine_reduces: bool = False,
+        *,
+        of_objective: Collection[torch.nn.Parameter] = (),
     ) -> None:
+        """`of_objective` are those among `parameters` that are no part of the model."""
         runtime = runtime or Runtime()
         self.rule, self._ranks, self._engine_reduces = rule, runtime.ranks, engine_reduces
         self._scale = gradients.LossScale(runtime.device) if runtime.precision == "fp16" else None
-        self._groups = _form_groups(dict(parameters), rule.param_groups)
+        groups = _form_groups(dict(parameters), rule.param_groups)
+        self._groups = _set_apart(groups, set(of_objective))
         self.parameters = [parameter for group in self._groups for parameter in group.parameters]
         self.optimizer = rule.optimizer.build(
             [{"params": group.parameters, **group.settings.overrides()} for group in self._groups]
@@ -106,7 +112,8 @@ class Updater:
 
     def add_group(self, name: str, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Parameters of the algorithm's own, to be updated with the rest, without weight decay."""
-        group = _Group(f"lr/{name}", list(parameters), ParamGroup(match=()))
+        group = _Group(f"lr/{name}", list(parameters), ParamGroup(match=()), "algorithm")
+        self._give_up(group.parameters)
         if group.label in self.groups:
             raise UserError(f'the algorithm needs the name "{name}". Rename that group.')
         no_decay = {"weight_decay": 0.0} if "weight_decay" in self.optimizer.defaults else {}
@@ -115,6 +122,23 @@ class Updater:
         self.parameters += group.parameters
         self._peaks.append(self.optimizer.defaults["lr"])
         self._schedules.append(self.rule.lr_scheduler.build(self._max_steps))
+
+    def _give_up(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+        """Any of the objective's among these are left to whoever now asks for them."""
+        taken, theirs = set(parameters), self.optimizer.param_groups
+        for index, group in reversed(list(enumerate(self._groups))):
+            if group.owner == "objective":
+                group.parameters[:] = [each for each in group.parameters if each not in taken]
+                theirs[index]["params"] = list(group.parameters)
+            if not group.parameters:
+                del self._groups[index], theirs[index], self._peaks[index], self._schedules[index]
+        self.parameters = [parameter for group in self._groups for parameter in group.parameters]
+
+    def _give_up_objective(self) -> bool:
+        """Returns whether it had any."""
+        own = [p for group in self._groups if group.owner == "objective" for p in group.parameters]
+        self._give_up(own)
+        return bool(own)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add to the gradients of this updater's parameters, and of no others."""
@@ -131,8 +155,9 @@ class Updater:
     def step(self) -> None:
         """Reduce, unscale, clip, update and clear. A gradient that is not finite is skipped."""
         with torch.no_grad():
-            if self._ranks.size > 1 and not self._engine_reduces:
-                gradients.average_over_ranks(self.parameters, self._ranks)
+            ours = [g for g in self._groups if g.owner != "model" or not self._engine_reduces]
+            if self._ranks.size > 1 and ours:
+                gradients.average_over_ranks([p for g in ours for p in g.parameters], self._ranks)
             if self._scale:
                 self._scale.unscale(_gradients(self.parameters))
             norm = self._clip()
@@ -197,7 +222,7 @@ class Updater:
             if present := _gradients(parameters):
                 norms.append(gradients.total_norm(present))
                 if limit:
-                    torch.nn.utils.clip_grads_with_norm_(parameters, limit, norms[-1])
+                    gradients.clip(parameters, limit, norms[-1])
         if not norms:
             return gradients.local(self.parameters[0]).new_zeros(())
         total: torch.Tensor = torch.stack(norms).norm()
@@ -223,3 +248,15 @@ def _form_groups(free: dict[str, torch.nn.Parameter], wanted: Sequence[ParamGrou
         groups.append(_Group(f"lr/{settings.name or index}", own, settings))
     rest = [_Group("lr", list(free.values()), ParamGroup(match=()))] if free else []
     return rest + groups
+
+
+def _set_apart(groups: list[_Group], outside: set[torch.nn.Parameter]) -> list[_Group]:
+    """An optimizer cannot take shards and whole tensors in one group."""
+    own, others = [], []
+    for group in groups:
+        if inside := [each for each in group.parameters if each not in outside]:
+            own.append(attrs.evolve(group, parameters=inside))
+        if rest := [each for each in group.parameters if each in outside]:
+            label = f"{group.label}/objective" if inside else group.label
+            others.append(_Group(label, rest, group.settings, "objective"))
+    return own + others

@@ -14,12 +14,15 @@ import jinja2
 from fw.core.runs.run import StageFolder
 from fw.report import tables
 from fw.report.charts import Line, chart, colour
+from fw.report.confusion import Confusion
 from fw.report.formats import MARK
 from fw.report.tables import Group, Table
 
 _SAMPLES = 3
-_CURVES = re.compile(r"loss($|/)|/lr($|/)|^train/(?!.*grad_norm)")
-"""Losses, rates, and whatever else an algorithm logs."""
+_CURVES = re.compile(
+    r"loss($|/)|/(objective|accuracy|f1|few_shot_accuracy)$|/lr($|/)|^train/(?!.*grad_norm)"
+)
+"""Losses, scores of labels, rates, and whatever else an algorithm logs."""
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".svg": "svg+xml"}
 
 
@@ -46,10 +49,22 @@ def _own_files(stage: StageFolder, pattern: str) -> list[Path]:
     return sorted(f for f in stage.path.glob(pattern) if f.is_file() and run in f.resolve().parents)
 
 
-def _samples(stage: StageFolder) -> Iterator[list[str]]:
+def _newest_outputs(stage: StageFolder) -> dict[str, Path]:
     files = [*_own_files(stage, "outputs.jsonl"), *_own_files(stage, "predictions/*.jsonl")]
-    newest = {file.stem.partition("-step-")[0]: file for file in files}
-    for label, file in newest.items():
+    return {file.stem.partition("-step-")[0]: file for file in files}
+
+
+def _confusions(groups: Sequence[Group]) -> Iterator[tuple[str, Confusion]]:
+    """Of each group's first run."""
+    for run in (group.runs[0] for group in groups):
+        for stage in run.stages():
+            for label, file in _newest_outputs(stage).items():
+                if (confusion := Confusion.read(file)).counts:
+                    yield f"{run.path.name}: {label} in stage {stage.id}", confusion
+
+
+def _samples(stage: StageFolder) -> Iterator[list[str]]:
+    for label, file in _newest_outputs(stage).items():
         with file.open(encoding="utf-8", errors="replace") as lines:
             for line in islice(lines, _SAMPLES):
                 try:
@@ -96,6 +111,7 @@ def render(groups: Sequence[Group], scores: Table) -> str:
         differences=tables.differences(groups),
         curves=_curves(groups),
         outputs=_outputs(groups),
+        confusions=list(_confusions(groups)),
         chart=chart,
         colour=colour,
     )

@@ -11,6 +11,7 @@ import attrs
 from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, register
 from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext
 from fw.core.runs import storage
+from fw.core.text_format import encode_targets, target_marks, vocabulary_of
 from fw.data.readers.formats import read_rows
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs
 
@@ -95,8 +96,8 @@ class Generated:
             log.info("The outputs came from a model with other tokens, and are tokenised again.")
             texts = [row["prompt"] for row in rows]
             prompts = text.encode_prompts(texts)
-            outputs = text._encode_targets(texts, [row["output"] for row in rows])
-            ending = len(text._target_marks[1])
+            outputs = encode_targets(text, texts, [row["output"] for row in rows])
+            ending = len(target_marks(text)[1])
             targets = [
                 ids if row["finished"] else ids[:-ending]
                 for ids, row in zip(outputs, rows, strict=True)
@@ -113,5 +114,5 @@ class Generated:
 
 def _vocabulary(model: Model) -> str:
     """Equal for two models if token ids mean the same to both."""
-    tokens = sorted(model.text.tokenizer.get_vocab().items())
+    tokens = sorted(vocabulary_of(model.text).items())
     return hashlib.sha256(ascii((model.text.joined, tokens)).encode()).hexdigest()

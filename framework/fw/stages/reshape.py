@@ -12,17 +12,18 @@ from fw.core import Adapter, Model, QuickStage, StageContext
 from fw.core.model import fingerprints
 from fw.core.runs.checkpoints import Choice
 from fw.models import load_model
-from fw.models.language_models import LanguageModel
+from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
 _Choice = str | Mapping[str, float]
 
 
-def _language_model(model: Model) -> LanguageModel:
-    if not isinstance(model, LanguageModel):
+def _hugging_face(model: Model) -> HuggingFaceModel:
+    if not isinstance(model, HuggingFaceModel):
         raise UserError(
-            f"this stage needs a causal_lm or seq2seq_lm, not a {type(model).__name__}."
+            "this stage needs a causal_lm, seq2seq_lm, masked_lm, classifier or tagger, not a "
+            f"{type(model).__name__}."
         )
     return model
 
@@ -42,7 +43,7 @@ class AddTokens(QuickStage):
             raise UserError("give at least one.", ".tokens")
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        model = _language_model(context.model)
+        model = _hugging_face(context.model)
         model.add_tokens(self.tokens, self.special, self.center, self.std)
         return {"vocabulary": len(model.text.tokenizer)}
 
@@ -90,7 +91,7 @@ class ChangeAdapters(QuickStage):
             raise UserError("give at least one of remove, add, load and use.")
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        model = _language_model(context.model)
+        model = _hugging_face(context.model)
         adapters = model.adapters
         add, load = self.add or {}, self.load or {}
         with located(".remove"):
@@ -101,7 +102,7 @@ class ChangeAdapters(QuickStage):
                 adapters.add(name, adapter)
         for name, saved in load.items():
             with located(f".load.{name}"):
-                source = _language_model(load_model(saved.run, saved.stage, saved.checkpoint))
+                source = _hugging_face(load_model(saved.run, saved.stage, saved.checkpoint))
                 adapters.copy(name, source.adapters, saved.adapter)
                 _warn_of_another_base(name, source, model)
         before = adapters.route

@@ -1,7 +1,8 @@
 """What an algorithm is given, and where it declares what more it needs."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -9,15 +10,37 @@ import attrs
 import torch
 
 from fw.config import Lazy, UserError
-from fw.core import Batch, DataScheduler, Objective, ReadsText, StageContext, Stateful, derive_seed
+from fw.core import (
+    Algorithm,
+    Batch,
+    DataScheduler,
+    Decoder,
+    Example,
+    Model,
+    Objective,
+    StageContext,
+    Stateful,
+    Tokens,
+    derive_seed,
+)
+from fw.core.abilities import SetsUp
+from fw.core.runs.stored_models import build_model
 from fw.data import Feed
+from fw.evaluation.scoring import without_training
 from fw.optim import Updater, UpdateRule
+from fw.train import on_policy
 from fw.train.blocks import plain_blocks
 from fw.train.engines import Engine, widen_trained
+from fw.train.frozen_models import FrozenModels, model_at_start
+from fw.train.objective_parts import ObjectiveParts
 
 Kept = TypeVar("Kept", bound=Stateful)
 
+log = logging.getLogger(__name__)
+
 MAIN = "train"
+_OBJECTIVE, _FROZEN = "fw/objective", "fw/frozen"
+"""Keys of a checkpoint that no algorithm will have taken."""
 
 
 class Training:
@@ -39,11 +62,22 @@ class Training:
         self._feeds: list[Feed] = []
         self._kept: dict[str, Stateful] = {}
         self.batch_size, self.micro_batch_size = feed.batch_size, feed.micro_batch_size
-        self._template = attrs.evolve(feed, weight=objective.weight, runtime=context.runtime)
+        self._template = attrs.evolve(
+            feed,
+            weight=_checked_weight(objective),
+            runtime=context.runtime,
+            model=self.model,
+            step=lambda: context.step,
+        )
+        self._algorithm: Algorithm | None = None
+        self._frozen, self._parts = FrozenModels(), ObjectiveParts(objective)
+        self._parts.leave_out(self.model)
+        self._reference: Model | None = None
+        self._trains_objective = True
 
     @property
     def updater(self) -> Updater:
-        """The main one, over the model's trainable parameters."""
+        """The main one, over the trainable parameters of the model and the objective."""
         return self.updaters[MAIN]
 
     @property
@@ -67,6 +101,35 @@ class Training:
                     totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
         return totals
 
+    def frozen(self, model: Model | Lazy[Model] | None = None) -> Model:
+        """A teacher, or by default a reference: the model as it was when this stage began.
+
+        Use the model that this returns. It is placed, in evaluation mode, and in no checkpoint.
+        """
+        if model is None or model is self.model:
+            if self._reference is None:
+                self._reference = self.frozen(model_at_start(self.engine.unsharded, self.context))
+            return self._reference
+        given = build_model(model) if isinstance(model, Lazy) else model
+        self._frozen.add(given)
+        self._parts.leave_out(given)
+        self._parts.given_models = [each for each in self._parts.given_models if each is not given]
+        return self.engine.place_frozen(given.eval().requires_grad_(False))
+
+    def sample(self, decoder: Decoder | Lazy[Decoder], batch: Batch) -> list[Sequence[Tokens]]:
+        """The model's outputs for each example's prompt, with dropout and gradients off.
+
+        They depend on the seed, the step and the row, and not on how the batch was split.
+        """
+        built = decoder.build() if isinstance(decoder, Lazy) else decoder
+        seed = derive_seed(self.context.seeds.model, "samples", self.context.step)
+        with without_training(self.model), self.engine.evaluating(), self.runtime.autocast():
+            return on_policy.sample(self.model, built, batch, seed)
+
+    def split(self, examples: Sequence[Example]) -> list[Batch]:
+        """Micro-batches with their shares, for the examples that this rank has made in a step."""
+        return self._template._split_own(examples)
+
     def plain_blocks(self) -> AbstractContextManager[None]:
         """Neither recomputes nor compiles them: for passes with a cache, which cannot run twice."""
         return plain_blocks(self.model)
@@ -80,7 +143,15 @@ class Training:
             raise UserError("DDP and FSDP2 serve one updater. Remove the algorithm's uses_engine.")
         if name != MAIN:
             widen_trained(self.model, [parameter for _, parameter in trainable])
-        updater = Updater(trainable, rule, self.max_steps, self.runtime, self.engine.reduces)
+            self.updater._give_up(parameter for _, parameter in trainable)
+        updater = Updater(
+            trainable,
+            rule,
+            self.max_steps,
+            self.runtime,
+            self.engine.reduces,
+            of_objective=self._parts.parameters().values() if name == MAIN else (),
+        )
         self.updaters[name] = self.keep(f"updaters/{name}", updater)
         return updater
 
@@ -100,11 +171,6 @@ class Training:
             batch_size=batch_size or self._template.batch_size,
             seed=derive_seed(self.context.seeds.data, name),
         )
-        ends = [self.model.text._empty_target] if isinstance(self.model, ReadsText) else []
-        if all(example.target in ends for example in feed.examples):
-            raise UserError(
-                "all its targets are empty, so it has nothing to train on.", f"data.{key}"
-            )
         self._feeds.append(feed)
         self.data[name] = self.keep(f"data/{name}", scheduler.build(feed))
 
@@ -115,9 +181,57 @@ class Training:
         self._kept[name] = part
         return part
 
+    def _set_up_objective(self) -> None:
+        parts, device = self._parts, self.runtime.device
+        parts.to(device)
+        if isinstance(self.objective, SetsUp):
+            self.objective.setup(self)
+            parts.to(device)
+        for model in parts.given_models:
+            log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
+            model.to(device)
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._kept.items()}
+        state = {name: part.state_dict() for name, part in self._kept.items()}
+        objective = self._parts.state_dict() | {"trains": self._trains_objective}
+        return state | {_OBJECTIVE: objective, _FROZEN: self._frozen.state_dict()}
+
+    def _load_objective(self, state: Mapping[str, Any]) -> None:
+        if _OBJECTIVE in state:
+            self._parts.load_state_dict(state[_OBJECTIVE])
+            self._frozen.load_state_dict(state[_FROZEN])
+
+    def _load_for_scoring(self, state: Mapping[str, Any]) -> None:
+        self._load_objective(state)
+        for name, part in self._kept.items():
+            if not name.startswith(("data/", "updaters/")):
+                part.load_state_dict(state[name])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._load_objective(state)
+        self._trains_objective = state.get(_OBJECTIVE, {}).get("trains", False)
+        if not self._trains_objective and self.updater._give_up_objective():
+            log.warning(
+                "An earlier release began this stage, and did not train the objective's "
+                "parameters. They stay as they are. To train them, pass --redo."
+            )
         for name, part in self._kept.items():
             part.load_state_dict(state[name])
+
+
+def _checked_weight(objective: Objective) -> Callable[[Example], float]:
+    is_checked = False
+
+    def weight(example: Example) -> float:
+        nonlocal is_checked
+        own = objective.weight(example)
+        if own and example.weight != 1 and not is_checked:
+            is_checked = True
+            if own == objective.weight(attrs.evolve(example, weight=1)):
+                log.warning(
+                    "%s has a weight, which the objective's weight(example) does not use.",
+                    example.where,
+                )
+        return own
+
+    return weight

@@ -1,7 +1,7 @@
 """Following one score, to keep the best checkpoint and to stop early."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
@@ -9,10 +9,17 @@ import attrs
 from fw.config import Count, NonNegative
 from fw.core.scores import Mode, cost_sign
 
+OBJECTIVE = "val/objective"
+
+
+class _Default(str):
+    """It equals the name that released runs recorded, and yet shows that none was given."""
+
 
 @attrs.frozen
 class Best:
-    metric: str = "val/loss"
+    metric: str = _Default("val/loss")
+    """By default `val/objective` if that is reported, and otherwise `val/loss`."""
     mode: Mode | None = None
     patience: Count | None = None
     """Stop after this many evaluations in a row without improvement."""
@@ -20,6 +27,12 @@ class Best:
 
     def __attrs_post_init__(self) -> None:
         cost_sign(self.metric, self.mode)
+
+    def following(self, scores: Collection[str]) -> "Best":
+        """With its default decided, by the scores that are reported."""
+        if isinstance(self.metric, _Default) and OBJECTIVE in scores:
+            return attrs.evolve(self, metric=OBJECTIVE)
+        return self
 
 
 class BestSoFar:
@@ -49,7 +62,10 @@ class BestSoFar:
         return {"best/step": self.step, **{f"best/{k}": v for k, v in self.scores.items()}}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "scores": self.scores, "failures": self.failures}
+        state = {"step": self.step, "scores": self.scores, "failures": self.failures}
+        return state | {"metric": self.rule and str(self.rule.metric)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.scores, self.failures = state["step"], state["scores"], state["failures"]
+        if self.rule and self.rule.metric == OBJECTIVE:  # a run keeps to the score it began with
+            self.rule = attrs.evolve(self.rule, metric=state.get("metric", "val/loss"))

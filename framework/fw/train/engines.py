@@ -39,6 +39,7 @@ class Engine:
 
     def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.unsharded = model
         self.model = self._place(model)
         """The model that is trained."""
         self._losses: Any = _Losses(self.model, objective)
@@ -67,6 +68,9 @@ class Engine:
 
     def finish(self, context: StageContext) -> None:
         """After the last save. Leaves the trained model in `context`, for the next stage."""
+
+    def place_frozen(self, model: Model) -> Model:
+        return Engine._place(self, model)
 
     def _place(self, model: Model) -> Model:
         model.to(self.runtime.device)
@@ -116,8 +120,12 @@ class Sharded(_SeveralRanks):
     """Trains, evaluates and saves a sharded copy of the model that it is given."""
 
     def _place(self, model: Model) -> Model:
-        self._original, self._sharded = model, ShardedModel(model, self.runtime)
+        self._sharded = ShardedModel(model, self.runtime)
         return self._sharded.model
+
+    def place_frozen(self, model: Model) -> Model:
+        self._sharded.add_frozen(model)
+        return model
 
     def losses(self, batch: Batch) -> Mapping[str, torch.Tensor]:
         return self._sharded.differentiate(partial(super().losses, batch))
@@ -126,7 +134,7 @@ class Sharded(_SeveralRanks):
         return self._sharded.reading()
 
     def finish(self, context: StageContext) -> None:
-        context.model = self._original
+        context.model = self.unsharded
         load_weights(context.model, context.checkpoints.all()[-1].path)
         for name, buffer in context.model.named_buffers():
             buffer.data = self.model.get_buffer(name).cpu()

@@ -4,7 +4,7 @@ from itertools import islice, repeat
 from typing import Any
 
 from fw.core import Batch, Episode
-from fw.models.language_models import LanguageModel
+from fw.models.hugging_face import HuggingFaceModel
 from fw.train.algorithm_context import MAIN
 from fw.train.blocks import wrapped_blocks
 from fw.train.loop import Loop
@@ -14,7 +14,7 @@ _STEPS_SEARCHED = 2000
 
 def try_heaviest_step(loop: Loop) -> None:
     training, model = loop.training, loop.training.model
-    is_padded = isinstance(model, LanguageModel) and not model.packed
+    is_padded = isinstance(model, HuggingFaceModel) and not model.packed
 
     def tokens(part: Any) -> int:
         if isinstance(part, Batch):

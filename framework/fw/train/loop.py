@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 import attrs
 
+from fw.config import UserError
 from fw.core import Algorithm, Evaluator, Interrupted
 from fw.core.runtime.randomness import TrainingRandom
+from fw.core.scores import not_finite
 from fw.evaluation.scoring import score
 from fw.tracking import Progress
+from fw.tracking.console import format_values
 from fw.train.algorithm_context import MAIN, Training
 from fw.train.averages import Averages, finite_mean
 from fw.train.best import Best, BestSoFar
@@ -86,6 +89,21 @@ class Loop:
         if self.best.out_of_patience:
             log.info("Stopped early: no improvement since step %s.", self.best.step)
         return self.scores | self.best.results()
+
+    def try_step(self) -> None:
+        """For `fw check --step`: one step and one evaluation, of which nothing is saved."""
+        self.training.model.train()
+        with wrapped_blocks(self.training.model, self.settings.activation_checkpointing, False):
+            values = self.algorithm.step(0, self.training.data)
+        self.training.model.eval()
+        self.averages.add({f"{MAIN}/{name}": value for name, value in values.items()})
+        record = {name: each[0] for name, each in self.averages.pop().items()}
+        record |= score(self.evaluators, self.context)
+        log.info("%s: one step.  %s", self.context.id, format_values(record))
+        if lost := not_finite(record):
+            raise UserError(
+                f"after one step, {lost[0]} is not finite. Check the loss and the data."
+            )
 
     def schedule(self, step: int) -> None:
         for updater in self.training.updaters.values():

@@ -5,14 +5,14 @@ from typing import Literal
 import attrs
 import torch
 
-from fw.config import register
+from fw.config import UserError, register
 from fw.core import Batch, Example, Model
 
 
 @register("objective", "likelihood")
 @attrs.frozen
 class Likelihood:
-    """Negative log-likelihood of the targets, in nats.
+    """Negative log-likelihood of the targets or labels, in nats. For a regression, squared error.
 
     `per: 'token'` averages over all scored tokens, `'example'` averages each example's own mean,
     and `'sequence'` averages each example's sum. Each turn counts as an example.
@@ -22,16 +22,28 @@ class Likelihood:
     per: Literal["token", "example", "sequence"] = "token"
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
+        for example in (each for each in batch.examples if not each.scored):
+            raise UserError(f"{example.where} has no target or label to learn from.")
         with model.auxiliary_losses() as auxiliary:
             losses = -model.target_log_probs(batch)
         if self.per == "example":
-            turns = [scored for example in batch.examples for _, scored in example.parts()]
-            losses = losses / batch.tensor([len(turn) for turn in turns for _ in turn])
-        loss = losses.sum() / sum(map(self.weight, batch.examples))
+            sizes = [size for example in batch.examples for size in _turn_sizes(example)]
+            losses = losses / batch.tensor([size for size in sizes for _ in range(size)])
+        if any(example.weight != 1 for example in batch.examples):
+            losses = batch.per_example(losses) * batch.tensor(
+                [example.weight for example in batch.examples], losses.dtype
+            )
+        loss = losses.sum() / (sum(map(self.weight, batch.examples)) or 1)
         if not auxiliary:
             return {"loss": loss}
         added = torch.stack(auxiliary).sum()
         return {"loss": loss + added, "aux_loss": added}
 
     def weight(self, example: Example) -> float:
-        return len(example.target) if self.per == "token" else 1 + len(example.between)
+        return example.weight * (
+            example.scored if self.per == "token" else 1 + len(example.between)
+        )
+
+
+def _turn_sizes(example: Example) -> list[int]:
+    return [len(scored) for _, scored in example.parts()] if example.target else [example.scored]

@@ -1,6 +1,6 @@
 """A model whose weights FSDP2 spreads over the ranks, block by block."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -10,12 +10,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from fw.config import UserError
 from fw.core import Model, Runtime
 from fw.core.model import held_in_fp32
 from fw.core.runtime import paging
 from fw.core.runtime.devices import HALF_PRECISIONS
 from fw.core.runtime.shards import Turns
-from fw.core.weights import HALF_TYPES, structural_copy
+from fw.core.weights import HALF_TYPES, structural_copy, widen
 from fw.models.casting import allow_half_weights
 from fw.models.hugging_face import HuggingFaceModel
 
@@ -44,7 +45,7 @@ class ShardedModel:
         self._root = root
         self._blocks: list[Any] = list(self.model.blocks())
         self._turns: Turns | None = None
-        self._shard()
+        self._shard(self.model, [*self._blocks, root])
         self._differentiated: list[Any] = []
         """The blocks that the coming backward pass goes through, by their first forward pass."""
         for block in self._blocks:
@@ -55,6 +56,18 @@ class ShardedModel:
             self._root(lambda: None)  # the first module to be called becomes FSDP2's root
         self._root.reshard()
         self._weights = list(self.model.parameters())
+
+    def add_frozen(self, model: Model) -> None:
+        """Shards its blocks in place. Each rank holds the rest of it, such as its embedding."""
+        if self._turns:
+            raise UserError("under FSDP2, ask for a frozen model in setup(), and not in a step.")
+        paging.offload_weights(model)
+        blocks: list[Any] = list(model.blocks())
+        self._shard(model, blocks, reshard_after_forward=True)
+        widen(held_in_fp32(model.to(self._runtime.device), ()) - set(_parameters_of(blocks)))
+        for block in blocks:
+            block.register_forward_pre_hook(self._before_block, prepend=True)
+        self._blocks += blocks
 
     def differentiate(self, work: Callable[[], Result]) -> Result:
         """Runs forward passes, whose result a backward pass must follow."""
@@ -74,6 +87,9 @@ class ShardedModel:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Inside, each rank may make any passes without gradients."""
+        if self._turns:  # as when an objective samples
+            yield
+            return
         self._root.unshard()
         try:
             hook = self.model.register_state_dict_post_hook(partial(self._after_state_dict))
@@ -82,8 +98,8 @@ class ShardedModel:
         finally:
             self._root.reshard()
 
-    def _shard(self) -> None:
-        half, model = HALF_PRECISIONS.get(self._runtime.precision), self.model
+    def _shard(self, model: Model, units: Sequence[torch.nn.Module], **options: Any) -> None:
+        half = HALF_PRECISIONS.get(self._runtime.precision)
         networks = [part for part in model.modules() if isinstance(part, HuggingFaceModel)]
         for network in networks if half else ():
             allow_half_weights(network)
@@ -91,7 +107,7 @@ class ShardedModel:
         may_be_half = {parameter for network in networks for parameter in network.parameters()}
         wide = held_in_fp32(model, (p for p in model.parameters() if p.requires_grad))
         mesh = init_device_mesh(self._runtime.device.type, (self._runtime.ranks.size,))
-        for unit in [*self._blocks, self._root]:
+        for unit in units:
             own = [each for each in unit.parameters() if not isinstance(each, DTensor)]
             on_host = [parameter.data for parameter in own]
             for each in own:
@@ -102,7 +118,8 @@ class ShardedModel:
             gathered = half if half and may_be_half.issuperset(own) else torch.float32
             is_double = any(each.dtype == torch.float64 for each in own)
             policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
-            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy() if is_double else policy)
+            policy = MixedPrecisionPolicy() if is_double else policy
+            fully_shard(unit, mesh=mesh, mp_policy=policy, **options)
             for parameter, data in zip(own, on_host, strict=True):
                 parameter.data = data  # which frees the whole one on the device
                 paging.release(data)
@@ -137,6 +154,10 @@ class ShardedModel:
     def _gather_root_again(self) -> None:
         self._root.reshard()
         self._root.unshard()
+
+
+def _parameters_of(blocks: Sequence[torch.nn.Module]) -> Iterator[torch.nn.Parameter]:
+    return (parameter for block in blocks for parameter in block.parameters())
 
 
 def _gather_for_others(block: Any) -> None:

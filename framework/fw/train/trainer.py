@@ -16,27 +16,40 @@ from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.config.construct import walk
 from fw.core import (
     Algorithm,
+    Context,
     DataScheduler,
     Evaluator,
+    Example,
     Model,
     Objective,
+    ReadsText,
     Runtime,
     Stage,
     StageContext,
     Stateful,
 )
-from fw.core.abilities import ValidatesTrainer, WatchesMetric
+from fw.core.abilities import AddsNoise, SetsUp, ValidatesTrainer, WatchesMetric
 from fw.core.building import conditions
+from fw.core.labels import LabelModel
 from fw.core.model import fixed_parameters, narrowed_parts
+from fw.core.runs.checkpoints import Checkpoint
+from fw.core.runtime.randomness import GlobalRandom
+from fw.core.text_format import has_no_targets
 from fw.core.weights import HALF_TYPES
 from fw.data import Feed
+from fw.data.schedulers.episodes import yields_episodes
+from fw.evaluation.classification import Classification
+from fw.evaluation.defaults import default_evaluators, reported_scores
+from fw.evaluation.loss_evaluator import Loss
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
 from fw.train.algorithm_context import MAIN, Training
-from fw.train.best import Best
-from fw.train.engines import Sharded, choose_engine, uses_engine
+from fw.train.best import OBJECTIVE, Best
+from fw.train.engines import Engine, Sharded, choose_engine, uses_engine
 from fw.train.heaviest_step import try_heaviest_step
 from fw.train.loop import Loop, LoopSettings
+from fw.train.objectives import Likelihood
+from fw.train.validation import ObjectiveScores
 
 log = logging.getLogger(__name__)
 
@@ -75,13 +88,14 @@ class Trainer(UpdateRule, Stage):
         algorithm: object = self.algorithm.component.factory
         if isinstance(algorithm, ValidatesTrainer):
             algorithm.validate(self)
-        scores = score_names(self._evaluators(data_keys))
-        for place, metric in self._watched_scores().items():
-            if metric not in scores:
-                hint = suggest(metric, scores) if scores else "Add data.val, or evaluators."
-                raise UserError(f'no evaluator reports "{metric}". {hint}', place)
-            if self.eval_every_n is None:
-                raise UserError("this needs evaluations during training. Set eval_every_n.", place)
+        # The model and the objective decide the rest, which is checked when they are known.
+        scores = score_names(self.evaluators or ())
+        if "val" in data_keys and self.evaluators is None:
+            scores = self._possible_scores()
+        if not self._has_likelihood and any(name.startswith("val/") for name in scores):
+            scores += [name for name in self._watched_scores().values() if name.startswith("val/")]
+            scores += [OBJECTIVE]
+        self._check_watched(scores)
 
     def adjustable(self, finished: bool) -> Collection[str]:
         always = ["micro_batch_size", "report_every_n", "save_every_n", "keep_last", "keep_every_n"]
@@ -97,6 +111,8 @@ class Trainer(UpdateRule, Stage):
         if conditions().weightless:
             try_heaviest_step(loop)
             dry_run(loop.evaluators, context)  # again, now that the optimizer has its state
+        elif conditions().takes_step:
+            loop.try_step()
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
@@ -105,16 +121,50 @@ class Trainer(UpdateRule, Stage):
         optimizers = [weakref.ref(each.optimizer) for each in loop.training.updaters.values()]
         is_sharded = isinstance(loop.training.engine, Sharded)
         loop.training._kept.clear()  # an algorithm refers back to it
+        loop.training._algorithm = context._training = None
         del loop
         # The collector does not see a device's bytes, so a cycle could last for whole stages.
         if is_sharded or any(optimizer() for optimizer in optimizers):
             gc.collect()
         return scores
 
-    def _evaluators(self, data_keys: Collection[str]) -> Sequence[Evaluator]:
-        if self.evaluators is not None:
-            return self.evaluators
-        return [Lazy[Evaluator]("evaluator", "loss").build()] if "val" in data_keys else []
+    def _restore(
+        self, context: Any, checkpoint: Checkpoint | None, with_algorithm: bool = False
+    ) -> Training:
+        """The objective, and perhaps the algorithm, as at that checkpoint: only to score with."""
+        GlobalRandom(context.runtime.device).seed(context.seeds.init)
+        self._choose_trainable(context.model)
+        objective = self.objective.build()
+        engine = Engine(context.model, objective, context.runtime)
+        training = Training(context, engine, objective, self._feed())
+        training.max_steps = self.max_steps or context.step or 1
+        if isinstance(objective, SetsUp):
+            self._add_data(training)
+        self._add_parameters(training)
+        if with_algorithm:
+            self._add_algorithm(training)
+        if checkpoint and (with_algorithm or training._parts.has_state):
+            training._load_for_scoring(checkpoint.load_state()["training"])
+        return training
+
+    @property
+    def _has_likelihood(self) -> bool:
+        return self.objective.component.factory is Likelihood
+
+    def _possible_scores(self) -> list[str]:
+        """Those that a default evaluator may report."""
+        return [*Loss().scores, *Classification().scores[1:]]
+
+    def _default_evaluators(self, context: Context, data: str = "val") -> list[Evaluator]:
+        return default_evaluators(context, data, self._has_likelihood)
+
+    def _check_watched(self, scores: Collection[str]) -> None:
+        for place, metric in self._watched_scores(scores).items():
+            if metric not in scores:
+                hint = suggest(metric, scores) if scores else "Add data.val, or evaluators."
+                raise UserError(f'no evaluator reports "{metric}". {hint}', place)
+            if self.eval_every_n is None:
+                raise UserError("this needs evaluations during training. Set eval_every_n.", place)
 
     def _feed(self) -> Feed:
         return Feed(examples=(), batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
@@ -123,18 +173,28 @@ class Trainer(UpdateRule, Stage):
         return f"{self.batch_size} examples"
 
     def _set_up(self, context: StageContext) -> Loop:
-        evaluators = self._evaluators(context.data_keys)
+        has_default = self.evaluators is None and "val" in context.data_keys
+        evaluators = (
+            self._default_evaluators(context) if has_default else list(self.evaluators or ())
+        )
         per_rank = math.ceil(self.batch_size / context.runtime.ranks.size)
         context.batch_size = min(per_rank, self.micro_batch_size or per_rank)
         dry_run(evaluators, context)
-        if self.evaluators is None and not evaluators:
+        if self.evaluators is None and not has_default:
             log.info("%s: nothing is evaluated, since there is no data.val.", context.id)
         self._check_context(context)
         parameter_counts = self._choose_trainable(context.model)
-        training = self._training(context)
-        algorithm = self.algorithm.build(training)
-        if isinstance(algorithm, Stateful):
-            training.keep("algorithm", algorithm)
+        training = context._training = self._training(context)
+        algorithm = self._add_algorithm(training)
+        scores = reported_scores(evaluators, context)
+        has_val = has_default or any(name.startswith("val/") for name in scores)
+        if has_val and "val" in context.data_keys and not self._has_likelihood:
+            own = ObjectiveScores(training, "val", scores)
+            own.find_scores(context)
+            scores = [*scores, *own.scores]
+            evaluators += [own] if own.scores else []
+        if not conditions().weightless:
+            self._check_watched(scores)
         log.info(
             "%s: %d steps of %s, training %s on %s.",
             context.id,
@@ -144,7 +204,13 @@ class Trainer(UpdateRule, Stage):
             _describe_runtime(context.runtime),
         )
         settings = {name: getattr(self, name) for name in attrs.fields_dict(LoopSettings)}
-        return Loop(LoopSettings(**settings), training, algorithm, evaluators)
+        settings["best"] = self.best and self.best.following(scores)
+        loop = Loop(LoopSettings(**settings), training, algorithm, evaluators)
+        watched = {*self._watched_scores().values(), loop.best.rule and loop.best.rule.metric}
+        for each in evaluators:
+            if isinstance(each, ObjectiveScores):
+                each.is_needed = not watched.isdisjoint(each.scores)
+        return loop
 
     def _check_context(self, context: StageContext) -> None:
         if (self.activation_checkpointing or self.compile) and not context.model.blocks():
@@ -157,15 +223,48 @@ class Trainer(UpdateRule, Stage):
 
     def _training(self, context: StageContext) -> Training:
         objective = self.objective.build()
-        engine_class = choose_engine(context.runtime, uses_engine(self.algorithm))
-        engine = engine_class(context.model, objective, context.runtime)
-        training = Training(context, engine, objective, self._feed())
+        trains_model = any(each.requires_grad for each in context.model.parameters())
+        can_use_engine = uses_engine(self.algorithm) and (
+            trains_model or context.runtime.parallel == "fsdp"
+        )
+        engine = choose_engine(context.runtime, can_use_engine)
+        training = Training(
+            context, engine(context.model, objective, context.runtime), objective, self._feed()
+        )
+        self._add_data(training)
+        self._add_parameters(training)
+        return training
+
+    def _add_data(self, training: Training) -> None:
+        with located(f"data.{self.data}"):
+            self._check_examples(training.model, training.context.examples(self.data))
         training.add_data(MAIN, self.data, self.data_scheduler)
         training.max_steps = (
             self.max_steps or (self.epochs or 0) * training.data[MAIN].steps_per_epoch
         )
-        training.add_updater(MAIN, training.model.named_parameters(), self)
-        return training
+
+    def _check_examples(self, model: Model, examples: Sequence[Example]) -> None:
+        """Other objectives and algorithms may need prompts alone."""
+        is_plain = self.algorithm.component.name in ("supervised", "meta", "adversarial")
+        if not (self._has_likelihood and is_plain) or isinstance(model, AddsNoise):
+            return
+        if isinstance(model, LabelModel):
+            if not yields_episodes(self.data_scheduler):
+                model.check_labels(examples)
+        elif isinstance(model, ReadsText) and has_no_targets(model.text, examples):
+            raise UserError("all its targets are empty, so it has nothing to train on.")
+
+    def _add_parameters(self, training: Training) -> None:
+        with located(self.objective.place):
+            training._set_up_objective()
+        own = training._parts.parameters().items()
+        training.add_updater(MAIN, [*training.model.named_parameters(), *own], self)
+
+    def _add_algorithm(self, training: Training) -> Algorithm:
+        algorithm = training._algorithm = self.algorithm.build(training)
+        if isinstance(algorithm, Stateful):
+            training.keep("algorithm", algorithm)
+        return algorithm
 
     def _choose_trainable(self, model: Model) -> str:
         parameters = dict(model.named_parameters())
@@ -191,9 +290,9 @@ class Trainer(UpdateRule, Stage):
         sizes = {name: parameter.numel() for name, parameter in parameters.items()}
         return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
 
-    def _watched_scores(self) -> dict[str, str]:
+    def _watched_scores(self, reported: Collection[str] = ()) -> dict[str, str]:
         """The scores that steer training, by the place that names each."""
-        watched = {".best.metric": self.best.metric} if self.best else {}
+        watched = {".best.metric": self.best.following(reported).metric} if self.best else {}
         for part in walk([*self.schedules(), self.algorithm]):
             if isinstance(part, Lazy) and part.kind == "lr_scheduler":
                 schedule = part.build(sys.maxsize)

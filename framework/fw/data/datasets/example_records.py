@@ -23,7 +23,7 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 def pack(example: Example) -> bytes:
     if type(example) is not Example:
         raise UserError(f"the cache holds plain examples, and no {type(example).__name__}.")
-    further = further_fields(example)
+    further = further_fields(example) | ({"origin": example.origin} if example.origin else {})
     ids = [example.prompt, example.target, example.uncut_prompt or ()]
     texts = [example.prompt_text, example.target_text, example.domain or ""]
     texts.append(json.dumps(_to_json(further)) if further else "")
@@ -60,6 +60,8 @@ def _to_json(value: Any) -> Any:
         return [type(value).__name__, list(map(_to_json, value))]
     if isinstance(value, dict):
         return ["dict", [[_to_json(key), _to_json(each)] for key, each in value.items()]]
+    if isinstance(value, Example):
+        return ["example", _to_json(pack(value))]
     if isinstance(value, ClassLabel):
         return int(value)
     if isinstance(value, bytes):
@@ -82,6 +84,8 @@ def _from_json(value: Any) -> Any:
             return Origin(text)
         case ["dict", pairs]:
             return {_from_json(key): _from_json(each) for key, each in pairs}
+        case ["example", content]:
+            return unpack(_from_json(content))
         case ["bytes", text]:
             return base64.b64decode(text)
         case ["array", content]:

@@ -26,8 +26,8 @@ _warn_once = functools.cache(log.warning)
 
 @functools.cache
 def _defaults(kind: type[Example]) -> dict[str, Any]:
-    fields = (f for f in attrs.fields(kind) if f.name not in (*BASIC_FIELDS, "carried"))
-    return {f.name: {} if f.name == "extra" else f.default for f in fields}
+    fields = (f for f in attrs.fields(kind) if f.name not in (*BASIC_FIELDS, "carried", "origin"))
+    return {f.name: {} if f.name in ("extra", "variants") else f.default for f in fields}
 
 
 def further_fields(example: Example) -> dict[str, Any]:
@@ -73,6 +73,9 @@ class Fingerprints:
             if value.dtype == object:
                 return [self(value.tolist())]
             return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+        if isinstance(value, Example):
+            basic = [getattr(value, name) for name in BASIC_FIELDS]
+            return ["example", ascii(basic), self(further_fields(value))]
         if isinstance(value, Mapping):
             return ["mapping", *sorted((self(key), self(each)) for key, each in value.items())]
         if isinstance(value, Set):

@@ -9,7 +9,8 @@ from fw.base.limits import MAX_CHARACTERS, too_long
 from fw.base.text_files import TextFile, log, uncompressed_suffix
 from fw.config import Count, UserError, register
 from fw.config.annotations import PathPattern
-from fw.core import Example, Model, TextFormat
+from fw.core import Example, Model, TextFormat, TextProtocol
+from fw.core.labels import LabelModel
 from fw.data.datasets.source import Source
 from fw.data.datasets.table import MaxLength, is_table
 from fw.data.datasets.template import cell_text
@@ -106,18 +107,22 @@ class Text:
             raise UserError(f"there is no text in {self.path}.")
 
     def examples(self, model: Model) -> Sequence[Example]:
+        if isinstance(model, LabelModel):
+            raise UserError("plain text has no labels. Use table with a label, or conll.")
         if not model.text.joined:
             raise UserError("plain text has no prompt for an encoder. Use table, or a causal_lm.")
         limit = model.text.limit(self.max_length)
         return self.source.examples(model, lambda groups: self._encode(model.text, limit, groups))
 
     def _encode(
-        self, text: TextFormat, limit: int | None, groups: Iterable[list[str]]
+        self, text: TextProtocol, limit: int | None, groups: Iterable[list[str]]
     ) -> Iterator[Example]:
         first, end, total, long_ones = text.start, text.end, 0, 0
         for documents in groups:
             for document, ids in zip(documents, text.tokenize(documents), strict=True):
-                tokens = text._marked(ids, ((first,), (end,)))
+                tokens = (first, *ids, end)
+                if isinstance(text, TextFormat):
+                    tokens = text._marked(ids, ((first,), (end,)))
                 tokens = tokens if len(tokens) > 1 else (first, end)
                 starts = range(1, len(tokens), (limit or len(tokens)) - 1)
                 total += 1

@@ -9,6 +9,8 @@ from typing import Protocol, runtime_checkable
 import attrs
 
 from fw.core import Example, Model, ReadsText, TextFormat
+from fw.core.abilities import AddsNoise
+from fw.core.labels import LabelModel
 from fw.data.datasets.fingerprints import Fingerprints, further_fields
 
 
@@ -42,17 +44,19 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
     summary, digest, rest = Summary(), hashlib.sha256(), hashlib.sha256()
     fingerprint = Fingerprints()
     text = model.text if isinstance(model, ReadsText) else None
+    # An encoder's tokenizer may well drop case and accents.
+    writes = not isinstance(model, LabelModel | AddsNoise)
     for each in examples:
         summary.examples += 1
         summary.tokens += len(each)
-        summary.scored += len(each.target)
+        summary.scored += each.scored
         summary.longest = max(summary.longest, len(each))
         if each.cut:
             summary.cut_examples += 1
             summary.cut_tokens += each.cut
         if text and (words := text.unwritable(each)):
             summary.unwritable.update(words)
-        if isinstance(text, TextFormat) and (characters := text._lost_characters(each)):
+        if writes and isinstance(text, TextFormat) and (characters := text._lost_characters(each)):
             summary.lost.update(sorted(characters))
         digest.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
         for start, read in each.between:

@@ -69,6 +69,23 @@ def cell_text(row: Row, name: str, defaults: Defaults | None = None) -> str:
     return _json(value) if isinstance(value, bool | list | dict) else str(value)
 
 
+def cell_value(row: Row, name: str, defaults: Defaults) -> Any:
+    """As plain JSON: a number stays one, and a list stays a list."""
+    value = _find(row, name) if name not in defaults or has_cell(row, name) else None
+    if value is None:
+        return defaults.get(name)
+    return value if type(value) is str else json.loads(_json(_plain(value)))
+
+
+def listed_texts(template: str, row: Row) -> list[str] | None:
+    """If the template is just one column, whose cell is a list: the texts of its items."""
+    if not (match := _BRACED.fullmatch(template)) or not has_cell(row, match[1]):
+        return None
+    if not isinstance(cell := _find(row, match[1]), list):
+        return None
+    return [each if isinstance(each, str) else _json(each) for each in _plain(cell)]
+
+
 def _offer(name: str) -> str:
     key = name if name.isidentifier() else repr(name)
     return f"give defaults: {{{key}: ''}}."

@@ -22,6 +22,7 @@ from fw.base.checksums import files_sha256
 from fw.base.grouping import groups_of
 from fw.config import UserError, cache_folder
 from fw.core import Example, Model, ReadsText, TextFormat
+from fw.core.labels import LabelModel, can_generate
 from fw.core.runs import storage
 from fw.data.datasets import notes
 from fw.data.datasets.example_records import pack, unpack
@@ -95,7 +96,9 @@ def cached_examples(
 
 
 def size_of(item: Item) -> int:
-    return len(item) if isinstance(item, str) else sum(map(len, filter(None, item)))
+    if isinstance(item, str):
+        return len(item)
+    return sum(len(part if isinstance(part, str) else str(part)) for part in item if part)
 
 
 def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -197,9 +200,13 @@ def _tokenizer_identity(model: Model) -> list[Any] | None:
     if not isinstance(model, ReadsText):
         return []
     text = model.text
-    backend = getattr(text.tokenizer, "backend_tokenizer", None)
-    if type(text) is not TextFormat or backend is None:
+    if not (isinstance(text, TextFormat) and type(text).__module__.startswith("fw.")):
+        return None
+    if (backend := getattr(text.tokenizer, "backend_tokenizer", None)) is None:
         return None
     probe = text.encode_prompts(["", "a"])  # also resets the backend's padding and truncation
     marks = [probe, text._target_marks, text._rules]
-    return [backend.to_str(), marks, text.joined, text.max_length, text.prompt_prefix]
+    kind = [type(model).__qualname__, can_generate(model)]
+    if isinstance(model, LabelModel):
+        kind += [model.labels, model.regression]  # type: ignore[list-item]
+    return [backend.to_str(), marks, text.joined, text.max_length, text.prompt_prefix, kind]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fw.config import Count, Lazy, UserError, register
-from fw.core import Batch, Episode
+from fw.core import Batch, Episode, Example
 from fw.data.schedulers.feed import Cursor, Feed, Stream
 
 log = logging.getLogger(__name__)
@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 class EpisodeCursor(Cursor):
     """A base for episode schedulers: write `rows`. Each rank is given whole episodes."""
+
+    _ways: int | None = None
 
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed)
@@ -42,17 +44,16 @@ class EpisodeCursor(Cursor):
     def at(self, position: int) -> list[Episode]:
         feed, count, ranks = self.feed, self.feed.episodes_per_step, self.feed.runtime.ranks
         drawn = [
-            [
-                Batch([feed.examples[row] for row in rows], feed.runtime.device)
-                for rows in self.rows(number)
-            ]
+            [Batch(feed.draw(examples), feed.runtime.device) for examples in self._examples(number)]
             for number in range(position * count, (position + 1) * count)
         ]
-        feed.tokens += sum(len(e) for batches in drawn for batch in batches for e in batch.examples)
         # A rank without an episode repeats one for nothing, so that it has the same values to log.
         own = drawn[ranks.rank :: ranks.size]
         share = ranks.size / count if own else 0.0
-        return [Episode(inner, outer, share) for inner, *outer in own or drawn[:1]]
+        return [Episode(inner, outer, share, ways=self._ways) for inner, *outer in own or drawn[:1]]
+
+    def _examples(self, number: int) -> list[list[Example]]:
+        return [[self.feed.examples[row] for row in rows] for rows in self.rows(number)]
 
 
 def yields_episodes(scheduler: Lazy[Any]) -> bool | None:

@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 import attrs
 import numpy as np
 
-from fw.config import register
-from fw.core import Batch, Example, Runtime, derive_seed
+from fw.config import UserError, register
+from fw.core import Batch, Example, Model, Runtime, derive_seed
+from fw.core.abilities import AddsNoise
 
 Item = TypeVar("Item")
 
@@ -34,14 +36,29 @@ class Feed:
     seed: int = 0
     micro_batch_size: int | None = None
     episodes_per_step: int = 1
-    weight: Callable[[Example], float] = lambda example: len(example.target)
+    weight: Callable[[Example], float] = lambda example: example.scored
     runtime: Runtime = attrs.field(factory=Runtime)
+    model: Model | None = None
+    """The one that trains. If it adds noise to its examples, as by masking, `draw` has it do so."""
+    step: Callable[[], int] = lambda: 0
+    _draws: tuple[int, int] = attrs.field(default=(-1, 0), init=False)
+    """The step of the last draw, and its number within that step."""
     tokens: int = attrs.field(default=0, init=False)
     """How many tokens it has handed out, to all ranks, since it was made."""
 
     def random(self, *keys: int | str) -> np.random.Generator:
         """A generator that depends on the seed and `keys` alone."""
         return np.random.default_rng(derive_seed(self.seed, *keys))
+
+    def draw(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Counts their tokens, and adds the model's noise. All ranks must draw the same ones."""
+        self.tokens += sum(sum(map(len, each.variants.values())) or len(each) for each in examples)
+        if not isinstance(self.model, AddsNoise):
+            return examples
+        step, (last, number) = self.step(), self._draws
+        self._draws = step, number + 1 if step == last else 0
+        random = self.random("noise", *self._draws)
+        return [self.model.with_noise(example, random) for example in examples]
 
     def split(
         self, examples: Sequence[Example], owners: Sequence[int] | None = None
@@ -51,33 +68,50 @@ class Feed:
         Every rank gets the same number, so that none waits for ever. A rank that has run out of
         examples repeats one, with a share of zero. `owners` fixes each example's rank.
         """
-        self.tokens += sum(map(len, examples))
-        ranks, total = self.runtime.ranks, sum(map(self.weight, examples))
+        examples, ranks = self.draw(examples), self.runtime.ranks
         if owners is None:
-            own, longest = self._rank_part(examples), math.ceil(len(examples) / ranks.size)
+            own, longest = self._own_rows(examples), math.ceil(len(examples) / ranks.size)
         else:
-            own = [each for each, rank in zip(examples, owners, strict=True) if rank == ranks.rank]
+            pairs = zip(range(len(examples)), owners, strict=True)
+            own = [row for row, rank in pairs if rank == ranks.rank]
             longest = max(Counter(owners).values())
+        return self._batches(examples, own, longest)
+
+    def _split_own(self, examples: Sequence[Example]) -> list[Batch]:
+        """As `split`, where each rank has made examples of its own."""
+        ranks = self.runtime.ranks
+        parts = ranks.gather(list(examples))
+        parts[ranks.rank] = list(examples)  # the very ones, and no copies
+        if not any(parts):
+            raise UserError("there are no examples to split.")
+        first = sum(map(len, parts[: ranks.rank]))
+        own = range(first, first + len(examples))
+        return self._batches(list(chain(*parts)), own, max(map(len, parts)))
+
+    def _batches(self, whole: Sequence[Example], own: Sequence[int], longest: int) -> list[Batch]:
+        """`own` are this rank's rows, and no rank has more than `longest`."""
         parts = micro_batches(own, self.micro_batch_size)
         passes = math.ceil(longest / (self.micro_batch_size or longest))
         parts += [[] for _ in range(passes - len(parts))]
+        weights = list(map(self.weight, whole))
+        size, total = self.runtime.ranks.size, sum(weights) or 1
         return [
             Batch(
-                part or examples[:1],
+                [whole[row] for row in rows or [0]],
                 self.runtime.device,
-                ranks.size * sum(map(self.weight, part)) / total,
-                examples,
+                size * sum(weights[row] for row in rows) / total,
+                whole,
+                rows=rows or [0],
             )
-            for part in parts
+            for rows in parts
         ]
 
-    def _rank_part(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def _own_rows(self, examples: Sequence[Example]) -> list[int]:
         """Dealt out by length, to and fro, so that the ranks have about as much to do."""
         rank, size = self.runtime.ranks.rank, self.runtime.ranks.size
         by_length = sorted(range(len(examples)), key=lambda row: -len(examples[row]))
         turns = (rank, 2 * size - 1 - rank)
-        rows = [row for place, row in enumerate(by_length) if place % (2 * size) in turns]
-        return [examples[row] for row in sorted(rows)]
+        return sorted(row for place, row in enumerate(by_length) if place % (2 * size) in turns)
 
 
 class Cursor:

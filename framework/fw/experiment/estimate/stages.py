@@ -16,7 +16,6 @@ from fw.base.errors import summarize
 from fw.config import UserError
 from fw.core import Example, Model, QuickStage, Runtime
 from fw.core.building import building
-from fw.core.runs.stored_models import build_model
 from fw.core.runtime.devices import HALF_PRECISIONS
 from fw.core.runtime.randomness import private_random
 from fw.core.runtime.ranks import Ranks
@@ -24,6 +23,7 @@ from fw.experiment.data_loading import Datasets
 from fw.experiment.dry_run import DryRun
 from fw.experiment.estimate.ledger import Ledger, Use
 from fw.experiment.estimate.meta_device import Kernels, LikeDevice
+from fw.experiment.new_models import new_model
 from fw.experiment.placement import is_sharded
 from fw.experiment.plan import Plan, StagePlan
 from fw.models.saved import using_placeholders
@@ -99,8 +99,8 @@ class _Estimator:
     def __init__(self, plan: Plan, runtime: Runtime, on_gpu: bool) -> None:
         self.plan, self.runtime, self.on_gpu = plan, runtime, on_gpu
         self.ledger = Ledger()
-        self.dry = DryRun(plan, plan.stages, self._examples, runtime)
         self._datasets = Datasets(plan.data, plan.seeds.data)
+        self.dry = DryRun(plan, plan.stages, self._datasets, self._examples, runtime)
         self._datasets.read(plan.given_data)
         self._last_examples: Sequence[Example] = ()
         self._model: Model
@@ -108,7 +108,7 @@ class _Estimator:
     def stage(self, planned: StagePlan, folder: Path) -> Estimate:
         if planned.model:
             with _META:
-                self._model = build_model(planned.model)
+                self._model = new_model(self.plan, planned, self._datasets)
         gc.collect()
         self.ledger.restart()
         loaded = self._note_weights()

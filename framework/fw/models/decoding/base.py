@@ -9,6 +9,7 @@ import torch
 from fw.config import Count, Natural, UserError, register
 from fw.core import Continuation, Guide, Model
 from fw.core.examples import Tokens
+from fw.core.text_format import vocabulary_of
 
 
 @attrs.frozen(kw_only=True)
@@ -79,7 +80,7 @@ class ModelGuide:
     weight: float = 1.0
 
     def begin(self, model: Model, prompts: Sequence[Tokens]) -> Continuation:
-        if self.model.text.tokenizer.get_vocab() != model.text.tokenizer.get_vocab():
+        if vocabulary_of(self.model.text) != vocabulary_of(model.text):
             raise UserError("the two models must have the same tokens.", ".guide.model")
         limits = [each.text.max_length or math.inf for each in (self.model, model)]
         if limits[0] < limits[1]:

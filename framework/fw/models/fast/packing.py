@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 IMPLEMENTATION = "fw_packed"
 _LONG = 48
 """From this length on, a CPU attends to each example alone, which is cheaper than padding."""
+_LONG_BOTH_WAYS = 48
 
 
 @attrs.define
@@ -40,6 +41,7 @@ class Packing:
     width: int
     variable_length: bool
     """Whether to try the kernel that needs no padding."""
+    causal: bool = True
     windows: list[int | None] = attrs.field(factory=list)
     """The sliding window of each layer that has attended through it."""
 
@@ -56,18 +58,34 @@ class Packing:
         self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
     ) -> torch.Tensor:
         self.note_layer(window := options.get("sliding_window"))
-        if window and window < self.width:
+        if self.causal and window and window < self.width:
             query, key, value = map(self.pad, states)
             mask = self.allowed(window)[None, None]
             return self.unpad(_sdpa(module, query, key, value, mask, options))
         if self.variable_length and varlen.applies(states, options):
-            return varlen.attend(states, self.bounds, self.width, options.get("scaling"))
+            return varlen.attend(
+                states, self.bounds, self.width, options.get("scaling"), self.causal
+            )
+        if not self.causal:
+            return self._attend_both_ways(module, states, options)
         if states[0].is_cpu and self.width >= _LONG:
             examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
             return torch.cat([_causal(module, q, k, v, options) for q, k, v in examples], 1)
         # The padding is on the right, where causal attention never looks, so no mask is needed.
         query, key, value = map(self.pad, states)
         return self.unpad(_causal(module, query, key, value, options))
+
+    def _attend_both_ways(
+        self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
+    ) -> torch.Tensor:
+        if states[0].is_cpu and self.width >= _LONG_BOTH_WAYS:
+            examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
+            return torch.cat(
+                [_both_ways(module, q, k, v, None, options) for q, k, v in examples], 1
+            )
+        query, key, value = map(self.pad, states)
+        is_real = self.pad_tokens(torch.ones_like(self.slots, dtype=torch.bool))
+        return self.unpad(_both_ways(module, query, key, value, is_real[:, None, None], options))
 
     def pad(self, states: torch.Tensor) -> torch.Tensor:
         """[1, heads, tokens, size] to [rows, heads, width, size]."""
@@ -100,13 +118,33 @@ def _has_flash(device: torch.device) -> bool:
 
 def _causal(module: Any, query: Any, key: Any, value: Any, options: Any) -> torch.Tensor:
     """Each [rows, heads, length, size], to [rows, length, heads, size]."""
-    plain = options.get("position_bias") is None and query.shape == key.shape
-    if not (options.get("dropout") and query.is_cpu and plain):
+    if not _has_slow_dropout(query, key, options):
         return _sdpa(module, query, key, value, None, options)
-    # torch's fused kernel for a CPU has no dropout, and its stand-in draws masks slowly.
-    length, scale = query.shape[2], options.get("scaling") or query.shape[-1] ** -0.5
-    future = query.new_full((length, length), -torch.inf).triu_(1)
-    scores = torch.baddbmm(future, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=scale)
+    future = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
+    return _with_dropout(query, key, value, future, options)
+
+
+def _both_ways(
+    module: Any, query: Any, key: Any, value: Any, mask: Any, options: Any
+) -> torch.Tensor:
+    """`mask` marks the real keys, if there is padding: [rows, 1, 1, length]."""
+    if not _has_slow_dropout(query, key, options):
+        return _sdpa(module, query, key, value, mask, options | {"is_causal": False})
+    bias = query.new_zeros(*query.shape[:2], 1, query.shape[2])
+    if mask is not None:
+        bias.masked_fill_(~mask, -torch.inf)
+    return _with_dropout(query, key, value, bias.flatten(0, 1), options)
+
+
+def _has_slow_dropout(query: Any, key: Any, options: Any) -> bool:
+    """torch's fused kernel for a CPU has no dropout, and its stand-in draws masks slowly."""
+    is_plain = options.get("position_bias") is None and query.shape == key.shape
+    return bool(options.get("dropout") and query.is_cpu and is_plain)
+
+
+def _with_dropout(query: Any, key: Any, value: Any, bias: Any, options: Any) -> torch.Tensor:
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    scores = torch.baddbmm(bias, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=scale)
     weights = cpu_kernels.dropout(scores.softmax(-1), options["dropout"])
     return weights.bmm(value.flatten(0, 1)).unflatten(0, query.shape[:2]).transpose(1, 2)
 
@@ -129,18 +167,24 @@ transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
 transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
-def packed_inputs(rows: Sequence[Sequence[int]], device: torch.device) -> dict[str, Any]:
+def packed_inputs(
+    rows: Sequence[Sequence[int]],
+    device: torch.device,
+    causal: bool = True,
+    first_position: int = 0,
+) -> dict[str, Any]:
     lengths = list(map(len, rows))
     width = max(lengths)
     slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
     bounds = to_tensor([0, *accumulate(lengths)], device, torch.int32)
-    packing = Packing(to_tensor(slots, device), bounds, lengths, width, varlen.available(device))
+    variable_length = varlen.available(device, causal)
+    packing = Packing(to_tensor(slots, device), bounds, lengths, width, variable_length, causal)
     # Any four-dimensional mask stops transformers from building one of tokens x tokens.
     mask = to_tensor([[[[1]]]], device, torch.bool)
     setattr(mask, own_attention.PACKING, packing)
     return {
         "input_ids": to_tensor([list(chain.from_iterable(rows))], device),
-        "position_ids": (packing.slots % width)[None],
+        "position_ids": (packing.slots % width + first_position)[None],
         "attention_mask": mask,
         "fw_packing": packing,
     }

@@ -5,6 +5,7 @@ position, gives other logits when its examples are joined.
 """
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -12,6 +13,7 @@ import torch
 
 from fw.core import pad_rows
 from fw.core.building import conditions
+from fw.models import loading
 from fw.models.fast import own_attention
 from fw.models.fast.packing import IMPLEMENTATION, packed_inputs
 
@@ -28,7 +30,8 @@ class Verdict:
 
 
 @torch.no_grad()
-def enable_packing(network: Any) -> Verdict:
+def enable_packing(network: Any, causal: bool = True, predicts_next: bool = True) -> Verdict:
+    """Unless it `predicts_next`, the trial compares the states that its head reads."""
     original, config = network.config._attn_implementation, network.config.get_text_config()
     if original not in ("sdpa", "eager"):
         return Verdict("it has an attention kernel of its own")
@@ -40,12 +43,20 @@ def enable_packing(network: Any) -> Verdict:
             return Verdict("its attention cannot be replaced")
         network.set_attn_implementation(IMPLEMENTATION)
         return Verdict()
+
+    def run(inputs: dict[str, Any]) -> torch.Tensor:
+        if predicts_next:
+            return network(**inputs, use_cache=False).logits
+        return network.base_model(**inputs, use_cache=False)[0]
+
     ids, mask = pad_rows(_ROWS, network.device)
-    expected = network(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask.bool()]
-    wrapped = [] if is_replaceable else own_attention.wrap(network)
+    expected = run({"input_ids": ids, "attention_mask": mask})[mask.bool()]
+    wrapped = own_attention.wrap(network) if causal and not is_replaceable else []
+    first = 0 if predicts_next else loading.first_position(network)
+    inputs = packed_inputs(_ROWS, network.device, causal, first)
     if is_replaceable:
         network.set_attn_implementation(IMPLEMENTATION)
-    if (is_replaceable or wrapped) and (verdict := _try(network, expected)):
+    if (is_replaceable or wrapped) and (verdict := _try(network, run, inputs, expected)):
         return verdict
     if is_replaceable:
         network.set_attn_implementation(original)
@@ -54,24 +65,29 @@ def enable_packing(network: Any) -> Verdict:
     return Verdict("joining examples would change its results")
 
 
-def _try(network: Any, expected: torch.Tensor) -> Verdict | None:
-    config, inputs = network.config.get_text_config(), packed_inputs(_ROWS, network.device)
+def _try(
+    network: Any,
+    run: Callable[[dict[str, Any]], torch.Tensor],
+    inputs: dict[str, Any],
+    expected: torch.Tensor,
+) -> Verdict | None:
+    config = network.config.get_text_config()
     try:
-        logits = network(**inputs, use_cache=False).logits[0]
+        logits = run(inputs)[0]
         windows, tolerance = inputs["fw_packing"].windows, 1e-4 * float(expected.abs().max())
         if len(windows) >= config.num_hidden_layers and logits.allclose(expected, 0, tolerance):
-            return Verdict(longest=_longest(config, windows))
+            return Verdict(longest=_longest(config, windows, inputs["fw_packing"].causal))
     except Exception:  # whatever the model makes of these inputs, padding still works
         log.debug("The fast path failed its trial.", exc_info=True)
     return None
 
 
-def _longest(config: Any, windows: list[int | None]) -> int | None:
+def _longest(config: Any, windows: list[int | None], causal: bool) -> int | None:
     """A window is too long to try, so the layers must report the very ones that the config has."""
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(windows)
     expected = [window if kind == "sliding_attention" else None for kind in kinds]
     limits = [getattr(config, "attention_chunk_size", None)]
-    if [each or None for each in windows] != expected:
+    if not causal or [each or None for each in windows] != expected:
         limits += [window, *windows]
     return min(filter(None, limits), default=None)

@@ -26,36 +26,40 @@ def applies(states: Sequence[torch.Tensor], options: Mapping[str, Any]) -> bool:
 
 
 def attend(
-    states: Sequence[torch.Tensor], bounds: torch.Tensor, longest: int, scale: float | None
+    states: Sequence[torch.Tensor],
+    bounds: torch.Tensor,
+    longest: int,
+    scale: float | None,
+    causal: bool = True,
 ) -> torch.Tensor:
     """Query, key and value, each [1, heads, tokens, size], to [1, tokens, heads, size]."""
     half = torch.get_autocast_dtype(bounds.device.type)
     query, key, value = (each[0].transpose(0, 1).to(half) for each in states)
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
-    causal = (-1, 0)
+    window = (-1, 0) if causal else (-1, -1)
     return _kernel(
-        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=causal
+        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=window
     )[None]
 
 
-def available(device: torch.device) -> bool:
+def available(device: torch.device, causal: bool = True) -> bool:
     """It is a flash kernel, so whoever turns those off, as for a second derivative, is obeyed."""
     wanted = torch.is_autocast_enabled("cuda") and torch.backends.cuda.flash_sdp_enabled()
-    return device.type == "cuda" and wanted and passes_self_test(device)
+    return device.type == "cuda" and wanted and passes_self_test(device, causal)
 
 
 @functools.cache
-def passes_self_test(device: torch.device) -> bool:
+def passes_self_test(device: torch.device, causal: bool = True) -> bool:
     """Whether this torch and this device have the kernel, and it agrees with plain attention."""
     states = torch.arange(3 * 2 * 7 * 16, device=device).sin().view(3, 1, 2, 7, 16)
     bounds = torch.tensor([0, 3, 7], dtype=torch.int32, device=device)
     attention = functools.partial(
-        torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=0.5
+        torch.nn.functional.scaled_dot_product_attention, is_causal=causal, scale=0.5
     )
     expected = torch.cat([attention(*part) for part in states.split([3, 4], dim=3)], dim=2)
     try:
-        result = attend(list(states), bounds, 4, 0.5).transpose(1, 2)
+        result = attend(list(states), bounds, 4, 0.5, causal).transpose(1, 2)
         problem = None if result.float().allclose(expected.float(), atol=0.05) else "wrong results"
     except Exception as error:  # an older torch or GPU fails in many ways
         problem = summarize(error)

@@ -1,0 +1,152 @@
+"""Labelling a file's rows with a saved classifier or tagger."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fw.api.inference import placed_model
+from fw.api.rows import check_output, read_input, save_rows
+from fw.base.paths import SearchPath
+from fw.base.text_files import TextFile, uncompressed_suffix
+from fw.config import UserError
+from fw.core import Run
+from fw.core.runs.checkpoints import Choice
+from fw.core.runtime.devices import Precision
+from fw.data import Row
+from fw.data.datasets.conll import is_conll
+from fw.data.datasets.row_texts import Templates, encode
+from fw.data.datasets.template import columns_in
+from fw.data.datasets.token_cache import in_groups
+from fw.data.readers.conll import read_sentences
+from fw.data.readers.formats import read_rows
+from fw.evaluation.predicting import label_model, predict_labels
+from fw.experiment.plan import stage_configs
+from fw.tracking.console import show_messages
+
+log = logging.getLogger(__name__)
+
+_ADDED = ("label", "score")
+_READING = ("format", "columns", "quotes", "delimiter", "sheet")
+
+
+def predict(
+    run: str | os.PathLike[str],
+    rows: Sequence[str | Mapping[str, Any]] | Path,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    prompt: str | None = None,
+    pair: str | None = None,
+    batch_size: int = 64,
+    stage: str | None = None,
+    checkpoint: Choice = "last",
+    device: str = "auto",
+    encoding: str | None = None,
+    precision: Precision | None = None,
+) -> list[dict[str, Any]]:
+    """Each row, with its `label` and `score`. A tagger gives lists, with an entry for each word.
+
+    `rows` may be the `Path` of a table, of a CoNLL file, or of a file with a text on each line.
+    The templates `prompt` and `pair` default to those of training, or else to the column `text`.
+    Given an `output` file, the rows are written there too, as JSON Lines.
+    """
+    show_messages()
+    check_output(output, batch_size)
+    trained = _training_data(Path(run), stage, checkpoint)
+    default = "{words}" if trained.get("name") == "conll" else "{text}"
+    templates = Templates(
+        prompt=prompt or trained.get("prompt") or default, pair=pair or trained.get("pair")
+    )
+    defaults = (trained.get("defaults") or {}).items()
+    templates = attrs.evolve(
+        templates, defaults={k: v for k, v in defaults if k in templates.names}
+    )
+    table = _read(rows, templates, trained, encoding)
+    texts = list(templates.texts(table))
+    with placed_model(run, stage, checkpoint, device, precision) as (loaded, runtime):
+        model = label_model(loaded)
+        model.warn_if_untrained()
+        limit = None if trained.get("name") == "conll" else trained.get("max_length")
+        examples = [each for group in in_groups(texts) for each in encode(model, group, limit)]
+        if cut := [example.where for example in examples if example.cut]:
+            log.warning(
+                "%d texts were over the length limit and lost their ends, first %s.",
+                len(cut),
+                cut[0],
+            )
+        predictions = predict_labels(model, examples, runtime, batch_size, "predict")
+    for name in (name for name in _ADDED if any(name in row.cells for row in table)):
+        log.info('The input\'s own "%s" is kept as "original_%s".', name, name)
+    results = [
+        _renamed(row) | {"label": each.label, "score": each.score}
+        for row, each in zip(table, predictions, strict=True)
+    ]
+    if output is not None:
+        save_rows(Path(output), results)
+    return results
+
+
+def _renamed(row: Row) -> dict[str, Any]:
+    for name in _ADDED:
+        if name in row.cells and f"original_{name}" in row.cells:
+            raise UserError(f'its "{name}" would be replaced. Rename that column.', row.origin)
+    return {
+        f"original_{name}" if name in _ADDED else name: cell for name, cell in row.cells.items()
+    }
+
+
+def _training_data(path: Path, stage: str | None, checkpoint: Choice) -> dict[str, Any]:
+    """The config of the data that the model last trained on or, failing that, was scored on."""
+    if not (path / "run.json").is_file():
+        return {}
+    run = Run(path)
+    last = run.stage(stage, checkpoint).record["position"]
+    stages = [config for _, config in stage_configs(run.config)][: last + 1]
+    data = run.config.get("data") or {}
+    keys = [
+        each.get("data", "train")
+        for each in reversed(stages)
+        if each.keys() & {"epochs", "max_steps"}
+    ]
+    config: dict[str, Any] = next(filter(None, map(data.get, [*keys, *data])), {})
+    while config.get("name") == "concat":
+        config = config["parts"][0]
+    return config
+
+
+def _read(
+    rows: Sequence[str | Mapping[str, Any]] | Path,
+    templates: Templates,
+    trained: Mapping[str, Any],
+    encoding: str | None,
+) -> list[Row]:
+    [column, *_] = columns_in(templates.prompt) or ["text"]
+    if isinstance(rows, Path):
+        table = _read_file(SearchPath().find(str(rows)), column, templates, trained, encoding)
+    else:
+        listed = [rows] if isinstance(rows, str) else rows
+        cells = ({column: each} if isinstance(each, str) else dict(each) for each in listed)
+        table = [Row(each, f"row {number}") for number, each in enumerate(cells, 1)]
+    if not table:
+        raise UserError("there are no rows.")
+    return table
+
+
+def _read_file(
+    path: Path, column: str, templates: Templates, trained: Mapping[str, Any], encoding: str | None
+) -> list[Row]:
+    """A file with the suffix of the training data's is read as that was."""
+    first = trained.get("path", "")
+    first = first[0] if isinstance(first, list) else first
+    name = first.get("file") or first["url"] if isinstance(first, dict) else first
+    is_alike = uncompressed_suffix(Path(name)) == uncompressed_suffix(path)
+    has_columns = is_alike or (is_conll(path) and uncompressed_suffix(path) not in (".txt", ".tsv"))
+    if trained.get("name") == "conll" and has_columns:
+        return list(read_sentences(path, trained.get("word_column", 0), None, encoding))
+    options = {key: trained[key] for key in _READING if is_alike and trained.get(key) is not None}
+    if options and trained["name"] == "table":
+        return list(read_rows(path, wanted=templates.names, encoding=encoding, **options))
+    return read_input(TextFile(path, encoding), column, templates.names, encoding)

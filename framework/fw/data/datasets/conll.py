@@ -1,0 +1,62 @@
+"""Sentences with a tag for each word."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from fw.base.text_files import log, uncompressed_suffix
+from fw.config import Count, Natural, UserError, register
+from fw.config.annotations import PathPattern
+from fw.core import Example, Model
+from fw.core.labels import can_generate
+from fw.data.datasets.row_texts import Templates
+from fw.data.datasets.table import MaxLength, Selection, TemplatedRows
+from fw.data.readers.conll import read_sentences
+from fw.data.readers.file_lists import list_files
+from fw.data.readers.rows import Row
+
+_SUFFIXES = (".bio", ".conll", ".conllu", ".iob", ".iob2", ".tsv", ".txt")
+
+
+def is_conll(path: Path) -> bool:
+    return uncompressed_suffix(path) in _SUFFIXES
+
+
+@register("dataset", "conll")
+class Conll(TemplatedRows):
+    """A word on each line, in columns that count from 0, and a blank line after each sentence."""
+
+    def __init__(
+        self,
+        path: PathPattern | list[PathPattern],
+        word_column: int = 0,
+        tag_column: int = -1,
+        max_length: MaxLength | None = None,
+        limit: Count | None = None,
+        skip: Natural = 0,
+        shuffle_seed: Natural | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        files = list_files(path, is_conll, "CoNLL files")
+
+        def read(file: Path) -> Iterator[Row]:
+            return read_sentences(file, word_column, tag_column, encoding)
+
+        super().__init__(
+            lambda: chain.from_iterable(map(read, files)),
+            files,
+            ["conll", word_column, tag_column, encoding],
+            Templates(prompt="{words}", label="{tags}"),
+            Selection(shuffle_seed, skip, limit),
+            max_length,
+        )
+        words = [word for sentence in self.source.first for word in sentence.words or ()]
+        if words and all(map(str.isdigit, words)):
+            log.warning(
+                "Every word of %s is a number. Is word_column: %d right?", files[0], word_column
+            )
+
+    def examples(self, model: Model) -> Sequence[Example]:
+        if can_generate(model):
+            raise UserError("it has a tag for each word, and no target. Use the model 'tagger'.")
+        return super().examples(model)

@@ -1,0 +1,179 @@
+"""From a table's rows, through templates, to texts, and from those to a model's examples."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import attrs
+
+from fw.base.text_files import log
+from fw.config import UserError, suggest
+from fw.core import Example, Model
+from fw.core.labels import Labelled, LabelModel, can_generate
+from fw.data.datasets.template import (
+    cell_text,
+    cell_value,
+    columns_in,
+    fill,
+    foreign_syntax,
+    has_cell,
+    listed_texts,
+)
+from fw.data.readers.rows import Row
+
+_ADVICE = "Write a column as {name}."
+
+
+class Texts(NamedTuple):
+    """All of it is JSON, so that it can be shuffled on disk."""
+
+    origin: str
+    prompt: str
+    target: str = ""
+    domain: str | None = None
+    pair: str | None = None
+    label: str | list[str] | None = None
+    words: list[str] | None = None
+    """The prompt's, if its cell is a list."""
+    weight: float = 1.0
+    extra: dict[str, Any] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Templates:
+    prompt: str
+    target: str = ""
+    domain: str | None = None
+    pair: str | None = None
+    label: str | None = None
+    weight: str | float | None = None
+    keep: Sequence[str] = ()
+    defaults: Mapping[str, str] = attrs.field(factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        if self.domain is not None and not columns_in(self.domain):
+            problem = f"{self.domain!r} names no column, so there would be one domain."
+            raise UserError(f"{problem} {_ADVICE}", ".domain")
+        for what in ("target", "pair", "weight"):
+            template = getattr(self, what)
+            if template and isinstance(template, str) and not columns_in(template):
+                problem = f"{template!r} names no column, so every {what} would be the same."
+                raise UserError(f"{problem} {_ADVICE}", f".{what}")
+        if self.prompt.isidentifier() or ("{" in self.prompt and not columns_in(self.prompt)):
+            problem = f"{self.prompt!r} names no column, so every prompt would be the same."
+            raise UserError(f"{problem} {_ADVICE}", ".prompt")
+        if not (self.prompt or self.target):
+            raise UserError(f"give a prompt, a target or both. {_ADVICE}")
+        for name in self.defaults:
+            if name not in self.names:
+                problem = f'no template names "{name}". {suggest(name, self.names)}'
+                raise UserError(problem, ".defaults")
+
+    @property
+    def _all(self) -> list[str]:
+        every = (self.prompt, self.target, self.domain, self.pair, self.label, self.weight)
+        return [template for template in every if isinstance(template, str)]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(name for template in self._all for name in columns_in(template)), *self.keep]
+
+    def texts(self, rows: Iterable[Row]) -> Iterator[Texts]:
+        never_present, number = list(self.defaults), 0
+        for number, row in enumerate(rows, 1):
+            if number == 1:
+                self._check_syntax(row)
+            never_present = [name for name in never_present if not has_cell(row, name)]
+            yield self._texts(row)
+        for name in never_present:
+            log.warning('None of the %d rows has "%s", so all take its default.', number, name)
+
+    def _texts(self, row: Row) -> Texts:
+        try:  # `located` would cost a second for each million cells
+            place = ".domain"
+            domain = self.domain and self._nonempty(self.domain, row, "domain").strip()
+            place = ".prompt"
+            prompt = fill(self.prompt, row, self.defaults)
+            words = None if self.target else listed_texts(self.prompt, row)
+            place = ".target"
+            target = self.target and self._nonempty(self.target, row, "target")
+            place = ".pair"
+            pair = self.pair and fill(self.pair, row, self.defaults)
+            place = ".label"
+            label = self.label and self._label(self.label, row)
+            place = ".weight"
+            weight = 1.0 if self.weight is None else self._weight(self.weight, row)
+            place = ".keep"
+            extra = {name: cell_value(row, name, self.defaults) for name in self.keep} or None
+        except UserError as error:
+            raise UserError(error.message, place) from None
+        return Texts(row.origin, prompt, target, domain, pair, label, words, weight, extra)
+
+    def _nonempty(self, template: str, row: Row, what: str) -> str:
+        if not any(cell_text(row, name, self.defaults).strip() for name in columns_in(template)):
+            raise UserError(f"{row.origin} has an empty {what}. Fill it in or remove the row.")
+        return fill(template, row, self.defaults)
+
+    def _label(self, template: str, row: Row) -> str | list[str]:
+        if not columns_in(template):  # one class for a whole file, as a part of a `concat`
+            return template
+        listed = listed_texts(template, row)
+        return self._nonempty(template, row, "label").strip() if listed is None else listed
+
+    def _weight(self, template: str | float, row: Row) -> float:
+        text = fill(template, row, self.defaults) if isinstance(template, str) else template
+        with suppress(ValueError):
+            if 0 <= float(text) < math.inf:
+                return float(text)
+        raise UserError(f"{row.origin} has the weight {text!r}. Make it a number, 0 or more.")
+
+    def _check_syntax(self, row: Row) -> None:
+        if self.label and not columns_in(self.label) and has_cell(row, self.label):
+            problem = f"{self.label!r} would be the label of every row."
+            raise UserError(f"{problem} For the column, write '{{{self.label}}}'.", ".label")
+        for template in self._all:
+            for part, column in foreign_syntax(template, row):
+                log.warning(
+                    'The template %r names the column "%s" in %s, whose braces stay as text. '
+                    "A template knows only {%s}.",
+                    template,
+                    column,
+                    part,
+                    column,
+                )
+
+
+def encode(model: Model, rows: Sequence[Texts], max_length: int | None) -> Iterator[Example]:
+    if isinstance(model, LabelModel):
+        if rows[0].target:
+            raise UserError(
+                "this model predicts labels, and no text. Rename it to label.", ".target"
+            )
+        labelled = [Labelled(r.words or r.prompt, r.pair, r.label, r.origin) for r in rows]
+        encoded = model.encode_labelled(labelled, max_length)
+    else:
+        if rows[0].pair is not None:
+            raise UserError("it is for a classifier. Put both texts into the prompt.", ".pair")
+        encoded = model.text.encode([r.prompt for r in rows], [r.target for r in rows], max_length)
+    for example, row in zip(encoded, rows, strict=True):
+        changes: dict[str, Any] = {"origin": row.origin, "weight": row.weight}
+        if row.domain:
+            changes["domain"] = row.domain
+        if row.extra:
+            changes["extra"] = {**example.extra, **row.extra}
+        if row.label is not None and not isinstance(model, LabelModel):
+            changes["labels"] = _number_or_name(row.label)
+            if not row.target and not can_generate(model):
+                changes["target"] = ()
+        yield attrs.evolve(example, **changes)
+
+
+def _number_or_name(label: str | list[str]) -> Any:
+    if isinstance(label, list):
+        return list(map(_number_or_name, label))
+    with suppress(ValueError):
+        if type(number := json.loads(label)) in (int, float) and math.isfinite(number):
+            return number
+    return label

@@ -1,0 +1,123 @@
+"""Scoring predicted labels."""
+
+import heapq
+import logging
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import attrs
+
+from fw.base.errors import located
+from fw.config import Count, DataKey, register
+from fw.core import Batch, Context, Example, Model
+from fw.core.building import conditions
+from fw.core.labels import LabelModel
+from fw.core.runs import storage
+from fw.evaluation.metrics.entities import entity_f1, marks_entities
+from fw.evaluation.predicting import label_model, predict_labels
+from fw.evaluation.scoring import check_label, predictions_file
+
+log = logging.getLogger(__name__)
+
+_OF_CLASSES, _OF_NUMBERS = ("accuracy", "f1"), ("pearson", "spearman")
+
+
+@register("evaluator", "classification")
+@attrs.frozen(kw_only=True)
+class Classification:
+    """A classifier's or tagger's loss, with accuracy and F1 or, for a regression, correlations.
+
+    F1 is over entities if the tags mark those, and otherwise the mean over the classes.
+    Scores are named `<label>/...`, and the label defaults to the data key.
+    """
+
+    data: DataKey = DataKey("val")
+    label: str | None = None
+    batch_size: Count | None = None
+
+    def __attrs_post_init__(self) -> None:
+        check_label(self.label)
+
+    @property
+    def scores(self) -> list[str]:
+        return self._named(["loss", *_OF_CLASSES, *_OF_NUMBERS])
+
+    def scores_of(self, model: Model) -> list[str]:
+        return self._named(
+            ["loss", *(_OF_NUMBERS if label_model(model).regression else _OF_CLASSES)]
+        )
+
+    def dry_run(self, context: Context) -> None:
+        model, examples = label_model(context.model), context.examples(self.data)
+        with located(f"data.{self.data}"):
+            model.check_labels(examples)
+        if conditions().weightless:
+            longest = heapq.nlargest(self.batch_size or context.batch_size, examples, key=len)
+            with context.runtime.autocast():
+                model(Batch(longest, context.runtime.device))
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        self.dry_run(context)
+        model, examples = label_model(context.model), context.examples(self.data)
+        prefix, size = self.label or self.data, self.batch_size or context.batch_size
+        predictions = predict_labels(model, examples, context.runtime, size, prefix)
+        references = [_reference(model, example) for example in examples]
+        rows = (
+            {
+                "prompt": example.prompt_text,
+                "output": each.label,
+                "score": each.score,
+                "reference": reference,
+            }
+            for example, each, reference in zip(examples, predictions, references, strict=True)
+        )
+
+        def write() -> None:
+            file = predictions_file(context, prefix)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            storage.write_lines(file, rows)
+
+        context.runtime.ranks.on_main(write)
+        loss = sum(each.loss for each in predictions) / sum(each.scored for each in examples)
+        outputs = [each.label for each in predictions]
+        if model.regression:
+            others = _correlations(outputs, references, prefix)
+        else:
+            others = _accuracy_and_f1(outputs, references, model.labels)
+        return dict(zip(self.scores_of(model), [loss, *others], strict=True))
+
+    def _named(self, names: Sequence[str]) -> list[str]:
+        return [f"{self.label or self.data}/{name}" for name in names]
+
+
+def _reference(model: LabelModel, example: Example) -> Any:
+    if model.regression:
+        return example.labels
+    names = [model.label_name(label) for label in example.label_list]
+    return names if example.positions else names[0]
+
+
+def _accuracy_and_f1(
+    outputs: list[Any], references: list[Any], labels: Sequence[str]
+) -> list[float]:
+    from sklearn import metrics  # here, since it takes a second
+
+    by_word = isinstance(outputs[0], list)
+    truth, ours = (list(chain(*each)) if by_word else each for each in (references, outputs))
+    if by_word and marks_entities(labels):
+        f1 = entity_f1(outputs, references)
+    else:
+        f1 = metrics.f1_score(truth, ours, average="macro", zero_division=0)
+    return [100 * metrics.accuracy_score(truth, ours), 100 * f1]
+
+
+def _correlations(outputs: list[float], references: list[float], prefix: str) -> list[float]:
+    from scipy import stats
+
+    if len(set(outputs)) < 2 or len(set(references)) < 2:
+        log.warning(
+            "%s: the outputs or the labels are all equal, so correlations count as 0.", prefix
+        )
+        return [0.0, 0.0]
+    return [each(outputs, references).statistic for each in (stats.pearsonr, stats.spearmanr)]

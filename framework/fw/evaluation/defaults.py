@@ -1,0 +1,28 @@
+"""What is scored when an experiment names no evaluators."""
+
+from collections.abc import Iterable
+
+from fw.config import DataKey
+from fw.core import Context, Evaluator
+from fw.core.labels import LabelModel
+from fw.evaluation.classification import Classification
+from fw.evaluation.loss_evaluator import Loss
+
+
+def default_evaluators(context: Context, data: str, has_likelihood: bool = True) -> list[Evaluator]:
+    """Under another objective, the model and the data need not have a likelihood at all."""
+    first, key = context.examples(data)[0], DataKey(data)
+    if isinstance(context.model, LabelModel):
+        return [Classification(data=key)] if has_likelihood or first.labels is not None else []
+    return [Loss(key)] if has_likelihood or first.target else []
+
+
+def reported_scores(evaluators: Iterable[Evaluator], context: Context) -> list[str]:
+    """Of their `scores`, those that they have for this model."""
+    return [
+        name
+        for each in evaluators
+        for name in (
+            each.scores_of(context.model) if isinstance(each, Classification) else each.scores
+        )
+    ]

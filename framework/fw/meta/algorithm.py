@@ -1,0 +1,58 @@
+"""The `meta` algorithm."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from fw.config import Lazy, UserError, register
+from fw.core import Episode, MetaLearner, Stateful
+from fw.data.schedulers.episodes import yields_episodes
+from fw.train.algorithm_context import Training
+from fw.train.trainer import Trainer
+
+
+@register("algorithm", "meta")
+class Meta:
+    """One update a step, from the mean of the meta-learner's gradients for the step's episodes."""
+
+    def __init__(
+        self, training: Training, meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")
+    ) -> None:
+        self.updater = training.updater
+        self.learner = meta_learner.build(training)
+        if isinstance(self.learner, Stateful):
+            training.keep("meta_learner", self.learner)
+
+    @staticmethod
+    def validate(trainer: Trainer) -> None:
+        if yields_episodes(trainer.data_scheduler) is False:
+            raise UserError(
+                f'"{trainer.data_scheduler.component.name}" gives plain batches, and meta-learning '
+                "needs episodes. Use random, length, domain, edit_distance or few_shot.",
+                ".data_scheduler",
+            )
+        if trainer.activation_checkpointing:
+            raise UserError(
+                "recomputed blocks can see the original weights in place of the adapted ones, "
+                "which makes meta-gradients wrong. To save memory, lower batch_size and raise "
+                "episodes_per_step.",
+                ".activation_checkpointing",
+            )
+        if trainer.compile:
+            raise UserError(
+                "compiled blocks have no second derivative, so meta-learning does not use them. "
+                "Remove this.",
+                ".compile",
+            )
+
+    def step(
+        self, step: int, data: Mapping[str, Iterator[list[Episode]]]
+    ) -> Mapping[str, torch.Tensor | float]:
+        totals: dict[str, torch.Tensor | float] = defaultdict(float)
+        for episode in next(data["train"]):
+            for name, value in self.learner(episode).items():
+                detached = value.detach() if isinstance(value, torch.Tensor) else value
+                totals[name] += detached * episode.share
+        self.updater.step()
+        return totals

@@ -1,0 +1,123 @@
+"""One label for each text, or for each pair of texts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from fw.config import HubName, Lazy, UserError, register
+from fw.core import Adapter, Batch, Example
+from fw.core.examples import Label
+from fw.core.labels import Labelled
+from fw.models.hugging_face import Task
+from fw.models.label_heads import LabellingModel
+from fw.models.weight_types import DType
+
+
+@register("model", "classifier")
+class Classifier(LabellingModel):
+    """Any AutoModelForSequenceClassification: an encoder, or a causal model.
+
+    `labels` default to those of the training data, sorted. With `regression` it predicts a number.
+    """
+
+    _kind = "classifier"
+    _task = Task("AutoModelForSequenceClassification", "SEQ_CLS")
+
+    def __init__(
+        self,
+        pretrained: HubName | None = None,
+        revision: str | None = None,
+        labels: Sequence[str | int] | None = None,
+        regression: bool = False,
+        config: Mapping[str, Any] | None = None,
+        tokenizer: HubName | None = None,
+        adapter: Lazy[Adapter] | None = None,
+        fast_path: bool = True,
+        dtype: DType = "auto",
+        tokenizer_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        if regression and labels is not None:
+            raise UserError("a regression has no classes. Remove one of the two.", ".labels")
+        self.regression = regression
+        super().__init__(
+            pretrained,
+            revision,
+            labels,
+            config,
+            tokenizer,
+            adapter,
+            fast_path,
+            dtype,
+            tokenizer_config,
+        )
+
+    def encode_labelled(self, rows: Sequence[Labelled], max_length: int | None) -> list[Example]:
+        """As transformers cuts them: the longer text of a pair first loses its end."""
+        limit, tokenizer = self.text.limit(max_length), self.text.tokenizer
+        texts = [row.text if isinstance(row.text, str) else " ".join(row.text) for row in rows]
+        pairs = None if rows[0].pair is None else [row.pair for row in rows]
+        encoded = tokenizer(texts, pairs, return_attention_mask=False, verbose=False)
+        examples = []
+        for number, (row, text) in enumerate(zip(rows, texts, strict=True)):
+            own = {name: values[number] for name, values in encoded.items()}
+            length = len(own["input_ids"])
+            if limit and length > limit:
+                own = tokenizer(text, row.pair, truncation=True, max_length=limit)
+            segments = own.get("token_type_ids", ())
+            example = Example(
+                own["input_ids"] or [self.text.start],
+                prompt_text=text if row.pair is None else f"{text}\n{row.pair}",
+                cut=length - len(own["input_ids"]),
+                labels=self._label_of(row),
+                segments=segments if any(segments) else (),
+            )
+            examples.append(example)
+        return examples
+
+    def _label_of(self, row: Labelled) -> Label | None:
+        if isinstance(row.label, list):
+            raise UserError(
+                f"{row.origin} has a list of labels, and a classifier predicts one. For one label "
+                "for each word, use the model 'tagger'."
+            )
+        if row.label is None:
+            return None
+        if not self.regression:
+            return self._label(row.label)
+        with suppress(ValueError):
+            if math.isfinite(number := float(row.label)):
+                return number
+        raise UserError(
+            f'{row.origin} has the label "{row.label}", and a regression needs a number.'
+        )
+
+    def _outputs(self, batch: Batch) -> torch.Tensor:
+        """In a joined row, each example's result is taken at the token that transformers reads."""
+        inputs, starts = self._layout(batch)
+        if "fw_packing" not in inputs:
+            return self.network(**inputs).logits
+        if self._is_causal:
+            pairs = zip(starts, batch.examples, strict=True)
+            lasts = batch.tensor([start + self._last_token(each) for start, each in pairs])
+            found: list[torch.Tensor] = []
+            layer = self.network.get_submodule(self._output_layer)
+            with layer.register_forward_hook(lambda _layer, _inputs, logits: found.append(logits)):
+                self.network(**inputs)
+            return found[0][0].index_select(0, lasts)
+        firsts = batch.tensor(starts)
+
+        def keep_firsts(_block: torch.nn.Module, _inputs: Any, output: Any) -> Any:
+            states = output[0] if isinstance(output, tuple) else output
+            rows = states[0].index_select(0, firsts)[:, None]
+            return (rows, *output[1:]) if isinstance(output, tuple) else rows
+
+        with self.blocks()[-1].register_forward_hook(keep_firsts):
+            return self.network(**inputs).logits
+
+    def _last_token(self, example: Example) -> int:
+        padding = self.network.config.get_text_config().pad_token_id
+        real = (at for at in reversed(range(len(example.prompt))) if example.prompt[at] != padding)
+        return next(real, 0)

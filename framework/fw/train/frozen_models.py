@@ -1,0 +1,54 @@
+"""Teachers and references: models that a method reads, and that no checkpoint holds."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from fw.config import UserError
+from fw.core import Model, StageContext
+from fw.core.building import conditions
+from fw.core.model import fingerprints
+from fw.core.weights import HALF_TYPES, structural_copy
+
+
+class FrozenModels:
+    """A checkpoint has only their fingerprints, so that a resume notices another teacher."""
+
+    def __init__(self) -> None:
+        self._digests: list[str] = []
+        self._expected: Sequence[str] = ()
+
+    def add(self, model: Model) -> None:
+        weights = {} if conditions().is_dry_run else fingerprints(model)
+        self._digests.append(hashlib.sha256(repr(weights).encode()).hexdigest()[:16])
+        self._check()
+
+    def state_dict(self) -> list[str]:
+        return [*self._digests, *self._expected[len(self._digests) :]]
+
+    def load_state_dict(self, state: Sequence[str]) -> None:
+        self._expected = state
+        self._check()
+
+    def _check(self) -> None:
+        if any(now != then for now, then in zip(self._digests, self._expected, strict=False)):
+            raise UserError(
+                "a teacher or reference model has other weights than when this stage began, and "
+                "checkpoints do not hold it. Restore it or pin its revision, or pass --redo."
+            )
+
+
+def model_at_start(model: Model, context: StageContext) -> Model:
+    """A copy of the model as the stage got it. It shares the weights that do not train."""
+    start = context._lineage.initial_model(model) if context.step else model
+    reference = structural_copy(model)
+    if conditions().is_dry_run:
+        return reference
+    for name, parameter in reference.named_parameters():
+        if parameter.requires_grad:
+            dtype = torch.float32 if parameter.dtype in HALF_TYPES else parameter.dtype
+            parameter.data = start.get_parameter(name).data.to(parameter.device, dtype, copy=True)
+    for name, buffer in reference.named_buffers():
+        buffer.data = start.get_buffer(name).to(buffer.device, copy=True)
+    return reference
