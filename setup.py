@@ -44,7 +44,7 @@ setup(
     extras_require={
         "continual": ["matplotlib>=3.8"],
         "dinado": ["lemminflect>=0.2.3"],
-        "gan": [],
+        "gan": [],  # released; it needs nothing more now
         "hub": ["datasets>=4"],
         "music": ["matplotlib>=3.8", "pretty_midi>=0.2.11"],
         "parquet": ["pyarrow>=17"],

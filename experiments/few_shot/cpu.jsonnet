@@ -17,6 +17,6 @@ function(args={}) {
   },
   stages: [
     methods[std.get(args, 'method', 'maml')] { optimizer: { lr: 1e-4 }, clip_grad: 1, evaluators: [] },
-    { id: 'test', name: 'evaluate', evaluators: [{ name: 'few_shot', data: 'test', episodes: 200, meta_learner: inner }] },
+    { id: 'test', name: 'evaluate', evaluators: [{ name: 'few_shot', data: 'test', episodes: 200, meta_learner: inner { name: 'maml' } }] },
   ],
 }

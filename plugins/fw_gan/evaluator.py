@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fw import Batch, Example, Lazy, Model, UserError, register
-from fw.config import Count, DataKey, import_extra
+from fw.config import Count, DataKey
 from fw.core import Context, Decoder, Tokens
 from fw.data import micro_batches
 from fw.evaluation import Generation, Prompt
@@ -55,7 +55,6 @@ class Samples:
     def dry_run(self, context: Context) -> None:
         self._generation(context, 1).dry_run()
         if self.judge:
-            import_extra("sklearn.svm", "gan")
             self._build_judge(context, self.judge)
 
     def rehearse(self, context: Context) -> None:

@@ -8,7 +8,6 @@ from statistics import fmean
 import numpy as np
 
 from fw import UserError
-from fw.config import import_extra
 from fw.core import Tokens
 
 _MAX_TRAIN_BLOCKS, _MAX_TEST_BLOCKS = 5000, 1000
@@ -71,7 +70,8 @@ def balanced(real: Sequence[Tokens], fake: Sequence[Tokens]) -> list[list[Tokens
 
 def classifier_accuracy(real: np.ndarray, fake: np.ndarray) -> float:
     """Of a linear SVM that is fitted on each class's first 80%, and scored on the rest."""
-    svm = import_extra("sklearn.svm", "gan")
+    from sklearn import svm  # here, since it takes a second
+
     cut = min(len(real) * 4 // 5, _MAX_TRAIN_BLOCKS)
     fitted, scored = (np.concatenate([real[s], fake[s]]) for s in (slice(cut), slice(cut, None)))
     mean, deviation = fitted.mean(0), fitted.std(0) + 1e-12

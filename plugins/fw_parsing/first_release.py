@@ -5,7 +5,7 @@ Under a pretrained encoder, one integer held a word piece, and the word that beg
 
 from collections.abc import Iterator
 
-_SHIFT, _NO_WORD = 2**32, 1
+_SHIFT, _END, _NO_WORD = 2**32, 0, 1
 
 
 def packed(word: int | None, piece: int) -> int:
@@ -17,5 +17,5 @@ def unpacked(token: int, first_piece: int) -> Iterator[int]:
     piece, word = divmod(token, _SHIFT)
     if not piece or word != _NO_WORD:
         yield word
-    if piece:
+    if piece and word != _END:
         yield first_piece + piece - 1

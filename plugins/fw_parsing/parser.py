@@ -170,13 +170,14 @@ class Parser(Model):
     ) -> torch.Tensor:
         """The mean of each word's pieces. The start token's state goes to a spare last row."""
         assert self.bert
-        states = self.bert(batch, [[self.bert.tokenizer.cls_token_id, *each] for each in pieces])
+        first, last = self.bert.tokenizer.cls_token_id, self.bert.tokenizer.sep_token_id
+        states = self.bert(batch, [[first, *each, last] for each in pieces])
         *starts, total = accumulate(words.lengths, initial=0)
         rows = batch.tensor(
             [
                 row
-                for start, each in zip(starts, owners, strict=True)
-                for row in (total, *(start + owner for owner in each))
+                for start, length, each in zip(starts, words.lengths, owners, strict=True)
+                for row in (total, *(start + owner for owner in each), start + length - 1)
             ]
         )
         sums = states.new_zeros(total + 1, states.shape[1]).index_add(0, rows, states)

@@ -9,6 +9,7 @@ import attrs
 
 from fw import Example
 from fw.core import TextProtocol, Tokens
+from fw.data import by_first_rules
 from fw_parsing import first_release
 
 END, UNKNOWN = 0, 1
@@ -110,7 +111,7 @@ class WordFormat(TextProtocol):
 
     def room_after(self, prompt: Tokens) -> int:
         words, pieces, _ = split_prompt(prompt)
-        return super().room_after(tuple(pieces or words))
+        return super().room_after((*pieces, END) if self.piece_tokenizer else tuple(words))
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         return [tuple(self.tokenizer.ids.get(w, UNKNOWN) for w in text.split()) for text in texts]
@@ -159,9 +160,10 @@ class WordFormat(TextProtocol):
     def _word_positions(self, id_: int, word: str | None) -> list[Tokens]:
         if self.piece_tokenizer is None:
             return [(id_,)]
-        first, *rest = (
-            [self.piece_tokenizer.sep_token_id] if word is None else self._pieces_of(word)
-        )
+        if word is None:  # the parser adds the encoder's own end
+            end = first_release.packed(END, self.piece_tokenizer.sep_token_id)
+            return [(end if by_first_rules() else END,)]
+        first, *rest = self._pieces_of(word)
         if by_first_rules():
             return [
                 (first_release.packed(id_, first),),

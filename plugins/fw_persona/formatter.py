@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, pairwise
 
 from fw import Example, Model, UserError
-from fw.core import Tokens
+from fw.core import TextFormat, Tokens
 
 SEPARATOR, START, ACTION = "<|sep|>", "<|start|>", "<|act|>"
 SPEAKERS = ("<|p1|>", "<|p2|>")
@@ -18,9 +18,9 @@ class Formatter:
     """Whatever people typed is plain text, even if it spells a control token."""
 
     def __init__(self, model: Model, max_length: int | None = None) -> None:
-        self.text = model.text
-        if not self.text.joined:
+        if not (isinstance(model.text, TextFormat) and model.text.joined):
             raise UserError("a dialogue is one sequence, so it needs a causal_lm.")
+        self.text = model.text
         self.limit = self.text.limit(max_length)
         known = self.text.tokenizer.get_added_vocab()
         if missing := [token for token in CONTROL_TOKENS if token not in known]:

@@ -62,8 +62,9 @@ class LabelModel(Model):
         return batch.token_losses(outputs)
 
     def label_name(self, label: int | float | str) -> str:
-        is_number = isinstance(label, int) and 0 <= label < len(self.labels)
-        return self.labels[label] if is_number else str(label)  # type: ignore[call-overload]
+        if isinstance(label, int) and 0 <= label < len(self.labels):
+            return self.labels[label]
+        return str(label)
 
     def check_labels(self, examples: Iterable[Example]) -> None:
         """Refuses an example without a label, or with one that the model does not have."""

@@ -19,9 +19,7 @@ class TextFormat(TextProtocol):
     tokenizer: Any
     """A `transformers` tokenizer."""
     joined: bool = True
-    """Whether prompt and target are one sequence, or go to an encoder and a decoder."""
     max_length: int | None = None
-    """How many positions the model has, if it has a limit."""
     prompt_prefix: str = attrs.field(default="", kw_only=True)
     """Text that goes before every prompt that is not empty."""
     _rules: int = attrs.field(factory=lambda: conditions().rules, kw_only=True, repr=False)

@@ -17,15 +17,10 @@ class TextProtocol(Protocol):
 
     unwritable_advice: ClassVar[str] = ""
 
-    @property
-    def joined(self) -> bool:
-        """Whether prompt and target are one sequence, or go to an encoder and a decoder."""
-        return True
-
-    @property
-    def max_length(self) -> int | None:
-        """How many positions the model has, if it has a limit."""
-        return None
+    joined: bool = True
+    """Whether prompt and target are one sequence, or go to an encoder and a decoder."""
+    max_length: int | None = None
+    """How many positions the model has, if it has a limit."""
 
     @property
     @abstractmethod

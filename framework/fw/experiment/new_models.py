@@ -16,7 +16,7 @@ def new_model(plan: Plan, planned: StagePlan, datasets: Datasets) -> Model:
     if isinstance(model, LabelModel) and model.needs_labels:
         later = takewhile(lambda each: not each.model, plan.stages[planned.position + 1 :])
         stages = [each.stage for each in (planned, *later)]
-        trained_on = [stage.data for stage in stages if isinstance(stage, Trainer)]
+        trained_on = [str(stage.data) for stage in stages if isinstance(stage, Trainer)]
         keys = [key for key in dict.fromkeys(trained_on or ["train"]) if key in plan.given_data]
         # A head that is trained already keeps its classes, if nothing is to train it further.
         if keys and (trained_on or not model.labels):

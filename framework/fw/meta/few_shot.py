@@ -186,7 +186,7 @@ def _warn_of_overlap(context: Context, groups: Mapping[str, Any], trained: str, 
         for example in context.examples(trained)
         for part in (example.domain, *map(name, example.label_list))
     }
-    if both := sorted(seen.intersection(groups)):
+    if both := [group for group in groups if group in seen]:
         log.warning(
             "data.%s: %d of its %d classes or domains, such as %s, are in data.%s too, so its "
             "few-shot scores are not those of unseen ones.",

@@ -78,7 +78,10 @@ class MaskedLM(ReadingModel):
                     "vocabulary, layers, dropout and the like are for a fresh model. Change a "
                     "pretrained one with config."
                 )
-            self._load_with_text(pretrained, revision, config, tokenizer, dtype)
+            with loading.without_warnings():
+                self._use_tokenizer(
+                    self._load(pretrained, revision, config, tokenizer, dtype, needs_end=False)
+                )
             self._study(fast_path)
         else:
             if revision or config:
@@ -178,9 +181,7 @@ class MaskedLM(ReadingModel):
         # A fresh one's mask is in no tokenizer.
         (Model if self._is_fresh else ReadingModel).export(self, folder, format)
 
-    def _load_with_text(self, *source: Any) -> None:
-        with loading.without_warnings():
-            tokenizer = self._load(*source, needs_end=False)
+    def _use_tokenizer(self, tokenizer: Any) -> None:
         if tokenizer.mask_token_id is None:
             raise UserError("its tokenizer has no mask token. Use another model.", ".pretrained")
         limit = loading.position_count(self.network)

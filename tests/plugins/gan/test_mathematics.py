@@ -226,11 +226,11 @@ def test_masking_in_turn_and_padding_agree_with_plain_bert():
 
 @pytest.mark.parametrize(("unit", "adjacent"), [("token", (0.1, 0.2)), ("span", (0.65, 0.85))])
 def test_masking_takes_15_percent_and_masks_80_percent_of_those(unit, adjacent):
-    feed = Feed(examples=[fw.Example([0], [0] * 199)] * 200, batch_size=200)
-    [batch] = next(fw.build("data_scheduler", {"name": "masked_blocks", "unit": unit}, feed))
     model, fates, pairs = masked_lm(vocabulary=1000), Counter(), 0
+    feed = Feed(examples=[fw.Example([0], [0] * 199)] * 200, batch_size=200, model=model)
+    [batch] = next(fw.build("data_scheduler", {"name": "masked_blocks", "unit": unit}, feed))
     for each in batch.examples:
-        tokens, chosen = model._corrupted(each), each.extra["masking"].positions
+        tokens, chosen = each.prompt, each.positions
         assert len(chosen) == 30 and {at for at, token in enumerate(tokens) if token} <= {*chosen}
         fates.update({1000: "mask", 0: "kept"}.get(tokens[at], "random") for at in chosen)
         pairs += sum(at + 1 in chosen for at in chosen)

@@ -29,9 +29,9 @@ _ADVICE = "Write a column as {name}."
 class Texts(NamedTuple):
     """All of it is JSON, so that it can be shuffled on disk."""
 
-    origin: str
     prompt: str
-    target: str = ""
+    target: str
+    origin: str
     domain: str | None = None
     pair: str | None = None
     label: str | list[str] | None = None
@@ -109,7 +109,7 @@ class Templates:
             extra = {name: cell_value(row, name, self.defaults) for name in self.keep} or None
         except UserError as error:
             raise UserError(error.message, place) from None
-        return Texts(row.origin, prompt, target, domain, pair, label, words, weight, extra)
+        return Texts(prompt, target, row.origin, domain, pair, label, words, weight, extra)
 
     def _nonempty(self, template: str, row: Row, what: str) -> str:
         if not any(cell_text(row, name, self.defaults).strip() for name in columns_in(template)):

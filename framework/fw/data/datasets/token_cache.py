@@ -208,5 +208,5 @@ def _tokenizer_identity(model: Model) -> list[Any] | None:
     marks = [probe, text._target_marks, text._rules]
     kind = [type(model).__qualname__, can_generate(model)]
     if isinstance(model, LabelModel):
-        kind += [model.labels, model.regression]  # type: ignore[list-item]
+        kind += [model.labels, model.regression]
     return [backend.to_str(), marks, text.joined, text.max_length, text.prompt_prefix, kind]
