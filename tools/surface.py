@@ -171,6 +171,7 @@ def surface() -> str:
 def broken(recorded: str, present: str) -> list[str]:
     """The promises that no longer hold. What was required may become optional."""
     lines = set(present.splitlines())
+    lines |= {f"{line.partition(' = ')[0]} = required" for line in lines if " = " in line}
     return [line for line in recorded.splitlines() if not {line, f"{line}?"} & lines]
 
 

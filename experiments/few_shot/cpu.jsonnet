@@ -1,11 +1,11 @@
-// 5-way 5-shot intents in unseen domains of CLINC150: --config-args "{method: 'maml'}", reptile or ordinary.
+// 5-way 5-shot intents in unseen domains of CLINC150. --config-args "{method: 'reptile'}" picks another method.
 local clinc = (import '../lib/clinc150.libsonnet') + { name: 'clinc150' };
-local inner = { inner_lr: 0.1, inner_steps: 5 };
-local episodes = { name: 'meta_trainer', data_scheduler: 'few_shot', max_steps: 300 };
+local inner = { name: 'maml', inner_lr: 0.1, inner_steps: 3 };
+local few_shot(data, episodes) = [{ name: 'few_shot', data: data, episodes: episodes, meta_learner: inner }];
 local methods = {
-  maml: episodes { meta_learner: inner { name: 'maml', first_order: true, inner_weight: 0 } },
-  reptile: episodes { meta_learner: inner { name: 'reptile' } },
-  ordinary: { max_steps: 300, batch_size: 50 },
+  maml: { name: 'meta_trainer', data_scheduler: 'few_shot', meta_learner: inner { first_order: true, inner_weight: 0 } },
+  reptile: { name: 'meta_trainer', data_scheduler: 'few_shot', meta_learner: inner { name: 'reptile' } },
+  ordinary: { batch_size: 50 },
 };
 
 function(args={}) {
@@ -16,7 +16,7 @@ function(args={}) {
     test: clinc { domains: ['auto_and_commute', 'travel'] },
   },
   stages: [
-    methods[std.get(args, 'method', 'maml')] { optimizer: { lr: 1e-4 }, clip_grad: 1, evaluators: [] },
-    { id: 'test', name: 'evaluate', evaluators: [{ name: 'few_shot', data: 'test', episodes: 200, meta_learner: inner { name: 'maml' } }] },
+    methods[std.get(args, 'method', 'maml')] { max_steps: 200, optimizer: { lr: 3e-5 }, eval_every_n: null, evaluators: few_shot('val', 50) },
+    { id: 'test', name: 'evaluate', evaluators: few_shot('test', 200) },
   ],
 }

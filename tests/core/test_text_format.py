@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fw
+import fw.models
 from fw.core import TextFormat
 from fw.models.loading import byte_tokenizer
 
@@ -61,3 +62,12 @@ def test_an_empty_prompt_becomes_the_start_token():
 def test_a_limit_beyond_the_models_is_refused():
     with pytest.raises(fw.UserError, match="model's 8 positions"):
         TextFormat(byte_tokenizer(), max_length=8).encode(["a"], ["b"], 9)
+
+
+@pytest.mark.parametrize("limit", [8, 20, 45, 60])
+def test_several_turns_are_cut_to_the_limit(limit):
+    between = [(10, (5,) * 12), (20, (6,) * 13)]
+    example = fw.Example([1] * 18, [2] * 30, between=between)
+    fitted = fw.models.text_format("bytes").fit(example, limit)
+    assert len(fitted) <= limit and fitted.cut == 73 - len(fitted)
+    assert limit < 28 or fitted.tokens == example.tokens[: len(fitted)]

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from fw.core.runtime.cpu_kernels import prefers_onednn
-from tools.bench import continual, decoding, dinado, gan, meta, persona, training
+from tools.bench import classification, continual, decoding, dinado, gan, meta, persona, training
 from tools.bench.workload import Workload
 
 Figures = dict[str, float]
@@ -78,6 +78,16 @@ CASES = {
     "full": _tuning(2.0, lora=False),
     "lora": _tuning(2.5, lora=True),
     "smollm": _tuning(2.0, True, model="HuggingFaceTB/SmolLM2-135M", batch_size=4, long_rows=True),
+    "classifier": Case(
+        Side(classification.with_fw),
+        {"Trainer": Side(classification.with_transformers, needs=["accelerate"])},
+        1.8,
+        changes={
+            "model": "sentence-transformers/all-MiniLM-L6-v2",
+            "untimed_steps": 3,
+            "timed_steps": 40,
+        },
+    ),
     "sample": _decoding("sample", "generate", 2.0),
     "greedy": _decoding("greedy", "generate", 1.3),
     "beam": _decoding("beam", "generate for each prompt", 1.5),

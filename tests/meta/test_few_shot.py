@@ -1,0 +1,153 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import scipy.stats
+import torch
+
+import fw
+from fw.config.jsonnet import evaluate_file
+from fw.data import Feed
+from tests import helpers
+from tests.helpers import ROOT, gradients, train
+from tests.meta.learners import learner_for
+from tests.models.encoders import built, labelled, pretrained
+
+FOLDER = ROOT / "experiments/few_shot"
+
+
+def smoke(**changes):
+    config = evaluate_file(FOLDER / "smoke.jsonnet")
+    for each in config["data"].values():
+        each["path"] = str(FOLDER / each["path"])
+    return config | {"device": "cpu", "train": config["train"] | changes}
+
+
+def episodes(model, count=1):
+    texts = [f"{name} {'x' * size}" for name in "abcde" for size in range(1, 6)]
+    feed = Feed(
+        examples=labelled(model, [text[0] for text in texts], texts), batch_size=1, model=model
+    )
+    scheduler = fw.build(
+        "data_scheduler", {"name": "few_shot", "ways": 3, "shots": 2, "queries": 3}, feed
+    )
+    return [episode for _ in range(count) for episode in next(scheduler)]
+
+
+def test_an_episode_has_its_own_classes_and_no_example_twice():
+    drawn = episodes(built("classifier", pretrained(), labels=list("abcde")), 20)
+    for episode in drawn:
+        support, [queries] = episode.inner, episode.outer
+        assert support.targets.tolist() == [0, 0, 1, 1, 2, 2] and len(queries) == 9
+        both = [*support.examples, *queries.examples]
+        assert len({each.prompt_text for each in both}) == 15
+        assert len({(each.labels, each.prompt_text[0]) for each in both}) == 3
+    assert {episode.inner.examples[0].prompt_text[0] for episode in drawn} == set("abcde")
+
+
+def test_the_meta_gradient_matches_finite_differences_of_plain_sgd():
+    model = built("classifier", pretrained(), labels=list("abcde")).double()
+    [episode] = episodes(model)
+
+    def outer_loss(shift):
+        own = copy.deepcopy(model)
+        own.network.classifier = torch.nn.Linear(32, 3, dtype=torch.float64)
+        with torch.no_grad():
+            own.network.bert.pooler.dense.bias[0] += shift
+            for weight in own.network.classifier.parameters():
+                weight.zero_()
+        optimizer = torch.optim.SGD(own.parameters(), 0.3)
+        for _ in range(2):
+            optimizer.zero_grad()
+            episode.inner.token_losses(own(episode.inner)).mean().backward()
+            optimizer.step()
+        return episode.outer[0].token_losses(own(episode.outer[0])).mean().item()
+
+    expected = (outer_loss(1e-5) - outer_loss(-1e-5)) / 2e-5
+    learner_for(model, {"name": "maml", "inner_lr": 0.3, "inner_steps": 2, "inner_weight": 0})(
+        episode
+    )
+    assert gradients(model)["network.bert.pooler.dense.bias"][0] == pytest.approx(
+        expected, rel=1e-4
+    )
+    assert model.network.classifier.weight.grad is None
+
+
+def test_the_evaluator_uses_the_trained_learner_wherever_it_runs():
+    config = smoke(optimizer={"lr": 3e-2})
+    evaluators = config["train"]["evaluators"]
+    untrained = [
+        evaluators[0] | {"meta_learner": config["train"]["meta_learner"], "label": "untrained"}
+    ]
+    later = {"id": "test", "name": "evaluate", "evaluators": evaluators + untrained}
+    run = train(config | {"train": None, "stages": [config["train"], later]})
+    scores, again = run.results["train"], run.results["test"]
+    assert {name: again[name] for name in scores if name != "step"} == {
+        n: v for n, v in scores.items() if n != "step"
+    }
+    assert again["untrained/few_shot_loss"] != again["val/few_shot_loss"]
+    assert fw.evaluate(run, stage="train") == pytest.approx(scores)
+    [file] = run.path.glob("stages/test/predictions/val-*")
+    losses = [json.loads(line)["loss"] for line in file.read_text().splitlines()]
+    low, high = scipy.stats.ttest_1samp(losses, 0).confidence_interval()
+    assert scores["val/few_shot_loss"] == pytest.approx((low + high) / 2)
+    assert scores["val/few_shot_loss_interval"] == pytest.approx((high - low) / 2)
+
+
+def test_reptile_and_ordinary_training_adapt_alike(messages):
+    learner = {"name": "reptile", "inner_lr": 0.1, "inner_steps": 2}
+    run = train(smoke(meta_learner=learner, evaluators=None, max_steps=1))
+    assert run.results["train"]["val/few_shot_accuracy"] > 100 / 3
+    fw.predict(run, ["open it"])
+    assert "never been trained" in messages.text
+    sizes = {"name": "few_shot", "ways": 3, "shots": 2, "queries": 2, "episodes": 3}
+    evaluators = [
+        sizes | {"label": name, "meta_learner": learner | {"name": name}}
+        for name in ("maml", "reptile")
+    ]
+    scores = train(
+        smoke() | {"train": {"max_steps": 2, "evaluators": evaluators}}, "ordinary"
+    ).results["train"]
+    assert scores["maml/few_shot_loss"] == pytest.approx(scores["reptile/few_shot_loss"], rel=1e-5)
+
+
+def test_generation_adapts_to_a_domain(messages):
+    rows = [f"q{n},{letter * 3},{letter}\n" for letter in "abc" for n in range(4)]
+    for name in ("train.csv", "val.csv"):
+        Path(name).write_text("question,answer,topic\n" + "".join(rows))
+    few_shot = {
+        "name": "few_shot",
+        "shots": 2,
+        "queries": 2,
+        "episodes": 2,
+        "metrics": ["exact_match"],
+        "decoder": {"max_new_tokens": 6},
+    }
+    learner = {"name": "maml", "inner_optimizer": {"name": "adam", "lr": 1e-2}, "inner_steps": 30}
+    evaluators = [
+        few_shot | {"meta_learner": learner},
+        few_shot | {"label": "still", "meta_learner": {"name": "maml", "inner_lr": 0}},
+    ]
+    config = helpers.experiment(max_steps=1, evaluators=evaluators)
+    for each in config["data"].values():
+        each["domain"] = "{topic}"
+    scores = train(config).results["train"]
+    assert (scores["val/few_shot_exact_match"], scores["still/few_shot_exact_match"]) == (100, 0)
+    assert "3 of its 3 classes or domains, such as a, are in data.train too" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"evaluators": [{"name": "few_shot", "shots": 4}]},
+            r'"check" has 5 examples, the first at .*val.tsv:12',
+        ),
+        ({"evaluators": [{"name": "few_shot", "ways": 4}]}, "data.val has only 3"),
+        ({"meta_learner": {"adapt": ["pooler"]}}, "starts network.classifier.bias at zero"),
+    ],
+)
+def test_mistakes(changes, message):
+    with pytest.raises(fw.UserError, match=message):
+        train(smoke(**changes))
