@@ -107,7 +107,8 @@ class Training:
         Use the model that this returns. It is placed, in evaluation mode, and in no checkpoint.
         """
         if model is None or model is self.model:
-            if self._reference is None:
+            # While the stage is set up, each caller gets its own, which it is free to change.
+            if self._reference is None or self._algorithm is None:
                 self._reference = self.frozen(model_at_start(self.engine.unsharded, self.context))
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model

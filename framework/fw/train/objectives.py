@@ -1,12 +1,15 @@
 """The built-in objectives."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import attrs
 import torch
 
 from fw.config import UserError, register
-from fw.core import Batch, Example, Model
+from fw.core import Batch, Example, Model, ReadsText
+from fw.core.labels import LabelModel
+from fw.core.text_format import has_no_targets
 
 
 @register("objective", "likelihood")
@@ -47,3 +50,12 @@ class Likelihood:
 
 def _turn_sizes(example: Example) -> list[int]:
     return [len(scored) for _, scored in example.parts()] if example.target else [example.scored]
+
+
+def check_learnable(model: Model, examples: Sequence[Example], in_episodes: bool) -> None:
+    """Refuses data that has no likelihood to raise. An episode may number its classes anew."""
+    if isinstance(model, LabelModel):
+        if not in_episodes:
+            model.check_labels(examples)
+    elif isinstance(model, ReadsText) and has_no_targets(model.text, examples):
+        raise UserError("all its targets are empty, so it has nothing to train on.")

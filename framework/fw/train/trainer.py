@@ -11,7 +11,6 @@ from typing import Any, Literal
 import attrs
 
 from fw.base.errors import located, suggest
-from fw.base.patterns import select
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.config.construct import walk
 from fw.core import (
@@ -19,23 +18,16 @@ from fw.core import (
     Context,
     DataScheduler,
     Evaluator,
-    Example,
-    Model,
     Objective,
-    ReadsText,
     Runtime,
     Stage,
     StageContext,
     Stateful,
 )
-from fw.core.abilities import AddsNoise, SetsUp, ValidatesTrainer, WatchesMetric
+from fw.core.abilities import SetsUp, ValidatesTrainer, WatchesMetric
 from fw.core.building import conditions
-from fw.core.labels import LabelModel
-from fw.core.model import fixed_parameters, narrowed_parts
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runtime.randomness import GlobalRandom
-from fw.core.text_format import has_no_targets
-from fw.core.weights import HALF_TYPES
 from fw.data import Feed
 from fw.data.schedulers.episodes import yields_episodes
 from fw.evaluation.classification import Classification
@@ -48,7 +40,8 @@ from fw.train.best import OBJECTIVE, Best
 from fw.train.engines import Engine, Sharded, choose_engine, uses_engine
 from fw.train.heaviest_step import try_heaviest_step
 from fw.train.loop import Loop, LoopSettings
-from fw.train.objectives import Likelihood
+from fw.train.objectives import Likelihood, check_learnable
+from fw.train.trainable import choose_trainable
 from fw.train.validation import ObjectiveScores
 
 log = logging.getLogger(__name__)
@@ -133,7 +126,7 @@ class Trainer(UpdateRule, Stage):
     ) -> Training:
         """The objective, and perhaps the algorithm, as at that checkpoint: only to score with."""
         GlobalRandom(context.runtime.device).seed(context.seeds.init)
-        self._choose_trainable(context.model)
+        choose_trainable(context.model, self.trainable)
         objective = self.objective.build()
         engine = Engine(context.model, objective, context.runtime)
         training = Training(context, engine, objective, self._feed())
@@ -183,7 +176,7 @@ class Trainer(UpdateRule, Stage):
         if self.evaluators is None and not has_default:
             log.info("%s: nothing is evaluated, since there is no data.val.", context.id)
         self._check_context(context)
-        parameter_counts = self._choose_trainable(context.model)
+        parameter_counts = choose_trainable(context.model, self.trainable)
         training = context._training = self._training(context)
         algorithm = self._add_algorithm(training)
         scores = reported_scores(evaluators, context)
@@ -236,23 +229,17 @@ class Trainer(UpdateRule, Stage):
         return training
 
     def _add_data(self, training: Training) -> None:
-        with located(f"data.{self.data}"):
-            self._check_examples(training.model, training.context.examples(self.data))
+        # Other objectives, and a plugin's algorithm, may need prompts alone.
+        if self._has_likelihood and self.algorithm.component.provider.startswith("fw."):
+            examples = training.context.examples(self.data)
+            with located(f"data.{self.data}"):
+                check_learnable(
+                    training.model, examples, bool(yields_episodes(self.data_scheduler))
+                )
         training.add_data(MAIN, self.data, self.data_scheduler)
         training.max_steps = (
             self.max_steps or (self.epochs or 0) * training.data[MAIN].steps_per_epoch
         )
-
-    def _check_examples(self, model: Model, examples: Sequence[Example]) -> None:
-        """Other objectives and algorithms may need prompts alone."""
-        is_plain = self.algorithm.component.name in ("supervised", "meta", "adversarial")
-        if not (self._has_likelihood and is_plain) or isinstance(model, AddsNoise):
-            return
-        if isinstance(model, LabelModel):
-            if not yields_episodes(self.data_scheduler):
-                model.check_labels(examples)
-        elif isinstance(model, ReadsText) and has_no_targets(model.text, examples):
-            raise UserError("all its targets are empty, so it has nothing to train on.")
 
     def _add_parameters(self, training: Training) -> None:
         with located(self.objective.place):
@@ -265,30 +252,6 @@ class Trainer(UpdateRule, Stage):
         if isinstance(algorithm, Stateful):
             training.keep("algorithm", algorithm)
         return algorithm
-
-    def _choose_trainable(self, model: Model) -> str:
-        parameters = dict(model.named_parameters())
-        with located(".trainable"):
-            patterns, fixed = self.trainable, fixed_parameters(model)
-            if patterns is None:
-                chosen = set(model.default_trainable()) - fixed
-            else:
-                free = [name for name in parameters if name not in fixed]
-                chosen = set(
-                    select(free, patterns, "parameter that can train" if fixed else "parameter")
-                )
-        for name, parameter in parameters.items():
-            parameter.requires_grad_(name in chosen)
-        rounded = tuple(name for name, part in narrowed_parts(model).items() if part._was_rounded)
-        if any(
-            name.startswith(rounded) and parameters[name].dtype in HALF_TYPES for name in chosen
-        ):
-            log.warning(
-                "The model's dtype has rounded weights that are now to train, which saves no "
-                "memory. To train them from their full values, remove dtype."
-            )
-        sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-        return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
 
     def _watched_scores(self, reported: Collection[str] = ()) -> dict[str, str]:
         """The scores that steer training, by the place that names each."""

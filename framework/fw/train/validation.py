@@ -36,7 +36,7 @@ class ObjectiveScores:
         """By trying it on one batch. `scores` stays empty if that fails."""
         if conditions().weightless:
             return
-        self._limit = min(self.training.batch_size, max(2, context.batch_size))
+        self._limit = 2 if conditions().is_dry_run else max(2, context.batch_size)
         with self.training.engine.evaluating(), evaluation_mode(context):
             self.scores = list(self(context))
         self._limit = None

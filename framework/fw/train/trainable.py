@@ -1,0 +1,36 @@
+"""Choosing the parameters of a model that a stage trains."""
+
+import logging
+from collections.abc import Sequence
+
+from fw.base.errors import located
+from fw.base.patterns import select
+from fw.core import Model
+from fw.core.model import fixed_parameters, narrowed_parts
+from fw.core.weights import HALF_TYPES
+
+log = logging.getLogger(__name__)
+
+
+def choose_trainable(model: Model, patterns: Sequence[str] | None) -> str:
+    """Returns their count, in words."""
+    parameters = dict(model.named_parameters())
+    with located(".trainable"):
+        fixed = fixed_parameters(model)
+        if patterns is None:
+            chosen = set(model.default_trainable()) - fixed
+        else:
+            free = [name for name in parameters if name not in fixed]
+            chosen = set(
+                select(free, patterns, "parameter that can train" if fixed else "parameter")
+            )
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(name in chosen)
+    rounded = tuple(name for name, part in narrowed_parts(model).items() if part._was_rounded)
+    if any(name.startswith(rounded) and parameters[name].dtype in HALF_TYPES for name in chosen):
+        log.warning(
+            "The model's dtype has rounded weights that are now to train, which saves no "
+            "memory. To train them from their full values, remove dtype."
+        )
+    sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+    return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
