@@ -13,7 +13,12 @@ setup(
     packages=find_packages("framework") + find_packages("plugins"),
     package_data={
         "": ["py.typed", "*.libsonnet"],
-        "fw": ["cli/starter/*", "cli/starter_plugin/*", "report/*.html.jinja"],
+        "fw": [
+            "cli/starter/*",
+            "cli/starter_chat/*",
+            "cli/starter_plugin/*",
+            "report/*.html.jinja",
+        ],
     },
     install_requires=[
         "attrs>=23.2",
@@ -73,7 +78,8 @@ setup(
     },
     entry_points={
         "console_scripts": ["fw = fw.cli:main"],
-        "fw.commands": ["chat = fw_persona.command", "compose = fw_music.command"],
+        "fw.chat": ["persona = fw_persona.command"],
+        "fw.commands": ["compose = fw_music.command"],
         "fw.plugins": [
             *(f"fw.{package} = fw.{package}" for package in BUILT_IN),
             *(f"{name} = {name}" for name in PLUGINS),

@@ -55,11 +55,13 @@ class ContinualLM(CausalLM):
         token_center: Literal["zero", "mean"] = "zero",
         token_std: Positive = 0.02,
         dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+        chat_template: HubName | None = None,
     ) -> None:
         super().__init__(pretrained, revision, config, tokenizer, fast_path=fast_path, dtype=dtype)
         tokens = [ANSWER, *map(generation_token, range(max_tasks))]
         self.add_tokens(tokens, center=token_center, std=token_std)
         self.text = TaskFormat(self.text.tokenizer, True, self.text.max_length)
+        self._use_chat_template(chat_template)
         self.max_tasks = max_tasks
         self.tasks: list[Task] = []
         self.choices = torch.nn.ParameterDict()

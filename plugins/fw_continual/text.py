@@ -34,6 +34,10 @@ class TaskFormat(TextFormat):
     def closing(self) -> Tokens:
         return (*self.tokenize([self.question])[0], self.token(ANSWER))
 
+    @cached_property
+    def special_tokens(self) -> set[int]:
+        return {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
         return [self.opening + ids + self.closing for ids in self.tokenize(texts)]
 

@@ -1,25 +1,25 @@
-"""Talk with a run's persona model."""
+"""What `fw chat` gains for a persona model: facts about the bot, and actions."""
 
 import argparse
-import importlib
 import json
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import fw
 from fw import cli
+from fw.core import ReadsText, Runtime, TextFormat
 from fw.data import read_lines
 from fw_persona.actions import ACTIONS_FILE
 from fw_persona.conversation import Conversation
+from fw_persona.formatter import CONTROL_TOKENS
 from fw_persona.readers import facts_in
 from fw_persona.terminal import Terminal
 
 _CONTEXT = 1000
+_DECODER = {"name": "sample", "top_k": 10, "top_p": 0.92}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    cli.add_saved_run(parser)
     parser.add_argument(
         "--persona",
         action="append",
@@ -42,40 +42,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the text encoding of --persona-file and --actions, such as cp1250",
     )
-    parser.add_argument(
-        "--max-length",
-        type=int,
-        metavar="N",
-        help=f"tokens of context and reply; default: {_CONTEXT}, or the model's limit if lower",
+
+
+def open_terminal(
+    arguments: argparse.Namespace, model: fw.Model, runtime: Runtime
+) -> Terminal | None:
+    """None unless it is a persona model, or the command asks for one."""
+    is_asked = (
+        arguments.persona
+        or arguments.persona_file
+        or arguments.actions
+        or arguments.mode == "action"
     )
-    cli.add_decoder(parser, {"name": "sample", "top_k": 10, "top_p": 0.92})
-    cli.add_device(parser)
-    cli.add_precision(parser)
-
-
-def run(arguments: argparse.Namespace) -> None:
+    if not (is_asked or _has_control_tokens(model)):
+        return None
+    if arguments.system:
+        raise fw.UserError("a persona model takes --persona in its place.", "--system")
     facts = _persona(arguments)
     own_actions = _lines(arguments.actions, "--actions", arguments.encoding)
-    decoder = cli.chosen_decoder(arguments)
-    cli.load_plugins(arguments)
-    with cli.chosen_model(arguments) as (model, runtime):
-        limit = _max_length(model, arguments.max_length)
-        conversation = Conversation(model, facts, decoder, limit, arguments.seed, runtime)
-        actions = (own_actions, False) if own_actions else _learned_actions(arguments)
-        _talk(Terminal(conversation, *actions), arguments.mode)
-
-
-def _talk(terminal: Terminal, mode: str) -> None:
-    if mode == "action":
+    arguments.default_decoder = _DECODER
+    limit = _max_length(model, arguments.max_length)
+    conversation = Conversation(
+        model, facts, cli.chosen_decoder(arguments), limit, arguments.seed, runtime
+    )
+    actions = (own_actions, False) if own_actions else _learned_actions(arguments)
+    terminal = Terminal(conversation, *actions)
+    if arguments.mode == "action":
         terminal.offer_actions()
-    with suppress(ImportError):
-        importlib.import_module("readline")  # gives input() its editing keys and history
-    print("Type /help for the commands, and /quit to leave.")
-    try:
-        terminal.run()
-    except KeyboardInterrupt:
-        print()
-        raise
+    return terminal
+
+
+def _has_control_tokens(model: fw.Model) -> bool:
+    text = model.text if isinstance(model, ReadsText) else None
+    return isinstance(text, TextFormat) and text.get_vocab().keys() >= set(CONTROL_TOKENS)
 
 
 def _persona(arguments: argparse.Namespace) -> list[str]:

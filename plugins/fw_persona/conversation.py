@@ -44,6 +44,10 @@ class Conversation:
         self._prefix = self.formatter.persona_prefix(1, facts)
         self.prompt([])  # a persona that is too long shows at once
 
+    @property
+    def was_cut_off(self) -> bool:
+        return not self._speakers[1].finished
+
     def prompt(self, history: Sequence[str], action: str | None = None) -> tuple[Tokens, int]:
         """The context of the next turn, and how many old turns were left out of it."""
         prefix = self._prefix if action is None else self.formatter.action_prefix(action)

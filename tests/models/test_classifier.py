@@ -139,6 +139,19 @@ def test_a_trained_head_is_kept_for_its_own_classes_only(messages):
     assert "a new one takes its place" in messages.text and "never been trained" in messages.text
 
 
+def test_numbers_count_among_named_classes(messages):
+    config = experiment(
+        {"pretrained": pretrained(auto=AUTO, id2label={0: "no", 1: "yes"})}, max_steps=1
+    )
+    write_labelled("train.csv", ["0", "1"])
+    write_labelled("val.csv", ["1.0", "no"], count=2)
+    assert [row["reference"] for row in predictions(train(config))] == ["yes", "no"]
+    assert "in its order: no, yes" in messages.text
+    write_labelled("train.csv", ["yes"])
+    with pytest.raises(fw.UserError, match='every label is "yes"'):
+        train(config, "single")
+
+
 def test_predict_reads_the_columns_of_training_and_keeps_every_cell(messages):
     run = train(experiment({"pretrained": pretrained()}, {"pair": "{other}", "max_length": 9}))
     Path("new.jsonl").write_text(

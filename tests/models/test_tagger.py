@@ -68,9 +68,11 @@ def test_it_is_scored_by_entities_predicts_and_exports():
         < run.results["train"]["val/f1"]
         == pytest.approx(100 * seqeval.metrics.f1_score(truth, ours))
     )
-    assert [row["label"] for row in fw.predict(run, file)] == ours
+    Path("eng.testb").write_bytes(file.read_bytes())
+    assert [row["label"] for row in fw.predict(run, Path("eng.testb"))] == ours
     Path("lines.txt").write_text("a cat b\n")
     [row] = fw.predict(run, Path("lines.txt"))
+    assert row["words"] == ["a", "cat", "b"]
     piped = transformers.pipeline(
         "token-classification", str(fw.export(run, "out")), ignore_labels=[]
     )

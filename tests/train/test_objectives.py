@@ -22,6 +22,7 @@ from tests.helpers import (
     train,
     trainer,
 )
+from tests.models import encoders
 from tests.train import objectives
 
 SAMPLING = {
@@ -150,6 +151,12 @@ def test_a_step_shows_a_teacher_with_another_vocabulary():
     fw.Experiment(config).check()
     with pytest.raises(Exception, match=r"257.*300"):
         fw.Experiment(config).check(step=True)
+
+
+def test_a_teacher_with_other_tokens_is_reported(messages):
+    teacher = {"name": "classifier", "pretrained": encoders.pretrained(), "labels": ["a", "b"]}
+    fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()
+    assert "The frozen Classifier has another vocabulary" in messages.text
 
 
 def test_prompts_alone_serve_samples_that_do_not_depend_on_the_split():

@@ -8,7 +8,17 @@ from typing import Any
 import attrs
 
 from fw.core.runtime.cpu_kernels import prefers_onednn
-from tools.bench import classification, continual, decoding, dinado, gan, meta, persona, training
+from tools.bench import (
+    chat,
+    classification,
+    continual,
+    decoding,
+    dinado,
+    gan,
+    meta,
+    persona,
+    training,
+)
 from tools.bench.workload import Workload
 
 Figures = dict[str, float]
@@ -87,6 +97,12 @@ CASES = {
             "untimed_steps": 3,
             "timed_steps": 40,
         },
+    ),
+    "chat": Case(
+        Side(chat.with_fw),
+        {"TRL": Side(chat.with_trl, needs=["accelerate", "trl", "peft"])},
+        2.0,
+        changes={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch_size": 8},
     ),
     "sample": _decoding("sample", "generate", 2.0),
     "greedy": _decoding("greedy", "generate", 1.3),

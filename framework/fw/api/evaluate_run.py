@@ -4,10 +4,11 @@ import functools
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fw.api.evaluate_model import evaluate_model
 from fw.api.inference import runtime_of
 from fw.base.errors import suggest
 from fw.base.paths import SearchPath
@@ -24,6 +25,7 @@ from fw.experiment import code_record
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.plan import check_name, data_references, stage_configs
+from fw.models.saved import is_run
 from fw.tracking.console import show_messages
 from fw.train.validation import ObjectiveScores
 
@@ -35,20 +37,28 @@ _DEFAULT = "the default evaluator"
 
 def evaluate(
     run: str | os.PathLike[str],
-    data: str | None = None,
+    data: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     *,
     stage: str | None = None,
     checkpoint: Choice = "last",
     device: str = "auto",
     task: str | None = None,
     precision: Precision | None = None,
+    chat: bool | None = None,
 ) -> dict[str, float]:
     """Score a checkpoint with the run's evaluators, or the default ones, on `data` if given.
 
+    `data` is a key of the run's. It may also be a file or a data set's config, for the default
+    evaluator; `run` may then be any export, or a name on the hub. `chat` reads it as conversations.
     With `task`, a model that has tasks treats every example as that one's.
     `precision` defaults to the run's.
     """
     show_messages()
+    if not (is_run(run) and (data is None or _is_key(run, data))):
+        return evaluate_model(run, data, chat, stage, checkpoint, device, task, precision)
+    if chat is not None:
+        raise UserError("the run's data sets say how they are read. Give --data a file.", "--chat")
+    data = None if data is None else str(data)
     run = Run(run)
     folder = run.stage(stage, checkpoint)
     chosen = run.checkpoint(stage, checkpoint)
@@ -92,6 +102,12 @@ def evaluate(
             }
 
 
+def _is_key(run: str | os.PathLike[str], data: object) -> bool:
+    return isinstance(data, str) and (
+        data in (Run(run).config.get("data") or ()) or not Path(data).is_file()
+    )
+
+
 def _build(chosen: Sequence[Lazy[Evaluator]], context: Context, data: str) -> list[Evaluator]:
     """With the default that suits the model, and with the scores of the objective."""
     try:
@@ -107,7 +123,7 @@ def _build(chosen: Sequence[Lazy[Evaluator]], context: Context, data: str) -> li
         evaluators[:0] = [e for e in defaults(context, data) if not set(e.scores) & set(names)]
     names = reported_scores(evaluators, context)
     is_scored = has_default or any(name.startswith(f"{data}/") for name in names)
-    if trainer and not trainer._has_likelihood and is_scored and data in context.data_keys:
+    if trainer and trainer._validates_objective and is_scored and data in context.data_keys:
         try:
             evaluators.append(ObjectiveScores(context._lineage.restore(context), data, names))
         except UserError as error:  # as when its teacher is gone

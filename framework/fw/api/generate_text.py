@@ -1,28 +1,35 @@
 """Generating from a saved model, for prompts that the user gives."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fw.api.inference import placed_model
+from fw.api.inference import placed_model, training_data
 from fw.api.rows import check_output, read_input, save_rows
 from fw.base.paths import SearchPath
 from fw.base.text_files import TextFile
 from fw.config import Lazy, UserError, located
-from fw.core import Decoder
+from fw.core import Decoder, Model
 from fw.core.labels import check_generates
 from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import Precision
+from fw.core.text_format import chat_template
 from fw.data import Row
+from fw.data.datasets.chat_examples import without_last_reply
+from fw.data.readers.conversations import Conversation, has_conversation, read_conversation
 from fw.data.readers.values import as_json
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs, Prompt
+from fw.models.hugging_face import HuggingFaceModel
 from fw.tracking.console import show_messages
+
+log = logging.getLogger(__name__)
 
 
 def generate(
     run: str | os.PathLike[str],
-    prompts: Sequence[str] | Path,
+    prompts: Sequence[str | Mapping[str, Any]] | Path,
     decoder: str | Mapping[str, Any] = "greedy",
     *,
     output: str | os.PathLike[str] | None = None,
@@ -34,6 +41,8 @@ def generate(
     task: str | None = None,
     encoding: str | None = None,
     precision: Precision | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
@@ -41,46 +50,92 @@ def generate(
     or that of a text file with a prompt on each line.
     Given an `output` file, the rows are written there too, and an interrupted call resumes.
     `precision` defaults to the run's.
+    With `chat`, the default for a run that trained on conversations, each prompt is a user's
+    message, after any `system` prompt. A row may also hold `messages`.
     """
     show_messages()
     path = Path(run)
     lazy = Lazy[Decoder]("decoder", decoder, search=SearchPath(run=path)).check()
     check_output(output, batch_size)
     rows = _read_prompts(prompts, encoding)
-    texts = [row.cells["prompt"] for row in rows]
+    if chat is None and (system or training_data(run, stage, checkpoint).get("name") == "chat"):
+        chat = True
+    if system and not chat:
+        raise UserError("a system prompt needs the chat template. Remove --no-chat.", "--system")
+    conversations = [_conversation(row, chat, system) for row in rows]
 
     def merged(groups: Outputs) -> list[dict[str, Any]]:
         pairs = zip(rows, groups, strict=True)
-        return [{**row.cells, **each.row()} for row, group in pairs for each in group]
+        # The prompt stays as it was typed, without the template.
+        return [
+            {**row.cells, **_without_prompt(each.row())} for row, group in pairs for each in group
+        ]
 
     with placed_model(path, stage, checkpoint, device, precision) as (model, runtime):
         check_generates(model)
+        if chat is None and not all(conversations) and _has_template(model):
+            log.info("The model has a chat template, which is not applied. --chat applies it.")
         with model.on_task(task):
-            encoded = zip(texts, model.text.encode_prompts(texts), rows, strict=True)
-            asked = [Prompt(text, tokens, row.origin, task=task) for text, tokens, row in encoded]
+            asked = [_prompt(model, *pair, task) for pair in zip(rows, conversations, strict=True)]
         generation = Generation(model, lazy, asked, runtime, seed, batch_size)
         if output is None:
             return merged(generation.run("generate"))
         return merged(generation.write("generate", Path(output), merged, save=save_rows))
 
 
-def _read_prompts(prompts: Sequence[str] | Path, encoding: str | None) -> list[Row]:
+def _without_prompt(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key != "prompt"}
+
+
+def _has_template(model: Model) -> bool:
+    return isinstance(model, HuggingFaceModel) and bool(model.text.tokenizer.chat_template)
+
+
+def _conversation(row: Row, chat: bool | None, system: str | None) -> Conversation | None:
+    """A last message of the assistant's is what is to be written, so it is not read."""
+    if not chat and isinstance(row.cells.get("prompt"), str):
+        return None
+    if chat is False:
+        raise UserError("messages need the chat template. Remove --no-chat.", row.origin)
+    conversation = read_conversation(row)
+    messages = list(without_last_reply(conversation.messages))
+    if system and messages and messages[0]["role"] == "system":
+        raise UserError("it has a system prompt of its own. Remove that, or --system.", row.origin)
+    first = [{"role": "system", "content": system}] if system else []
+    return conversation._replace(messages=first + messages)
+
+
+def _prompt(model: Model, row: Row, conversation: Conversation | None, task: str | None) -> Prompt:
+    if conversation is None:
+        text = row.cells["prompt"]
+        return Prompt(text, model.text.encode_prompts([text])[0], row.origin, task=task)
+    with located(row.origin):
+        tokens = chat_template(model.text).prompt(conversation.messages, conversation.tools)
+    return Prompt(model.text.decode(tokens), tokens, row.origin, task=task)
+
+
+def _read_prompts(
+    prompts: Sequence[str | Mapping[str, Any]] | Path, encoding: str | None
+) -> list[Row]:
     if isinstance(prompts, Path):
         rows = read_input(
             TextFile(SearchPath().find(str(prompts)), encoding), "prompt", ["prompt"], encoding
         )
     else:
         texts = [prompts] if isinstance(prompts, str) else prompts
-        rows = [Row({"prompt": text}, f"prompt {number}") for number, text in enumerate(texts, 1)]
+        cells = (each if isinstance(each, Mapping) else {"prompt": each} for each in texts)
+        rows = [Row(each, f"prompt {number}") for number, each in enumerate(cells, 1)]
     if not rows:
         raise UserError("there are no prompts.")
     for row in rows:
         prompt = row.cells.get("prompt")
         with located(row.origin):
             as_json(row.cells)  # now, and not after all the work
-        if not isinstance(prompt, str):
-            raise UserError('expected an object such as {"prompt": "some text"}.', row.origin)
-        if not prompt.strip():
+        if not (isinstance(prompt, str) or has_conversation(row)):
+            raise UserError(
+                'expected an object such as {"prompt": "some text"}, or messages.', row.origin
+            )
+        if isinstance(prompt, str) and not prompt.strip():
             raise UserError("the prompt is empty. Give the model a text to go on from.", row.origin)
         if taken := {"output", "finished"} & row.cells.keys():
             raise UserError(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, get_args
 
 from fw.base.errors import suggest
@@ -12,7 +11,9 @@ from fw.core import Model, Run, Runtime
 from fw.core.building import building
 from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import HALF_PRECISIONS, Precision, deterministic_kernels
+from fw.experiment.plan import stage_configs
 from fw.models import load_model
+from fw.models.saved import is_run
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def runtime_of(
         problem = f'unknown precision "{precision}". {suggest(str(precision), known)}'
         raise UserError(problem, "--precision")
     deterministic: object = False
-    if not (Path(path) / "model.json").is_file():
+    if is_run(path):
         run = Run(path)
         precision = precision or run.stage(stage, checkpoint).record["settings"]["precision"]
         deterministic = (run.path / "config.json").is_file() and run.config.get("deterministic")
@@ -48,3 +49,25 @@ def placed_model(
 ) -> Iterator[tuple[Model, Runtime]]:
     with runtime_of(path, stage, checkpoint, device, precision) as runtime:
         yield load_model(path, stage, checkpoint).to(runtime.device), runtime
+
+
+def training_data(
+    path: str | os.PathLike[str], stage: str | None, checkpoint: Choice
+) -> dict[str, Any]:
+    """The config of the data that the model last trained on or, failing that, was scored on."""
+    if not is_run(path):
+        return {}
+    run = Run(path)
+    last = run.stage(stage, checkpoint).record["position"]
+    stages = [config for _, config in stage_configs(run.config)][: last + 1]
+    data = run.config.get("data") or {}
+    keys = [
+        each.get("data", "train")
+        for each in reversed(stages)
+        if each.keys() & {"epochs", "max_steps"}
+    ]
+    configs = (each for each in map(data.get, [*keys, *data]) if isinstance(each, dict))
+    config: dict[str, Any] = next(configs, {})
+    while config.get("name") == "concat":
+        config = next((part for part in config["parts"] if isinstance(part, dict)), {})
+    return config

@@ -3,17 +3,17 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from fw.api.inference import placed_model
+from fw.api.inference import placed_model, training_data
 from fw.api.rows import check_output, read_input, save_rows
 from fw.base.paths import SearchPath
 from fw.base.text_files import TextFile, uncompressed_suffix
 from fw.config import UserError
-from fw.core import Run
 from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import Precision
 from fw.data import Row
@@ -21,15 +21,15 @@ from fw.data.datasets.conll import is_conll
 from fw.data.datasets.row_texts import Templates, encode
 from fw.data.datasets.template import columns_in
 from fw.data.datasets.token_cache import in_groups
-from fw.data.readers.conll import read_sentences
-from fw.data.readers.formats import read_rows
+from fw.data.readers.conll import may_be_word, read_sentences
+from fw.data.readers.formats import format_of, read_rows
 from fw.evaluation.predicting import label_model, predict_labels
-from fw.experiment.plan import stage_configs
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)
 
 _ADDED = ("label", "score")
+_LINES_LOOKED_AT = 500
 _READING = ("format", "columns", "quotes", "delimiter", "sheet")
 
 
@@ -55,7 +55,7 @@ def predict(
     """
     show_messages()
     check_output(output, batch_size)
-    trained = _training_data(Path(run), stage, checkpoint)
+    trained = training_data(run, stage, checkpoint)
     default = "{words}" if trained.get("name") == "conll" else "{text}"
     templates = Templates(
         prompt=prompt or trained.get("prompt") or default, pair=pair or trained.get("pair")
@@ -65,6 +65,8 @@ def predict(
         templates, defaults={k: v for k, v in defaults if k in templates.names}
     )
     table = _read(rows, templates, trained, encoding)
+    if templates.prompt == "{words}":  # so that they line up with their tags
+        table = list(map(_with_listed_words, table))
     texts = list(templates.texts(table))
     with placed_model(run, stage, checkpoint, device, precision) as (loaded, runtime):
         model = label_model(loaded)
@@ -89,6 +91,11 @@ def predict(
     return results
 
 
+def _with_listed_words(row: Row) -> Row:
+    words = row["words"]
+    return Row({**row.cells, "words": words.split()}, row.origin) if isinstance(words, str) else row
+
+
 def _renamed(row: Row) -> dict[str, Any]:
     for name in _ADDED:
         if name in row.cells and f"original_{name}" in row.cells:
@@ -96,25 +103,6 @@ def _renamed(row: Row) -> dict[str, Any]:
     return {
         f"original_{name}" if name in _ADDED else name: cell for name, cell in row.cells.items()
     }
-
-
-def _training_data(path: Path, stage: str | None, checkpoint: Choice) -> dict[str, Any]:
-    """The config of the data that the model last trained on or, failing that, was scored on."""
-    if not (path / "run.json").is_file():
-        return {}
-    run = Run(path)
-    last = run.stage(stage, checkpoint).record["position"]
-    stages = [config for _, config in stage_configs(run.config)][: last + 1]
-    data = run.config.get("data") or {}
-    keys = [
-        each.get("data", "train")
-        for each in reversed(stages)
-        if each.keys() & {"epochs", "max_steps"}
-    ]
-    config: dict[str, Any] = next(filter(None, map(data.get, [*keys, *data])), {})
-    while config.get("name") == "concat":
-        config = config["parts"][0]
-    return config
 
 
 def _read(
@@ -143,10 +131,23 @@ def _read_file(
     first = first[0] if isinstance(first, list) else first
     name = first.get("file") or first["url"] if isinstance(first, dict) else first
     is_alike = uncompressed_suffix(Path(name)) == uncompressed_suffix(path)
-    has_columns = is_alike or (is_conll(path) and uncompressed_suffix(path) not in (".txt", ".tsv"))
-    if trained.get("name") == "conll" and has_columns:
+    if trained.get("name") == "conll" and _has_word_a_line(path, encoding):
+        log.info("%s: read as CoNLL, with a word on each line.", path.name)
         return list(read_sentences(path, trained.get("word_column", 0), None, encoding))
     options = {key: trained[key] for key in _READING if is_alike and trained.get(key) is not None}
     if options and trained["name"] == "table":
         return list(read_rows(path, wanted=templates.names, encoding=encoding, **options))
     return read_input(TextFile(path, encoding), column, templates.names, encoding)
+
+
+def _has_word_a_line(path: Path, encoding: str | None) -> bool:
+    """Such files have any name. Unlike running text, their lines all have as many cells."""
+    if is_conll(path) and uncompressed_suffix(path) not in (".txt", ".tsv"):
+        return True
+    if format_of(file := TextFile(path, encoding)) != "tsv":
+        return False
+    lines = list(islice(file.lines(), _LINES_LOOKED_AT))
+    words = [line for line in lines if line.strip() and may_be_word(line)]
+    widths = {len(line.split("\t") if "\t" in line else line.split()) for line in words}
+    has_sentences = any(not line.strip() for line in lines)
+    return len(widths) == 1 and len(words) > 1 and has_sentences

@@ -10,8 +10,10 @@ from fw.cli.options import (
     chosen_model,
     load_plugins,
 )
+from fw.cli.terminal import Terminal
 
 __all__ = [
+    "Terminal",
     "add_decoder",
     "add_device",
     "add_precision",

@@ -1,14 +1,20 @@
-"""Score a checkpoint."""
+"""Score a checkpoint, an export or a model on the hub."""
 
 import argparse
 
 import fw
 from fw.cli import options
+from fw.config.jsonnet import evaluate_value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_saved_run(parser)
-    parser.add_argument("--data", metavar="NAME", help="a key under the run's data")
+    parser.add_argument(
+        "--data",
+        metavar="NAME|FILE|CODE",
+        help="a key under the run's data, a file, or a data set in Jsonnet",
+    )
+    options.add_chat(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options.add_task(parser)
     options.add_device(parser)
@@ -22,9 +28,11 @@ def run(arguments: argparse.Namespace) -> None:
     from fw.core.scores import not_finite
 
     options.load_plugins(arguments)
+    is_code = (arguments.data or "").lstrip().startswith("{")
     scores = fw.evaluate(
         arguments.folder,
-        arguments.data,
+        evaluate_value(arguments.data, "--data") if is_code else arguments.data,
+        chat=arguments.chat,
         stage=arguments.stage,
         checkpoint=arguments.checkpoint,
         device=arguments.device,

@@ -1,7 +1,9 @@
 """Write a starter experiment with sample data, or a starter plugin."""
 
 import argparse
+import csv
 import importlib.util
+import json
 import keyword
 import re
 import shlex
@@ -15,9 +17,11 @@ _STARTER, _PLUGIN = (Path(__file__).with_name(name) for name in ("starter", "sta
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument(
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument(
         "--plugin", action="store_true", help="an installable package, named after DIR"
     )
+    kind.add_argument("--chat", action="store_true", help="a chat model, and conversations")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
         files, config = _plugin(folder, files), "experiments/smoke.jsonnet"
         place = shlex.quote(str(folder.absolute()))
         first = [f"pip install --editable {place} pytest", f"pytest {place}"]
+    if arguments.chat:
+        files = _chat(files)
     if folder.is_file():
         raise UserError(f"{folder} is a file. Name a folder.")
     if taken := [name for name in files if (folder / name).exists()]:
@@ -37,7 +43,26 @@ def run(arguments: argparse.Namespace) -> None:
         (folder / name).write_bytes(content)
     config = shlex.quote(str(folder / config))
     commands = [*first, f"fw check --config {config}", f"fw train --config {config} --logdir runs/"]
+    if arguments.chat:
+        commands += ["fw chat runs/experiment", "fw export runs/experiment --out my-model"]
     print(f"Wrote {', '.join(files)} to {folder}. Next:", *commands, sep="\n  ")
+
+
+def _chat(starter: dict[str, bytes]) -> dict[str, bytes]:
+    """The starter's rows, as conversations."""
+    files = {
+        "experiment.jsonnet": (
+            _STARTER.with_name("starter_chat") / "experiment.jsonnet"
+        ).read_bytes()
+    }
+    for name in ("train", "val"):
+        _, *rows = csv.reader(starter[f"{name}.csv"].decode().splitlines())
+        turns = (zip(("user", "assistant"), row, strict=True) for row in rows)
+        chats = (
+            {"messages": [{"role": role, "content": text} for role, text in each]} for each in turns
+        )
+        files[f"{name}.jsonl"] = "".join(json.dumps(each) + "\n" for each in chats).encode()
+    return files
 
 
 def _plugin(folder: Path, starter: dict[str, bytes]) -> dict[str, bytes]:

@@ -19,7 +19,18 @@ from fw.cli.allocator import keep_freed_memory
 from fw.config import UserError
 from fw.config.secrets import scrub
 
-BUILT_IN = ("train", "check", "eval", "generate", "export", "sweep", "report", "list", "init")
+BUILT_IN = (
+    "train",
+    "check",
+    "eval",
+    "generate",
+    "chat",
+    "export",
+    "sweep",
+    "report",
+    "list",
+    "init",
+)
 _NEWER = ("cache", "estimate", "predict")
 """Built in since the first release, so a plugin that has the name keeps it."""
 _SIGPIPE = 13
@@ -76,17 +87,19 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
+    wanted = next((word for word in words if not word.startswith("-")), None)
+
     def add(name: str, module: ModuleType) -> None:
         summary = (module.__doc__ or "").strip().split("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
+        if name == wanted:  # another's may take an import of torch
+            module.add_arguments(command)
         command.add_argument("--debug", action="store_true", help="show the traceback of an error")
         command.set_defaults(run=module.run)
 
     points = metadata.entry_points(group="fw.commands")
     for name in [*BUILT_IN, *(name for name in _NEWER if name not in points.names)]:
         add(name, importlib.import_module(f"fw.cli.{name}"))
-    wanted = next((word for word in words if not word.startswith("-")), None)
     for point in points:
         if point.name in commands.choices:
             if point.name == wanted:

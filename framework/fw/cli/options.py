@@ -77,7 +77,9 @@ def load_experiment(arguments: argparse.Namespace, name: str | None = None) -> "
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument(
+        "folder", type=Path, metavar="RUN", help="a run's folder, an export, or a model on the hub"
+    )
     parser.add_argument("--stage", metavar="ID", help="default: the last stage")
     parser.add_argument(
         "--checkpoint",
@@ -88,6 +90,14 @@ def add_saved_run(parser: argparse.ArgumentParser) -> None:
     )
     add_plugins(parser)
     _add_trust(parser)
+
+
+def add_chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="apply the chat template; the default for a run that trained on chat data",
+    )
 
 
 def add_task(parser: argparse.ArgumentParser) -> None:

@@ -110,6 +110,10 @@ class Model(torch.nn.Module):
     def stop_tokens(self) -> set[int]:
         return {self.text.end}
 
+    def _generation_settings(self) -> dict[str, Any]:
+        """What transformers' `generate` needs in order to start and stop as fw does."""
+        return {}
+
     def blocks(self) -> list[torch.nn.Module]:
         """The repeated layers: the units of sharding, activation checkpointing and compiling."""
         inner = [child for child in self.children() if isinstance(child, Model)]

@@ -1,5 +1,6 @@
 """The one rule that turns text into a tokenizer's ids, for training and generation alike."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import dropwhile
@@ -7,7 +8,9 @@ from typing import Any, ClassVar
 
 import attrs
 
+from fw.config import UserError
 from fw.core.building import conditions
+from fw.core.chat_template import ChatTemplate
 from fw.core.examples import Example, Tokens
 from fw.core.long_texts import tokenize_in_pieces
 from fw.core.text_protocol import TextProtocol
@@ -23,6 +26,10 @@ class TextFormat(TextProtocol):
     prompt_prefix: str = attrs.field(default="", kw_only=True)
     """Text that goes before every prompt that is not empty."""
     _rules: int = attrs.field(factory=lambda: conditions().rules, kw_only=True, repr=False)
+    _today: str = attrs.field(
+        factory=lambda: datetime.date.today().isoformat(), kw_only=True, repr=False
+    )
+    """For a chat template that writes the date. A saved model keeps it, or no run could resume."""
 
     unwritable_advice: ClassVar[str] = "An add_tokens stage can give it the missing characters."
 
@@ -79,6 +86,16 @@ class TextFormat(TextProtocol):
             self.fit(Example(*parts), limit)
             for parts in zip(*encoded, prompts, targets, strict=True)
         ]
+
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.tokenize, self._today)
+
+    @cached_property
+    def _ends(self) -> set[int]:
+        has_template = self._rules > 1 and getattr(self.tokenizer, "chat_template", None)
+        turn_end = self._chat.end if has_template else None
+        return {self.end} if turn_end is None else {self.end, turn_end}
 
     def _tokenize(
         self, texts: Sequence[str], plain: bool = False, as_target: bool = False
@@ -180,3 +197,9 @@ def vocabulary_of(text: Any) -> Mapping[str, int]:
     owner = text if TextProtocol in type(text).__mro__ else text.tokenizer
     vocabulary: Mapping[str, int] = owner.get_vocab()
     return vocabulary
+
+
+def chat_template(text: TextProtocol) -> ChatTemplate:
+    if not isinstance(text, TextFormat):
+        raise UserError("this model has no tokenizer, and so no chat template. Use a causal_lm.")
+    return text._chat

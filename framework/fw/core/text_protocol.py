@@ -74,7 +74,7 @@ class TextProtocol(Protocol):
             prompt += read
             texts = (
                 self.decode(prompt),
-                self.decode(target[:-1] if target[-1] == self.end else target),
+                self.decode(target[:-1] if target[-1] in self._ends else target),
             )
             turns.append(
                 attrs.evolve(
@@ -126,6 +126,11 @@ class TextProtocol(Protocol):
         cut = len(example) - len(prompt) - len(target)
         uncut = example.prompt if self.joined and prompt != example.prompt else None
         return attrs.evolve(example, prompt=prompt, target=target, cut=cut, uncut_prompt=uncut)
+
+    @property
+    def _ends(self) -> set[int]:
+        """The tokens that end a text or a turn."""
+        return {self.end}
 
     def _fit_turns(self, example: Example, limit: int) -> Example:
         kept = example

@@ -13,12 +13,13 @@ import torch
 from fw.base.errors import located
 from fw.config import Lazy, UserError
 from fw.config.construct import canonical
-from fw.core import Context, Decoder, Example, Model, Runtime, derive_seed, to_tensor
+from fw.core import Batch, Context, Decoder, Example, Model, Runtime, derive_seed, to_tensor
 from fw.core.building import conditions
 from fw.core.examples import Tokens
 from fw.core.labels import check_generates
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
+from fw.models.decoding.base import DecoderSettings, output_text
 from fw.models.decoding.continuations import Cached, Forced
 from fw.tracking import Progress
 
@@ -48,9 +49,12 @@ class Output:
     text: str
     finished: bool
     """False if the length limit cut it off."""
+    log_probs: Sequence[float] | None = None
+    """Of each of `tokens` under the model, if the decoder asks for them."""
 
     def row(self) -> dict[str, Any]:
-        return {"prompt": self.prompt.text, "output": self.text, "finished": self.finished}
+        row = {"prompt": self.prompt.text, "output": self.text, "finished": self.finished}
+        return row if self.log_probs is None else row | {"log_probs": self.log_probs}
 
 
 Outputs = list[list[Output]]
@@ -148,7 +152,15 @@ class Generation:
                 done |= batch
                 made += sum(len(tokens) for sequences in batch.values() for tokens in sequences)
                 progress.update(len(done), made)
-        outputs = [[self._output(p, ids) for ids in done[n]] for n, p in enumerate(self.prompts)]
+        outputs = [
+            [
+                Output(prompt, ids, *output_text(self.model, decoder, ids, prompt.text))
+                for ids in done[n]
+            ]
+            for n, prompt in enumerate(self.prompts)
+        ]
+        if isinstance(decoder, DecoderSettings) and decoder.log_probs:
+            outputs = list(self.runtime.share_out(self._with_log_probs, outputs))
         if cut := sum(not output.finished for group in outputs for output in group):
             total = sum(map(len, outputs))
             log.info("%s: %d of %d outputs were cut off at the length limit.", label, cut, total)
@@ -206,7 +218,12 @@ class Generation:
                 by_task.setdefault(prompt.task, []).append(index)
         return [own[at : at + size] for own in by_task.values() for at in range(0, len(own), size)]
 
-    def _output(self, prompt: Prompt, tokens: Tokens) -> Output:
-        finished = tokens[-1] in self.model.stop_tokens()
-        text = self.model.text.decode(tokens[:-1] if finished else tokens, prompt.text)
-        return Output(prompt, tokens, text, finished)
+    def _with_log_probs(self, outputs: list[Output]) -> list[Output]:
+        """The model's own, before any temperature, penalty or guide."""
+        examples = [Example(each.prompt.tokens, each.tokens) for each in outputs]
+        with torch.no_grad(), self.runtime.autocast(), self.model.on_task(outputs[0].prompt.task):
+            log_probs = self.model.target_log_probs(Batch(examples, self.runtime.device))
+        parts = log_probs.split([len(each.tokens) for each in outputs])
+        return [
+            attrs.evolve(o, log_probs=own.tolist()) for o, own in zip(outputs, parts, strict=True)
+        ]

@@ -20,6 +20,7 @@ from fw.data.schedulers.few_shot import FewShotEpisodes
 from fw.evaluation.scoring import check_label, predictions_file
 from fw.meta.algorithm import Meta
 from fw.meta.functional import Adapts, Functional
+from fw.models.decoding.base import output_text
 from fw.optim import UpdateRule
 from fw.tracking import Progress
 from fw.train import Training, on_policy
@@ -161,13 +162,10 @@ class FewShot:
                 return functional.call(weights, score)
 
     def _text_scores(self, training: Training, queries: Batch, seed: int) -> dict[str, float]:
-        model, stops = training.model, training.model.stop_tokens()
-        samples = on_policy.sample(model, self.decoder.build(), queries, seed)
+        model, decoder = training.model, self.decoder.build()
+        samples = on_policy.sample(model, decoder, queries, seed)
         pairs = [(e, ids) for e, own in zip(queries.examples, samples, strict=True) for ids in own]
-        texts = [
-            model.text.decode(ids[:-1] if ids[-1] in stops else ids, example.prompt_text).strip()
-            for example, ids in pairs
-        ]
+        texts = [output_text(model, decoder, ids, e.prompt_text)[0].strip() for e, ids in pairs]
         references = [[example.target_text.strip()] for example, _ in pairs]
         return {each.component.name: each.build()(texts, references) for each in self.metrics}
 

@@ -40,6 +40,11 @@ class MetaTrainer(Trainer):
     def _is_few_shot(self) -> bool:
         return self.data_scheduler.component.factory is FewShotEpisodes
 
+    @property
+    def _validates_objective(self) -> bool:
+        """Under few-shot episodes, the evaluator reports it after adapting."""
+        return super()._validates_objective and not self._is_few_shot
+
     def _possible_scores(self) -> list[str]:
         return FewShot().scores if self._is_few_shot else super()._possible_scores()
 

@@ -77,6 +77,19 @@ class AddedTokens(torch.nn.ModuleList):
         if tokenizer.convert_tokens_to_ids(list(tokens)) != list(self.ids[-len(tokens) :]):
             raise UserError("this tokenizer does not put new tokens at the end of its vocabulary.")
 
+    def set_rows(self, side: str, ids: range, matrix: torch.Tensor) -> None:
+        """Those of `ids` become the rows that `matrix` has for them."""
+        start = self.first_id
+        for group in self._groups():
+            rows = getattr(group, side, group.input)
+            for number in (each for each in range(start, start + len(rows)) if each in ids):
+                rows.data[number - start] = matrix[number].to(rows)
+            start += len(rows)
+
+    def untie(self) -> None:
+        for group in self._groups():
+            group.output = torch.nn.Parameter(group.input.detach().clone())
+
     def shape(self) -> list[dict[str, Any]]:
         return [{"tokens": group.tokens, "special": group.special} for group in self._groups()]
 

@@ -63,6 +63,8 @@ class Classifier(LabellingModel):
         examples = []
         for number, (row, text) in enumerate(zip(rows, texts, strict=True)):
             own = {name: values[number] for name, values in encoded.items()}
+            if row.pair == "":  # in a batch, the tokenizer would add a second separator
+                own = tokenizer(text, verbose=False)
             length = len(own["input_ids"])
             if limit and length > limit:
                 own = tokenizer(text, row.pair, truncation=True, max_length=limit)

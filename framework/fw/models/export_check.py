@@ -206,9 +206,11 @@ def _load_adapter(folder: Path, task: Task, tokens: int, options: dict[str, Any]
     }
     for site in config["target_modules"]:
         change = tensors[f"{site}.lora_B.weight"] @ tensors[f"{site}.lora_A.weight"]
-        change = (change.T if config["fan_in_fan_out"] else change) * config["lora_alpha"]
+        change = (change.T if config["fan_in_fan_out"] else change) * config["alpha_pattern"].get(
+            site, config["lora_alpha"]
+        )
         weight = network.get_submodule(site).weight
-        weight.data = weight + change / config["r"]
+        weight.data = weight + change / config["rank_pattern"].get(site, config["r"])
     for site in config["modules_to_save"] or ():
         for name, _ in list(network.get_submodule(site).named_parameters(site)):
             layer, _, key = name.rpartition(".")

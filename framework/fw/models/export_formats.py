@@ -143,36 +143,17 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     for site, (lora, weight) in parts.items():
         tensors[f"{site}.lora_A.weight"] = lora.down.weight
         tensors[f"{site}.lora_B.weight"] = lora.up.weight * weight
-    token_layers, whole_layers = {}, model._head_modules()
-    for name in whole_layers:
-        tensors |= model.network.get_submodule(name).state_dict(prefix=f"{name}.")
-    if ids := model.added_tokens.ids:
-        network = model.network
-        names = {module: name for name, module in network.named_modules()}
-        embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
-        has_own_rows = head is not None and head.weight is not embedding.weight
-        sides = {embedding: "input"} | ({head: "output"} if has_own_rows else {})
-        # peft's rows have no bias, and making room for them may tie the output layer.
-        would_be_tied = (
-            has_own_rows and ids.stop > len(head.weight) and network.config.tie_word_embeddings
-        )
-        if has_own_rows and (head.bias is not None or would_be_tied):
-            whole_layers.append(names[head])
-            for name, weight in _with_added_rows(model, head, sides.pop(head)).items():
-                tensors[f"{names[head]}.{name}"] = weight
-        for layer, side in sides.items():
-            token_layers[names[layer]] = list(ids)
-            tensors[f"{names[layer]}.token_adapter.trainable_tokens_delta"] = (
-                model.added_tokens.rows(side)
-            )
+    whole_layers, token_layers = _add_other_weights(model, tensors)
     lora, _ = next(iter(parts.values()))
     config = {
         "peft_type": "LORA",
         "task_type": model._task.peft,
         "base_model_name_or_path": model.network.name_or_path,
-        "revision": model.pinned_arguments().get("revision"),
+        "revision": model._commit,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
+        "rank_pattern": {s: own.rank for s, (own, _) in parts.items() if own.rank != lora.rank},
+        "alpha_pattern": {s: own.alpha for s, (own, _) in parts.items() if own.alpha != lora.alpha},
         "lora_dropout": lora.dropout.p,
         "fan_in_fan_out": lora.transposed,
         "target_modules": list(parts),
@@ -197,8 +178,48 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     if model._generation_settings():
         _keep_generation_settings(model, folder)
     # peft holds the base, and so added rows, in the type that the base is stored in.
-    rounds_rows = bool(ids) and model._stored.dtype in HALF_TYPES
+    rounds_rows = (
+        bool(model.added_tokens.ids or model._saved_modules) and model._stored.dtype in HALF_TYPES
+    )
     return dtype in HALF_TYPES or rounds_rows or model._was_rounded
+
+
+def _add_other_weights(
+    model: HuggingFaceModel, tensors: dict[str, torch.Tensor]
+) -> tuple[list[str], dict[str, list[int]]]:
+    """Returns the modules that are saved whole, and the ids of those that only gain rows."""
+    network, ids = model.network, model.added_tokens.ids
+    names = {module: name for name, module in network.named_modules()}
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    sides = {embedding: "input"} | ({} if head is None else {head: "output"})
+    is_tied = head is not None and head.weight is embedding.weight
+    heads = model._head_modules()
+    saved = [
+        name for name in model._saved_modules if not name.startswith(tuple(f"{h}." for h in heads))
+    ]
+    whole = [*heads, *saved]
+    if model._is_untied or (is_tied and {names[each] for each in sides}.intersection(saved)):
+        whole += [names[each] for each in sides]  # peft gives each its own copy
+    elif ids and head is not None and not is_tied:
+        # peft's rows have no bias, and making room for them may tie the output layer.
+        would_be_tied = ids.stop > len(head.weight) and network.config.tie_word_embeddings
+        whole += [names[head]] if head.bias is not None or would_be_tied else []
+    for name in whole:
+        layer = network.get_submodule(name)
+        own = (
+            _with_added_rows(model, layer, sides[layer])
+            if ids and layer in sides
+            else layer.state_dict()
+        )
+        tensors |= {f"{name}.{key}": weight.clone() for key, weight in own.items()}
+    rows = {}
+    for layer, side in sides.items() if ids else ():
+        if names[layer] not in whole and not (is_tied and layer is head):
+            rows[names[layer]] = list(ids)
+            tensors[f"{names[layer]}.token_adapter.trainable_tokens_delta"] = (
+                model.added_tokens.rows(side)
+            )
+    return list(dict.fromkeys(whole)), rows
 
 
 def _keep_generation_settings(model: HuggingFaceModel, folder: Path) -> None:
@@ -225,8 +246,11 @@ _WRITERS = {"transformers": _write_merged, "peft": _write_peft}
 def _changed_base_weights(model: HuggingFaceModel) -> list[str]:
     stored = describe_model(model)["stored"]
     own = (name for name in stored if name.startswith("network.") and ".adapters." not in name)
-    # A head is exported with the adapter, and that bias only grows.
-    others = ("network.final_logits_bias", *(f"network.{name}." for name in model._head_modules()))
+    # These modules are exported with the adapter, and that bias only grows.
+    head = model.network.get_output_embeddings()
+    untied = [n for n, each in model.network.named_modules() if model._is_untied and each is head]
+    modules = [*model._head_modules(), *model._saved_modules, *untied]
+    others = ("network.final_logits_bias", *(f"network.{name}." for name in modules))
     return [name for name in own if not name.startswith(others)]
 
 

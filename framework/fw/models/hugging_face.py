@@ -5,18 +5,23 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import attrs
 import torch
 
-from fw.base.errors import summarize
+from fw.base.errors import located, summarize
 from fw.config import Lazy, UserError
 from fw.core import Adapter, Batch, Model, TextFormat, Tokens
 from fw.core.building import conditions
 from fw.core.weights import HALF_TYPES, widen
 from fw.models import casting, loading, weight_types
 from fw.models.adapters import sites
+from fw.models.adapters.peft_folders import PeftFolder
+from fw.models.adapters.peft_import import import_adapter
 from fw.models.adapters.routing import Adapters
 from fw.models.added_tokens import AddedTokens
+from fw.models.chat_templates import missing_tokens, read_template
 from fw.models.decoding.continuations import padding_id
+from fw.models.fast import layers
 from fw.models.weight_types import DType, Stored
 
 log = logging.getLogger(__name__)
@@ -52,6 +57,16 @@ class HuggingFaceModel(Model):
     _missing: Collection[str] = ()
     """The network's weights that its checkpoint did not have."""
     _lacks_rows = False
+    _peft: PeftFolder | None = None
+    """The adapter that `pretrained` names, until it has been put on the network."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pinned: dict[str, Any] = {}
+        self._tokenizer_changes: dict[str, Any] = {}
+        self._saved_modules: dict[str, bool] = {}
+        """Those that came with a `peft` adapter, and whether each trains along with adapters."""
+        self._is_untied = False
 
     @property
     def _task(self) -> Task:
@@ -78,8 +93,14 @@ class HuggingFaceModel(Model):
         if hub_kernels and not pretrained:
             raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
         self.hub_kernels = hub_kernels
+        if pretrained and PeftFolder.exists(pretrained, revision):
+            with located(".pretrained"):
+                self._peft = peft = PeftFolder.read(pretrained, revision, tokenizer)
+            pretrained, revision, tokenizer = peft.base, peft.config.get("revision"), None
         if pretrained:
             settings, self._commit = loading.pretrained_config(pretrained, revision)
+        if commit := self._peft.commit if self._peft else self._commit:
+            self._pinned["revision"] = commit
         name, commit, place = tokenizer or loading.BYTES, None, ".tokenizer"
         if pretrained and not tokenizer:
             name, commit, place = pretrained, revision, ".pretrained"
@@ -132,9 +153,49 @@ class HuggingFaceModel(Model):
         rows = self.network.get_input_embeddings().num_embeddings
         self.added_tokens = AddedTokens(first_id=min(tokens, rows))
         self.adapters = Adapters(self.network)
+        if adapter and self._peft:
+            problem = "pretrained names an adapter already. An adapters stage can add a second."
+            raise UserError(problem, ".adapter")
         if adapter:
             self.adapters.add("default", adapter)
+        elif self._peft:
+            with located(".pretrained"):
+                import_adapter(self, "default", self._peft)
+            self._peft = None
+        if self.adapters.names:
             self.adapters.use("default")
+
+    def _use_chat_template(self, source: str | None) -> None:
+        if source is None:
+            return
+        with located(".chat_template"):
+            template, candidates = read_template(source)
+            self._change_tokenizer({"chat_template": template})
+            if "bos_token" in str(template) and self.text.tokenizer.bos_token is None:
+                log.info("The chat template needs a start token, so end-of-text serves as that.")
+                self._change_tokenizer({"bos_token": self.text.tokenizer.eos_token})
+            if tokens := missing_tokens(self.text, candidates):
+                log.info("The chat template brings the new tokens %s.", " ".join(tokens))
+                self.add_tokens(tokens)
+        self._pinned["chat_template"] = None  # its shape has all of it
+
+    def _change_tokenizer(self, settings: Mapping[str, Any]) -> None:
+        for key, value in settings.items():
+            setattr(self.text.tokenizer, key, value)
+        self._tokenizer_changes |= settings
+        self._forget_tokenizer()
+
+    def _forget_tokenizer(self) -> None:
+        """Its format has remembered what it found by trying the tokenizer."""
+        if attrs.has(type(self.text)):
+            self.text = attrs.evolve(self.text)
+
+    def _untie(self) -> None:
+        head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
+        layers.untie(embedding)
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        self.added_tokens.untie()
+        self._is_untied, self.network.config.tie_word_embeddings = True, False
 
     def _check_tokens(self, rows: Iterable[Sequence[int]]) -> None:
         if self._lacks_rows and not getattr(self, "added_tokens", None):
@@ -176,9 +237,7 @@ class HuggingFaceModel(Model):
         self.added_tokens.add(
             self.network, self.text.tokenizer, tokens, special, center == "mean", std
         )
-
-    def _generation_settings(self) -> dict[str, Any]:
-        return {}
+        self._forget_tokenizer()
 
     def blocks(self) -> list[torch.nn.Module]:
         return list(sites.layers(self.network).values())
@@ -193,20 +252,43 @@ class HuggingFaceModel(Model):
             log.warning("No adapter is in use, so by default the whole network trains.")
         chosen = chosen or set(self.network.parameters()) - set(self.adapters.parameters())
         chosen |= set(self.added_tokens.parameters())
-        for name in self._head_modules():
+        for name in [
+            *self._head_modules(),
+            *(n for n, trains in self._saved_modules.items() if trains),
+        ]:
             chosen |= set(self.network.get_submodule(name).parameters())
         return [name for name, parameter in self.named_parameters() if parameter in chosen]
 
     def shape(self) -> dict[str, Any]:
-        return {"tokens": self.added_tokens.shape(), "adapters": self.adapters.shape()}
+        shape = {"tokens": self.added_tokens.shape(), "adapters": self.adapters.shape()}
+        text: Any = vars(self).get("text")
+        has_date = (
+            isinstance(text, TextFormat)
+            and text._rules > 1
+            and "strftime_now" in str(text.tokenizer.chat_template)
+        )
+        optional = {
+            "tokenizer": self._tokenizer_changes,
+            "today": has_date and text._today,
+            "saved_modules": self._saved_modules,
+            "untied": self._is_untied,
+        }
+        return shape | {key: value for key, value in optional.items() if value}
 
     def reshape(self, shape: dict[str, Any]) -> None:
+        if shape.get("untied") and not self._is_untied:
+            self._untie()
         for group in shape["tokens"][len(self.added_tokens) :]:
             self.add_tokens(group["tokens"], group["special"])
         self.adapters.reshape(shape["adapters"])
+        self._saved_modules = dict(shape.get("saved_modules", {}))
+        if "tokenizer" in shape:
+            self._change_tokenizer(shape["tokenizer"])
+        if "today" in shape:
+            self.text = attrs.evolve(self.text, today=shape["today"])
 
     def pinned_arguments(self) -> dict[str, Any]:
-        return {"revision": self._commit} if self._commit else {}
+        return dict(self._pinned)
 
 
 @contextmanager

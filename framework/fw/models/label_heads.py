@@ -19,6 +19,8 @@ from fw.models.weight_types import DType
 
 log = logging.getLogger(__name__)
 
+_WHOLE = re.compile(r"(\d+)\.0")
+"""As pandas writes a class."""
 _INTEGER, _FRACTION = re.compile(r"-?\d+"), re.compile(r"-?\d*\.\d*[1-9]\d*")
 
 
@@ -58,13 +60,15 @@ class LabellingModel(ReadingModel, LabelModel):
         self._output_layer = _output_layer(self.network)
         self._untrained: str | None = None
         """The fingerprint of its output layer, if that was made at random."""
-        self.labels = self._trained_labels() if pretrained else ()
+        self.labels = self._labels_of_adapter() or (self._trained_labels() if pretrained else ())
         self._names = self.labels
         """What the rows of the output layer stand for, if it has been trained or made for that."""
         if self.regression or (labels is None and len(self.labels) == 1):
             self.needs_labels, self.regression = not self.regression, True
             self.set_labels(())
         elif labels is None:
+            if self.labels:
+                self._fit_head(self.labels)
             self.needs_labels = True
         else:
             self.set_labels(_checked(list(map(str, labels))))
@@ -80,22 +84,34 @@ class LabellingModel(ReadingModel, LabelModel):
                 self.check_labels([example])
             for label in example.label_list:
                 origins.setdefault(str(label), example.where)
-        if trained and set(origins) <= set(trained):
-            self.set_labels(trained)
-            return
-        for name in filter(_FRACTION.fullmatch, origins):
-            raise UserError(
-                f"{origins[name]} has the label {name}. To predict a number, give the model "
-                "regression: true. For classes, list them in its labels."
-            )
         if len(origins) == 1:
             [(name, origin)] = origins.items()
             raise UserError(
                 f'every label is "{name}", from {origin} on, and one class leaves nothing to '
                 "learn. If the rows are grouped by class, give shuffle_seed along with limit."
             )
+        for name in (name for name in origins if _FRACTION.fullmatch(name) and name not in trained):
+            raise UserError(
+                f"{origins[name]} has the label {name}. To predict a number, give the model "
+                "regression: true. For classes, list them in its labels."
+            )
+        is_numbered = set(origins) == set(map(str, range(len(trained))))
+        if is_numbered and set(origins) != set(trained):
+            log.warning(
+                "The labels are numbers, so they are taken for the model's classes in its order: "
+                "%s. If the data has another, list the names in that order as the model's labels.",
+                ", ".join(trained),
+            )
+        if is_numbered or set(origins) <= set(trained):
+            self.set_labels(trained)
+            return
         self.set_labels(sorted(origins, key=int if all(map(_INTEGER.fullmatch, origins)) else str))
         log.info("The training data has %d classes.", len(self.labels))
+        if self._kind == "tagger" and all(map(_INTEGER.fullmatch, origins)):
+            log.warning(
+                "The tags are numbers, so F1 is over words, and not over entities. To name them, "
+                "list the model's labels in their order, as in labels: ['O', 'B-PER', ...]."
+            )
 
     def set_labels(self, labels: Sequence[str]) -> None:
         old, untrained = self._names, self._untrained
@@ -103,8 +119,6 @@ class LabellingModel(ReadingModel, LabelModel):
         if old and untrained != self._untrained:
             purpose = f"other classes, such as {old[0]}" if old[1:] else "a regression"
             log.warning("The model's head is for %s, so a new one takes its place.", purpose)
-        elif old[1:] and set(old).isdisjoint(labels):
-            log.info("The classes count from 0, so they stand for the model's: %s.", ", ".join(old))
 
     def _fit_head(self, labels: Sequence[str]) -> None:
         """A trained head is kept if it has those classes, by name or by number."""
@@ -157,8 +171,14 @@ class LabellingModel(ReadingModel, LabelModel):
         super().reshape(shape)
 
     def _label(self, name: str) -> int | str:
-        """A class that it does not have stays a name."""
-        return self.network.config.label2id.get(name, name) if self.labels else name
+        """A number counts among classes that have names. Any other label stays as it is."""
+        numbers = self.network.config.label2id if self.labels else {}
+        if name not in numbers and (whole := _WHOLE.fullmatch(name)):
+            name = whole[1]
+        if name in numbers:
+            return int(numbers[name])
+        is_index = name.isdecimal() and int(name) < len(numbers)
+        return int(name) if is_index and not any(map(_INTEGER.fullmatch, numbers)) else name
 
     def _head_modules(self) -> list[str]:
         body = self.network.base_model_prefix
@@ -166,6 +186,19 @@ class LabellingModel(ReadingModel, LabelModel):
         outside = [name.partition(".")[0] for name in names if not name.startswith(f"{body}.")]
         lacks_pooler = any(name.startswith(f"{body}.pooler.") for name in self._missing)
         return [*dict.fromkeys(outside), *([f"{body}.pooler"] if lacks_pooler else [])]
+
+    def _labels_of_adapter(self) -> list[str]:
+        """If a `peft` adapter brings an output layer, that takes the place of the network's."""
+        layer, tensors = (
+            self.network.get_submodule(self._output_layer),
+            self._peft and self._peft.tensors,
+        )
+        if not (self._peft and tensors and f"{self._output_layer}.weight" in tensors):
+            return []
+        for key, old in list(layer.named_parameters()):
+            saved = tensors.pop(f"{self._output_layer}.{key}")
+            setattr(layer, key, torch.nn.Parameter(saved.to(old.device, torch.float32)))
+        return self._peft.labels or [f"LABEL_{number}" for number in range(len(layer.weight))]
 
     def _trained_labels(self) -> list[str]:
         config, ending = self.network.config, self._task.auto_class.removeprefix("AutoModel")

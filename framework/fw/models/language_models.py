@@ -58,6 +58,7 @@ class LanguageModel(HuggingFaceModel):
         dtype: DType = "auto",
         hub_kernels: bool = False,
         tokenizer_config: Mapping[str, Any] | None = None,
+        chat_template: HubName | None = None,
     ) -> None:
         super().__init__()
         vocabulary = self._load(
@@ -74,6 +75,7 @@ class LanguageModel(HuggingFaceModel):
         self._training_settings = dict(before.items() - survey.settings_of(self.network).items())
         """Those that a pass in evaluation mode overwrites, as NLLB-MoE's capacity of an expert."""
         self._attach(adapter, len(vocabulary))
+        self._use_chat_template(chat_template)
 
     @property
     def _task(self) -> Task:
@@ -116,7 +118,7 @@ class LanguageModel(HuggingFaceModel):
     def stop_tokens(self) -> set[int]:
         # Chat models end a turn with another token than their tokenizer's end-of-text.
         more = self.network.generation_config.eos_token_id
-        return {self.text.end, *([more] if isinstance(more, int) else more or ())}
+        return {*self.text._ends, *([more] if isinstance(more, int) else more or ())}
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         export_formats.write(self, folder, format)
@@ -197,7 +199,6 @@ class LanguageModel(HuggingFaceModel):
         raise NotImplementedError
 
     def _generation_settings(self) -> dict[str, Any]:
-        """What `generate` needs in order to start and stop as fw does."""
         stops = [self.text.end, *sorted(self.stop_tokens() - {self.text.end})]
         return {"eos_token_id": stops if stops[1:] else stops[0]}
 

@@ -90,6 +90,11 @@ def _trust_error(name: str, what: str, place: str) -> UserError:
     return UserError(f'"{name}" has {what}, which fw loads only on request. {advice}', place)
 
 
+def require_trust(name: str, what: str, place: str) -> None:
+    if not trusts_model():
+        raise _trust_error(name, what, place)
+
+
 @functools.cache
 def _only_cached(name: str) -> bool:
     """Asks the hub once. Without it, `transformers` retries each file, and fails on some errors."""
@@ -114,15 +119,19 @@ def _cached_folder(name: str, revision: str | None) -> Path:
 
 
 def _has_file(name: str, revision: str | None, *files: str) -> bool:
-    for file in files:
-        with suppress(OSError):
-            if cached_file(name, file, **_source(name, revision)):
-                return True
-    return False
+    return any(fetch(name, revision, file) for file in files)
+
+
+def fetch(name: str, revision: str | None, file: str) -> Path | None:
+    """That file of a folder or of a model on the hub, if it has one."""
+    with suppress(OSError, ValueError):
+        if path := cached_file(name, file, **_source(name, revision)):
+            return Path(path)
+    return None
 
 
 @contextmanager
-def _explaining_load_errors(what: str, name: str, place: str) -> Iterator[None]:
+def explaining_load_errors(what: str, name: str, place: str) -> Iterator[None]:
     try:
         with without_progress_bars():
             yield
@@ -163,7 +172,7 @@ def load_tokenizer(
     is_folder = Path(name).is_dir()
     if not is_folder:
         revision = revision or next(iter(revisions.required(name)), None)
-    with _explaining_load_errors("tokenizer", name, place):
+    with explaining_load_errors("tokenizer", name, place):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, **_source(name, revision), **settings or {}, trust_remote_code=trusts_model()
         )
@@ -227,7 +236,7 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
     if (Path(name) / "model.json").is_file():
         problem = f"{name} is in fw's own format. Use model: {{ name: 'saved', run: '{name}' }}."
         raise UserError(problem, ".pretrained")
-    with _explaining_load_errors("model", name, ".pretrained"):
+    with explaining_load_errors("model", name, ".pretrained"):
         config = transformers.AutoConfig.from_pretrained(
             name, **_source(name, revision), trust_remote_code=trusts_model()
         )
@@ -305,7 +314,7 @@ def stored_weights(name: str, revision: str | None, config: Any) -> Stored:
     """By its safetensors, which are downloaded now. Its config may name another type."""
     if conditions().weightless and not (Path(name).is_dir() and _has_file(name, None, *_SAFE)):
         return Stored(config.dtype if config.dtype in HALF_TYPES else torch.float32)
-    with _explaining_load_errors("model", name, ".pretrained"):
+    with explaining_load_errors("model", name, ".pretrained"):
         files = [_SAFE[0]] if _has_file(name, revision, _SAFE[0]) else []
         if not files and _has_file(name, revision, _SAFE[1]):
             index = Path(cached_file(name, _SAFE[1], **_source(name, revision)))
@@ -329,12 +338,12 @@ def load_network(
     if conditions().weightless:
         with torch.device("meta"), allowing_hub_kernels(False):
             return auto_class.from_config(config, dtype=torch.float32), set()
-    if hub_kernels and not trusts_model():
-        raise _trust_error(name, "kernels from a hub", ".hub_kernels")
-    with _explaining_load_errors("model", name, ".pretrained"), allowing_hub_kernels(hub_kernels):
+    if hub_kernels:
+        require_trust(name, "kernels from a hub", ".hub_kernels")
+    with explaining_load_errors("model", name, ".pretrained"), allowing_hub_kernels(hub_kernels):
         is_pickle = not _has_file(name, revision, *_SAFE) and _has_file(name, revision, *_PICKLED)
-        if is_pickle and not trusts_model():
-            raise _trust_error(name, "only pickled weights", ".pretrained")
+        if is_pickle:
+            require_trust(name, "only pickled weights", ".pretrained")
         try:
             network, report = auto_class.from_pretrained(
                 # By name, it would still ask the hub for an adapter's config, again and again.

@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from fw.config import THIS_RUN, RunFolder, UserError, register
+from fw.config import THIS_RUN, Lazy, RunFolder, UserError, register
 from fw.core import Model, Run
 from fw.core.runs.checkpoints import Choice
-from fw.core.runs.stored_models import read_model
+from fw.core.runs.stored_models import build_model, read_model
 from fw.core.weights import structural_copy
+from fw.models import loading
+from fw.models.adapters.peft_folders import PeftFolder
+
+_MODEL_FILES = ("model.json", "adapter_config.json", "model*.safetensors", "pytorch_model*.bin")
 
 Placeholders = Mapping[tuple[Path, str | None], Model]
 """By run and stage."""
@@ -21,12 +25,45 @@ _placeholders: ContextVar[Placeholders] = ContextVar("placeholders")
 def load_model(
     path: str | os.PathLike[str], stage: str | None = None, checkpoint: Choice = "last"
 ) -> Model:
-    """From a run, or from an export in fw's own format. On the CPU, with dropout off."""
-    if not (Path(path) / "model.json").is_file():
+    """From a run, any export, or a name on the hub. On the CPU, with dropout off."""
+    if is_run(path):
         return Run(path).load_model(stage, checkpoint)
     if (stage, checkpoint) != (None, "last"):
         raise UserError(f"{path} holds one model, so it has no stage or checkpoint to choose.")
-    return read_model(Path(path)).eval()
+    if (Path(path) / "model.json").is_file():
+        return read_model(Path(path)).eval()
+    name = str(Path(path).resolve()) if Path(path).is_dir() else Path(path).as_posix()
+    try:
+        return build_model(Lazy("model", {"name": _kind_of(name), "pretrained": name})).eval()
+    except UserError as error:
+        lead = "" if Path(path).exists() else f"{path} is not a run or any other folder, and "
+        raise UserError(lead + error.message) from error
+
+
+def is_run(path: str | os.PathLike[str]) -> bool:
+    """Whatever is clearly no model counts as one, so that `Run` can say what is wrong with it."""
+    folder = Path(path)
+    if folder.exists():
+        return not any(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
+    is_like_hub_name = not folder.is_absolute() and len(folder.parts) <= 2
+    return not is_like_hub_name or Path(folder.parts[0]).exists()
+
+
+def _kind_of(name: str) -> str:
+    """The registered model that loads it."""
+    task = None
+    if PeftFolder.exists(name):
+        adapter = PeftFolder.read(name)
+        name, task = adapter.base, adapter.config.get("task_type")
+    config, _ = loading.pretrained_config(name, None)
+    [architecture, *_] = config.architectures or [""]
+    if task == "SEQ_CLS" or (not task and architecture.endswith("ForSequenceClassification")):
+        return "classifier"
+    if task == "TOKEN_CLS" or (not task and architecture.endswith("ForTokenClassification")):
+        return "tagger"
+    if loading.is_encoder(config):
+        return "masked_lm"
+    return "seq2seq_lm" if config.is_encoder_decoder else "causal_lm"
 
 
 @register("model", "saved")

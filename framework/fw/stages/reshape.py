@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
 from fw.base.errors import located
-from fw.config import THIS_RUN, Lazy, NonNegative, RunFolder, UserError, register
+from fw.config import THIS_RUN, HubName, Lazy, NonNegative, RunFolder, UserError, register
 from fw.core import Adapter, Model, QuickStage, StageContext
 from fw.core.model import fingerprints
 from fw.core.runs.checkpoints import Choice
 from fw.models import load_model
+from fw.models.adapters import peft_folders
+from fw.models.adapters.peft_import import import_adapter
 from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
@@ -69,18 +72,37 @@ class SavedAdapter:
     adapter: str = "default"
 
 
+def _load(model: HuggingFaceModel, name: str, saved: SavedAdapter | str) -> None:
+    if isinstance(saved, SavedAdapter) and not (saved.run / peft_folders.CONFIG).is_file():
+        source = _hugging_face(load_model(saved.run, saved.stage, saved.checkpoint))
+        model.adapters.copy(name, source.adapters, saved.adapter)
+        _warn_of_another_base(name, source, model)
+        return
+    folder = peft_folders.PeftFolder.read(saved if isinstance(saved, str) else str(saved.run))
+    import_adapter(model, name, folder)
+    base, own = folder.config.get("base_model_name_or_path"), model.network.name_or_path
+    if Path(base or "").name != Path(own).name:
+        log.warning(
+            'The adapter "%s" was trained on %s, and this is %s.',
+            name,
+            base,
+            own or "a fresh model",
+        )
+
+
 @register("stage", "adapters")
 @attrs.frozen(kw_only=True)
 class ChangeAdapters(QuickStage):
     """Removes adapters, adds fresh ones, loads saved ones, and chooses which to `use`.
 
+    Each of `load` is a stage's adapter, or the folder or hub name of one that `peft` saved.
     `use` is a name, an object of weights, or a list of those by layer. It defaults to the new ones,
     and with `keep_in_use` also to those that are in use already.
     """
 
     remove: Sequence[str] = ()
     add: Mapping[str, Lazy[Adapter]] | None = None
-    load: Mapping[str, SavedAdapter] | None = None
+    load: Mapping[str, SavedAdapter | HubName] | None = None
     use: _Choice | Sequence[_Choice | None] | None = None
     keep_in_use: bool = False
 
@@ -102,9 +124,7 @@ class ChangeAdapters(QuickStage):
                 adapters.add(name, adapter)
         for name, saved in load.items():
             with located(f".load.{name}"):
-                source = _hugging_face(load_model(saved.run, saved.stage, saved.checkpoint))
-                adapters.copy(name, source.adapters, saved.adapter)
-                _warn_of_another_base(name, source, model)
+                _load(model, name, saved)
         before = adapters.route
         if self.use is not None or add or load:
             with located(".use"):

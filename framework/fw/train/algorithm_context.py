@@ -31,7 +31,7 @@ from fw.optim import Updater, UpdateRule
 from fw.train import on_policy
 from fw.train.blocks import plain_blocks
 from fw.train.engines import Engine, widen_trained
-from fw.train.frozen_models import FrozenModels, model_at_start
+from fw.train.frozen_models import FrozenModels, model_at_start, warn_of_other_tokens
 from fw.train.objective_parts import ObjectiveParts
 
 Kept = TypeVar("Kept", bound=Stateful)
@@ -112,6 +112,7 @@ class Training:
                 self._reference = self.frozen(model_at_start(self.engine.unsharded, self.context))
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model
+        warn_of_other_tokens(given, self.model)
         self._frozen.add(given)
         self._parts.leave_out(given)
         self._parts.given_models = [each for each in self._parts.given_models if each is not given]
@@ -190,6 +191,7 @@ class Training:
             parts.to(device)
         for model in parts.given_models:
             log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
+            warn_of_other_tokens(model, self.model)
             model.to(device)
 
     def state_dict(self) -> dict[str, Any]:

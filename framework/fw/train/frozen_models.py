@@ -1,15 +1,19 @@
 """Teachers and references: models that a method reads, and that no checkpoint holds."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 
 import torch
 
 from fw.config import UserError
-from fw.core import Model, StageContext
+from fw.core import Model, ReadsText, StageContext
 from fw.core.building import conditions
 from fw.core.model import fingerprints
+from fw.core.text_format import vocabulary_of
 from fw.core.weights import HALF_TYPES, structural_copy
+
+log = logging.getLogger(__name__)
 
 
 class FrozenModels:
@@ -52,3 +56,15 @@ def model_at_start(model: Model, context: StageContext) -> Model:
     for name, buffer in reference.named_buffers():
         buffer.data = start.get_buffer(name).to(buffer.device, copy=True)
     return reference
+
+
+def warn_of_other_tokens(frozen: object, model: Model) -> None:
+    """No error, since a reward model is given texts, which it tokenises itself."""
+    if not (isinstance(frozen, ReadsText) and isinstance(model, ReadsText)):
+        return
+    if vocabulary_of(frozen.text) != vocabulary_of(model.text):
+        log.warning(
+            "The frozen %s has another vocabulary than the model that trains, so the token ids of "
+            "a batch mean nothing to it. Use one with the same tokenizer, or give it texts.",
+            type(frozen).__name__,
+        )

@@ -144,6 +144,10 @@ class Trainer(UpdateRule, Stage):
     def _has_likelihood(self) -> bool:
         return self.objective.component.factory is Likelihood
 
+    @property
+    def _validates_objective(self) -> bool:
+        return not self._has_likelihood
+
     def _possible_scores(self) -> list[str]:
         """Those that a default evaluator may report."""
         return [*Loss().scores, *Classification().scores[1:]]
@@ -178,10 +182,12 @@ class Trainer(UpdateRule, Stage):
         self._check_context(context)
         parameter_counts = choose_trainable(context.model, self.trainable)
         training = context._training = self._training(context)
+        if own_count := sum(each.numel() for each in training._parts.parameters().values()):
+            parameter_counts += f", and {own_count:,} of the objective's,"
         algorithm = self._add_algorithm(training)
         scores = reported_scores(evaluators, context)
         has_val = has_default or any(name.startswith("val/") for name in scores)
-        if has_val and "val" in context.data_keys and not self._has_likelihood:
+        if has_val and "val" in context.data_keys and self._validates_objective:
             own = ObjectiveScores(training, "val", scores)
             own.find_scores(context)
             scores = [*scores, *own.scores]

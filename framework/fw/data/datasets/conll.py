@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from fw.base.text_files import log, uncompressed_suffix
+from fw.base.text_files import uncompressed_suffix
 from fw.config import Count, Natural, UserError, register
 from fw.config.annotations import PathPattern
 from fw.core import Example, Model
@@ -52,8 +52,9 @@ class Conll(TemplatedRows):
         )
         words = [word for sentence in self.source.first for word in sentence.words or ()]
         if words and all(map(str.isdigit, words)):
-            log.warning(
-                "Every word of %s is a number. Is word_column: %d right?", files[0], word_column
+            raise UserError(
+                f"every word of {files[0]} is a number. Give word_column and tag_column, counted "
+                "from 0. In CoNLL-U, words are in column 1, and parts of speech in 3."
             )
 
     def examples(self, model: Model) -> Sequence[Example]:

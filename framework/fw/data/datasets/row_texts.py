@@ -21,6 +21,7 @@ from fw.data.datasets.template import (
     has_cell,
     listed_texts,
 )
+from fw.data.readers.conversations import is_message_list
 from fw.data.readers.rows import Row
 
 _ADVICE = "Write a column as {name}."
@@ -133,6 +134,14 @@ class Templates:
         if self.label and not columns_in(self.label) and has_cell(row, self.label):
             problem = f"{self.label!r} would be the label of every row."
             raise UserError(f"{problem} For the column, write '{{{self.label}}}'.", ".label")
+        for name in columns_in(self.prompt + self.target):
+            if is_message_list(row.cells.get(name)):
+                log.warning(
+                    '%s: "%s" holds messages, and a template writes them as raw JSON. To train on '
+                    "conversations, use name: 'chat'.",
+                    row.origin,
+                    name,
+                )
         for template in self._all:
             for part, column in foreign_syntax(template, row):
                 log.warning(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fw.config import UserError, suggest
+from fw.data.readers.conversations import is_message_list
 from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import Row
 from fw.data.readers.values import ClassLabel, Float32, Verbatim, decoded
@@ -98,6 +99,8 @@ def _find(row: Row, name: str) -> Any:
     column, *fields = name.split(".")
     if not fields or not isinstance(value := row.cells.get(column, ""), dict | list | None):
         problem = f'{row.origin} has no column "{name}". {suggest(name, row.cells)}'
+        if any(map(is_message_list, row.cells.values())):
+            raise UserError(f"{problem} For its conversation, use name: 'chat'.")
         raise UserError(f"{problem} If some rows lack it, {_offer(name)}")
     for field in fields:
         if value is None:

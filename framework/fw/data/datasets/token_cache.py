@@ -205,7 +205,14 @@ def _tokenizer_identity(model: Model) -> list[Any] | None:
     if (backend := getattr(text.tokenizer, "backend_tokenizer", None)) is None:
         return None
     probe = text.encode_prompts(["", "a"])  # also resets the backend's padding and truncation
-    marks = [probe, text._target_marks, text._rules]
+    template = str(text.tokenizer.chat_template)
+    marks = [
+        probe,
+        text._target_marks,
+        text._rules,
+        template,
+        "strftime_now" in template and text._today,
+    ]
     kind = [type(model).__qualname__, can_generate(model)]
     if isinstance(model, LabelModel):
         kind += [model.labels, model.regression]

@@ -19,7 +19,7 @@ def read_sentences(
     """Each has the cells `words` and, given its column, `tags`. Columns count from 0."""
     file = TextFile(path, encoding)
     file.announce("CoNLL")
-    first = next((line for line in file.lines() if _may_be_word(line)), "")
+    first = next((line for line in file.lines() if may_be_word(line)), "")
     separator = "\t" if "\t" in first.strip() else None
     width = len(_cells(first, separator))
     wanted = {"words": word_column} | ({} if tag_column is None else {"tags": tag_column})
@@ -46,7 +46,7 @@ def read_sentences(
             yield Row(columns, f"{path}:{table[0][0]}")
 
 
-def _may_be_word(line: str) -> bool:
+def may_be_word(line: str) -> bool:
     return bool(line.strip()) and not line.startswith("#") and not _NOT_A_WORD.match(line)
 
 
@@ -59,4 +59,5 @@ def _is_comment(line: str, separator: str | None, width: int) -> bool:
     cells = _cells(line, separator)
     if cells[0] == "#" and not separator:
         return len(cells) != width or "=" in cells
-    return line.startswith("# " if separator else "##") and len(cells) != width
+    is_setting = line.startswith("#") and "=" in line
+    return (is_setting or line.startswith("# " if separator else "##")) and len(cells) != width

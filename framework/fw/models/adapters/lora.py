@@ -6,7 +6,7 @@ import attrs
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fw.base.errors import located
+from fw.base.errors import located, suggest
 from fw.base.patterns import select
 from fw.config import Count, Fraction, Positive, UserError, register
 from fw.models.adapters import sites
@@ -35,18 +35,26 @@ class LowRank(torch.nn.Module):
         return change.T if self.transposed else change
 
 
+@attrs.frozen
+class Size:
+    rank: Count
+    alpha: Positive
+
+
 @register("adapter", "lora")
 @attrs.frozen
 class Lora:
     """Low-rank updates to the linear layers that `targets` match (default: attention's own).
 
     Without attention, the default is every layer. `alpha` defaults to twice the rank.
+    `layers` gives some of them, by their full names, a rank and an alpha of their own.
     """
 
     rank: Count = 8
     alpha: Positive | None = None
     dropout: Fraction = 0.0
     targets: Sequence[str] | None = None
+    layers: Mapping[str, Size] | None = None
 
     def modules(self, network: torch.nn.Module) -> dict[str, torch.nn.Module]:
         linear, attentions = sites.linear_layers(network), sites.attentions(network)
@@ -59,8 +67,13 @@ class Lora:
                 names = select(linear, self.targets, "linear layer in the model's blocks")
             if not names:
                 raise UserError("this model has no linear layer in its blocks to adapt.")
-        alpha = self.alpha or 2.0 * self.rank
-        return {name: LowRank(linear[name], self.rank, alpha, self.dropout) for name in names}
+        sizes = dict.fromkeys(names, Size(self.rank, self.alpha or 2.0 * self.rank))
+        for name in (name for name in self.layers or () if name not in sizes):
+            raise UserError(f'"{name}" is not among its targets. {suggest(name, sizes)}', ".layers")
+        sizes.update(self.layers or {})
+        return {
+            n: LowRank(linear[n], own.rank, own.alpha, self.dropout) for n, own in sizes.items()
+        }
 
 
 def _refuse_unusable(

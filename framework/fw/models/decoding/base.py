@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from fw.config import Count, Natural, UserError, register
+from fw.config import Count, Natural, Positive, UserError, register
 from fw.core import Continuation, Guide, Model
 from fw.core.examples import Tokens
 from fw.core.text_format import vocabulary_of
@@ -18,6 +18,27 @@ class DecoderSettings:
     min_new_tokens: Natural = 0
     banned_tokens: Sequence[str | Natural] = ()
     guide: Guide | None = None
+    stop: Sequence[str] = ()
+    repetition_penalty: Positive = 1.0
+    log_probs: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if not all(self.stop):
+            raise UserError("an empty text would stop every output at once. Remove it.", ".stop")
+
+
+def stop_strings(decoder: object) -> Sequence[str]:
+    return decoder.stop if isinstance(decoder, DecoderSettings) else ()
+
+
+def output_text(
+    model: Model, decoder: object, tokens: Tokens, prompt: str = ""
+) -> tuple[str, bool]:
+    """Without the token or the string that stopped it, and whether one did."""
+    has_end = tokens[-1] in model.stop_tokens()
+    text = model.text.decode(tokens[:-1] if has_end else tokens, prompt)
+    ends = [text.index(stop) for stop in stop_strings(decoder) if stop in text]
+    return text[: min(ends, default=len(text))], has_end or bool(ends)
 
 
 class Steps:
@@ -36,6 +57,29 @@ class Steps:
         self._until_may_stop = settings.min_new_tokens
         self.budgets = [min(settings.max_new_tokens, model.text.room_after(p)) for p in prompts]
         """How many tokens each prompt may gain."""
+        self._text, self._stop, self._penalty = (
+            model.text,
+            settings.stop,
+            settings.repetition_penalty,
+        )
+        self._seen = None if self._penalty == 1 else self._read_tokens(model, prompts, size)
+
+    def ends(self, tokens: Sequence[int]) -> bool:
+        if tokens[-1] in self.stop_tokens or not self._stop:
+            return tokens[-1] in self.stop_tokens
+        reach = max(len(stop.encode()) for stop in self._stop) + 1  # a token has a byte or more
+        text = self._text.decode(tokens[-reach:], " ")
+        return any(stop in text for stop in self._stop)
+
+    def _read_tokens(self, model: Model, prompts: Sequence[Tokens], size: int) -> torch.Tensor:
+        """As in transformers, those that the decoder has read count as repeated."""
+        if not model.text.joined:
+            start = model._generation_settings().get("decoder_start_token_id")
+            prompts = [() if start is None else (start,)] * len(prompts)
+        seen = torch.zeros(len(prompts), size, dtype=torch.bool, device=self.device)
+        rows = [row for row, prompt in enumerate(prompts) for _ in prompt]
+        seen[self.tensor(rows), self.tensor([token for each in prompts for token in each])] = True
+        return seen
 
     def tensor(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
@@ -51,11 +95,18 @@ class Steps:
             )
         if normalized:
             scores = scores.log_softmax(-1)
+        if self._seen is not None:
+            lowered = torch.where(scores < 0, scores * self._penalty, scores / self._penalty)
+            scores = torch.where(self._seen, lowered, scores)
         banned = self._banned_early if self._until_may_stop > 0 else self._banned
         return scores.index_fill(1, banned, -torch.inf) if len(banned) else scores
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None) -> None:
         self._until_may_stop -= 1
+        if self._seen is not None:
+            self._seen = (self._seen if rows is None else self._seen[rows]).scatter(
+                1, tokens[:, None], True
+            )
         for continuation in (self._model, self._guide):
             if continuation:
                 continuation.advance(tokens, rows)

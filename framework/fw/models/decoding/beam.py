@@ -86,7 +86,7 @@ class Beam(DecoderSettings):
         """
         going = []
         for rank, hypothesis in enumerate(ranked):
-            if hypothesis.tokens[-1] not in steps.stop_tokens and len(hypothesis.tokens) < budget:
+            if not steps.ends(hypothesis.tokens) and len(hypothesis.tokens) < budget:
                 going.append(hypothesis)
             elif rank < self.num_beams:
                 ended.append(hypothesis)

@@ -32,7 +32,7 @@ def _decode(
         for row, (number, token) in enumerate(zip(alive, tokens.tolist(), strict=True)):
             sequences[number].append(token)
             has_room = len(sequences[number]) < steps.budgets[number // copies]
-            if has_room and token not in steps.stop_tokens:
+            if has_room and not steps.ends(sequences[number]):
                 going.append(row)
         if not going:
             done = list(map(tuple, sequences))

@@ -8,6 +8,7 @@ import torch
 from fw.config import UserError
 from fw.core import Continuation, Decoder, Model, Restartable
 from fw.core.examples import Tokens
+from fw.models.decoding.base import output_text, stop_strings
 
 _UNFINISHED_CHARACTER = "\ufffd"
 
@@ -19,25 +20,35 @@ class StreamingDecoder:
         if decoder.rows_per_prompt != 1:
             raise UserError("a streamed output needs one sequence: no beams, and one sample.")
         self._model, self._decoder = _ObservedModel(model), decoder
+        self.finished = True
+        """False if a length limit cut the last output off."""
 
     @torch.no_grad()
     def __call__(self, prompt: Tokens, seed: int, show: Callable[[str], None]) -> str:
         """`show` gets each new piece of the text, which is also returned whole."""
         text, tokens, shown = self._model.text, [], ""
 
+        stops = stop_strings(self._decoder)
+
         def take(token: int) -> None:
             nonlocal shown
             tokens.append(token)
             # A character may span several tokens.
-            whole = text.decode(tokens).rstrip(_UNFINISHED_CHARACTER)
+            whole = _before_any_stop(text.decode(tokens).rstrip(_UNFINISHED_CHARACTER), stops)
             show(whole[len(shown) :])
             shown = whole
 
         self._model.on_token = take
         [[output]] = self._decoder(self._model, [prompt], [seed])
-        final = text.decode(output[:-1] if output[-1] in self._model.stop_tokens() else output)
+        final, self.finished = output_text(self._model, self._decoder, output)
         show(final[len(shown) :])
         return final
+
+
+def _before_any_stop(text: str, stops: Sequence[str]) -> str:
+    """Holds back an end that may yet become one of them."""
+    starts = (stop[:size] for stop in stops for size in range(1, len(stop)))
+    return text[: len(text) - max((len(each) for each in starts if text.endswith(each)), default=0)]
 
 
 class _ObservedModel(Model):

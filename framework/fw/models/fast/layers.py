@@ -76,6 +76,12 @@ def speed_up(network: Any) -> None:
         embedding.__class__ = _Embedding
 
 
+def untie(embedding: torch.nn.Module) -> None:
+    """Its gradient may be sparse only while an output layer shares its weight."""
+    if isinstance(embedding, _Embedding):
+        embedding.__class__ = torch.nn.Embedding  # type: ignore[assignment]
+
+
 @contextmanager
 def ending_in_head(network: Any) -> Iterator[None]:
     """A tied output layer gives the embedding a dense gradient, so the lookup's can be sparse.

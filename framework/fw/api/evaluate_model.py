@@ -1,0 +1,86 @@
+"""Scoring any model on data that no run names."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fw.api.inference import placed_model, training_data
+from fw.base.paths import SearchPath
+from fw.base.text_files import uncompressed_suffix
+from fw.config import Lazy, UserError
+from fw.core import Context, Dataset
+from fw.core.runs.checkpoints import Choice
+from fw.core.runtime.devices import Precision
+from fw.data import read_rows
+from fw.data.datasets.conll import is_conll
+from fw.data.datasets.table import is_table
+from fw.data.readers.conversations import has_conversation
+from fw.evaluation import score
+from fw.evaluation.defaults import default_evaluators
+from fw.experiment.data_loading import Datasets
+
+_KEY = "val"
+_SELECTING = ("limit", "skip", "shuffle_seed", "hub", "split", "subset", "revision")
+_EXAMPLE = "--data \"{name: 'table', path: 'dev.csv', prompt: '{question}', target: ' {answer}'}\""
+
+
+def evaluate_model(
+    path: str | os.PathLike[str],
+    data: str | os.PathLike[str] | Mapping[str, Any] | None,
+    chat: bool | None,
+    stage: str | None,
+    checkpoint: Choice,
+    device: str,
+    task: str | None,
+    precision: Precision | None,
+) -> dict[str, float]:
+    if data is None:
+        raise UserError(
+            f"{path} is not a run, so it has no data. Give --data a file, or as in {_EXAMPLE}."
+        )
+    if not isinstance(data, Mapping):
+        trained = training_data(path, stage, checkpoint)
+        data = _reading(SearchPath().find(os.fspath(data)), chat, trained)
+    elif chat is not None and chat != (data.get("name") == "chat"):
+        raise UserError("the data set's name says how it is read. Remove this.", "--chat")
+    datasets = Datasets({_KEY: Lazy[Dataset]("dataset", data, "--data").check()}, seed=0)
+    datasets.read([_KEY])
+    with (
+        placed_model(path, stage, checkpoint, device, precision) as (model, runtime),
+        tempfile.TemporaryDirectory() as scratch,
+        model.on_task(task),
+    ):
+        examples = functools.cache(lambda key: datasets.encode(key, model))
+        context = Context(model=model, examples=examples, folder=Path(scratch), runtime=runtime)
+        return score(default_evaluators(context, _KEY), context)
+
+
+def _reading(file: Path, chat: bool | None, trained: Mapping[str, Any]) -> dict[str, Any]:
+    """As training read its own file, or else by the file's columns."""
+    own = {"path": str(file.absolute())}
+    if trained.get("name") in ("table", "chat", "conll", "text") and chat in (
+        None,
+        trained["name"] == "chat",
+    ):
+        return {key: value for key, value in trained.items() if key not in _SELECTING} | own
+    if not (is_table(file) or chat):
+        is_text = uncompressed_suffix(file) == ".txt" or not is_conll(file)
+        return {"name": "text" if is_text else "conll"} | own
+    first = next(iter(read_rows(file)), None)
+    if chat or first is None or (chat is None and has_conversation(first)):
+        return {"name": "chat"} | own
+    for prompt, kind, column in (
+        ("prompt", "target", "target"),
+        ("prompt", "target", "completion"),
+        ("text", "label", "label"),
+    ):
+        if prompt in first.cells and column in first.cells:
+            return {"name": "table", "prompt": f"{{{prompt}}}", kind: f"{{{column}}}"} | own
+    if "text" in first.cells:
+        return {"name": "text", "column": "text"} | own
+    raise UserError(
+        f"{file} has the columns {', '.join(first.cells)}. Say which to read, as in {_EXAMPLE}."
+    )

@@ -1,0 +1,57 @@
+"""Talk with a chat model.
+
+A plugin extends it by a module in the entry-point group `fw.chat`, with `add_arguments(parser)`
+and `open_terminal(arguments, model, runtime)`, which gives a `Terminal` or None.
+"""
+
+import argparse
+import functools
+import sys
+from importlib import metadata
+from types import ModuleType
+
+from fw.base.errors import summarize
+from fw.cli import options
+from fw.cli.terminal import Terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_saved_run(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="tokens of context and reply; default: the model's limit",
+    )
+    options.add_decoder(parser, {"name": "sample", "temperature": 0.7, "top_p": 0.9})
+    options.add_device(parser)
+    options.add_precision(parser)
+    for extension in _extensions():
+        extension.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    decoder = options.chosen_decoder(arguments)
+    options.load_plugins(arguments)
+    from fw.api.chatting import Conversation
+
+    with options.chosen_model(arguments) as (model, runtime):
+        theirs = (each.open_terminal(arguments, model, runtime) for each in _extensions())
+        terminal = next(filter(None, theirs), None) or Terminal(
+            Conversation(
+                model, arguments.system, decoder, arguments.max_length, arguments.seed, runtime
+            )
+        )
+        terminal.run()
+
+
+@functools.cache
+def _extensions() -> list[ModuleType]:
+    modules = []
+    for point in metadata.entry_points(group="fw.chat"):
+        try:
+            modules.append(point.load())
+        except Exception as error:  # a broken plugin must not stop a chat that does not need it
+            print(f"{point.value} failed to load: {summarize(error)}", file=sys.stderr)
+    return modules

@@ -1,0 +1,99 @@
+"""Conversations, through the tokenizer's chat template."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, islice, starmap
+from pathlib import Path
+from typing import Any
+
+from fw.config import Count, HubName, Natural, UserError, register
+from fw.config.annotations import PathPattern
+from fw.core import Example, Model
+from fw.core.labels import LabelModel
+from fw.data.datasets.chat_examples import ChatEncoder, Score, scored_turns
+from fw.data.datasets.shuffling import shuffled
+from fw.data.datasets.source import Source
+from fw.data.datasets.table import MaxLength, is_table
+from fw.data.datasets.template import cell_value, columns_in, fill
+from fw.data.readers.conversations import COLUMNS, Conversation, read_conversation
+from fw.data.readers.file_lists import list_files
+from fw.data.readers.formats import read_rows
+from fw.data.readers.hub import load_split
+from fw.data.readers.rows import Row
+
+
+@register("dataset", "chat")
+class Chat:
+    """Rows of `messages`, ShareGPT or Alpaca, from the files at `path` or the data set `hub`.
+
+    `score` is `all` of the assistant's turns, the `last`, or `none`, for prompts alone.
+    """
+
+    def __init__(
+        self,
+        path: PathPattern | list[PathPattern] | None = None,
+        hub: HubName | None = None,
+        split: str | None = None,
+        subset: str | None = None,
+        revision: str | None = None,
+        score: Score = "all",
+        max_length: MaxLength | None = None,
+        limit: Count | None = None,
+        skip: Natural = 0,
+        shuffle_seed: Natural | None = None,
+        domain: str | None = None,
+        keep: Sequence[str] = (),
+        encoding: str | None = None,
+    ) -> None:
+        if domain is not None and not columns_in(domain):
+            raise UserError(f"{domain!r} names no column. Write one as {{name}}.", ".domain")
+        self.score, self.max_length, self._domain, self._keep = score, max_length, domain, keep
+        rows, files = _rows(path, hub, (split, subset, revision), encoding)
+        chosen = slice(skip, limit and skip + limit)
+
+        def read() -> Iterator[Conversation]:
+            if shuffle_seed is None:
+                return map(self._read, islice(rows(), chosen.start, chosen.stop))
+            return starmap(Conversation, shuffled(map(self._read, rows()), shuffle_seed, chosen))
+
+        settings = [split, encoding, score, max_length, limit, skip, shuffle_seed, domain, keep]
+        self.source = Source(read, files, ["chat", [each.suffixes for each in files], settings])
+        if self.source.is_empty:
+            raise UserError("there are no conversations to read.")
+
+    def examples(self, model: Model) -> Sequence[Example]:
+        if isinstance(model, LabelModel):
+            raise UserError("conversations have no labels. Use a causal_lm, or a table.")
+        encoder = ChatEncoder(model.text, self.score, self.max_length)
+        return self.source.examples(model, lambda groups: encoder(chain.from_iterable(groups)))
+
+    def _read(self, row: Row) -> Conversation:
+        conversation = read_conversation(row)._replace(
+            domain=self._domain and fill(self._domain, row).strip(),
+            extra={name: cell_value(row, name, {}) for name in self._keep},
+        )
+        scored_turns(conversation, self.score)  # so that its error comes before a model is loaded
+        return conversation
+
+
+def _rows(
+    path: Any,
+    hub: str | None,
+    part: tuple[str | None, str | None, str | None],
+    encoding: str | None,
+) -> tuple[Callable[[], Iterable[Row]], list[Path]]:
+    """How to read them, and the files that they are in."""
+    if (path is None) == (hub is None):
+        raise UserError("give either path, or hub: the name of a data set.")
+    if hub:
+        loaded = load_split(hub, *part, encoding)
+        return lambda: loaded, loaded.files
+    if any(part):
+        raise UserError(
+            "split, subset and revision are for hub. Rename path to hub, or remove them."
+        )
+    files = list_files(path, is_table, "tables")
+    read = partial(read_rows, wanted=COLUMNS, encoding=encoding)
+    if not all(map(Path.is_file, files)):
+        read = cache(read)  # type: ignore[assignment]  # a pipe can be opened only once
+    return lambda: chain.from_iterable(map(read, files)), files

@@ -1,0 +1,130 @@
+"""From conversations to examples, in which the assistant's turns are scored."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import attrs
+
+from fw.base.text_files import log
+from fw.config import UserError
+from fw.core import Example, TextProtocol
+from fw.core.chat_template import Turn
+from fw.core.text_format import chat_template
+from fw.data.readers.conversations import Conversation, Message
+
+Score = Literal["all", "last", "none"]
+
+_NOTICES = {
+    "unanswered": "end in messages that no scored turn follows, and those are not read",
+    "cut": "were over the length limit, and were cut between turns",
+    "too long": "were left out, since none of their turns fits within max_length",
+    "rewritten": "have a reply of which the chat template leaves a part out, such as its reasoning",
+}
+
+
+def scored_turns(conversation: Conversation, score: Score) -> list[int]:
+    """By their place among the messages."""
+    own = [n for n, each in enumerate(conversation.messages) if each["role"] == "assistant"]
+    scored = [number for number in own if conversation.messages[number].get("weight", 1)]
+    if not scored and score != "none":
+        raise UserError(
+            f"{conversation.origin} has no assistant turn{' of weight 1' if own else ''} to learn "
+            "from. Add one or remove the row. For prompts alone, give score: 'none'."
+        )
+    return scored if score == "all" else scored[-1:]
+
+
+def without_last_reply(messages: Sequence[Message]) -> Sequence[Message]:
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def without_oldest_exchange(messages: Sequence[Message]) -> list[Message] | None:
+    """A system prompt stays. None if there is only one exchange."""
+    asked = [number for number, each in enumerate(messages) if each["role"] == "user"]
+    return [*messages[: asked[0]], *messages[asked[1] :]] if asked[1:] else None
+
+
+class ChatEncoder:
+    def __init__(self, text: TextProtocol, score: Score, max_length: int | None) -> None:
+        self.text, self.score, self.limit = text, score, text.limit(max_length)
+        self._counts, self._firsts = Counter[str](), dict[str, str]()
+
+    def __call__(self, conversations: Iterable[Conversation]) -> Iterator[Example]:
+        total = 0
+        for conversation in conversations:
+            total += 1
+            try:
+                examples = self._examples(conversation)
+            except UserError as error:
+                raise UserError(f"{conversation.origin}: {error.message}") from error
+            own = {"origin": conversation.origin, "domain": conversation.domain}
+            yield from (attrs.evolve(e, extra=conversation.extra or {}, **own) for e in examples)  # type: ignore[arg-type]
+        for kind, count in self._counts.items():
+            log.warning(
+                f"%d of %d conversations {_NOTICES[kind]}. The first is %s.",
+                count,
+                total,
+                self._firsts[kind],
+            )
+        if chat_template(self.text).end is None:
+            log.warning(
+                "The chat template ends a turn with no special token, so the model will not stop "
+                "by itself. Give its decoder stop strings."
+            )
+
+    def _examples(self, conversation: Conversation) -> list[Example]:
+        messages, numbers = conversation.messages, scored_turns(conversation, self.score)
+        if self.score == "none":
+            # A reply that is empty keeps an example in the form that prompts alone have.
+            messages = [*without_last_reply(messages), {"role": "assistant", "content": ""}]
+            numbers = [len(messages) - 1]
+        elif numbers[-1] < len(messages) - 1:
+            self._note("unanswered", conversation)
+        turns = [self._turn(messages, number, conversation) for number in numbers]
+        kept = list(filter(self._fits, turns))
+        cut = max(map(_length, turns)) - max(map(_length, kept), default=0) if kept != turns else 0
+        shorter: list[Message] | None = list(messages[: numbers[0] + 1])
+        while not kept and shorter and (shorter := without_oldest_exchange(shorter)):
+            kept = list(filter(self._fits, [self._turn(shorter, len(shorter) - 1, conversation)]))
+            cut -= sum(map(_length, kept))
+        if cut:
+            self._note("cut" if kept else "too long", conversation)
+        if any(turn.loses_text for turn in kept):
+            self._note("rewritten", conversation)
+        examples = self._joined(kept)
+        return [*examples[:-1], *(attrs.evolve(each, cut=cut) for each in examples[-1:])]
+
+    def _turn(self, messages: Sequence[Message], number: int, conversation: Conversation) -> Turn:
+        template = chat_template(self.text)
+        if self.score == "none":
+            return Turn(
+                template.prompt(messages[:number], conversation.tools), (self.text.end,), False
+            )
+        return template.turn(messages, number, conversation.tools)
+
+    def _fits(self, turn: Turn) -> bool:
+        length = _length(turn) if self.text.joined else max(len(turn.prompt), len(turn.reply))
+        return not self.limit or length <= self.limit
+
+    def _joined(self, turns: Sequence[Turn]) -> list[Example]:
+        """A turn goes on the sequence before it, unless the template has rewritten that."""
+        examples: list[Example] = []
+        for prompt, reply, _ in turns:
+            if examples and self.text.joined and prompt[: len(last := examples[-1])] == last.tokens:
+                between = (*last.between, (len(last.target), prompt[len(last) :]))
+                examples[-1] = attrs.evolve(last, target=last.target + reply, between=between)
+            else:
+                said = reply[:-1] if reply[-1] in self.text._ends else reply
+                examples.append(
+                    Example(prompt, reply, self.text.decode(prompt), self.text.decode(said))
+                )
+        return examples
+
+    def _note(self, kind: str, conversation: Conversation) -> None:
+        self._counts[kind] += 1
+        self._firsts.setdefault(kind, conversation.origin)
+
+
+def _length(turn: Turn) -> int:
+    return len(turn.prompt) + len(turn.reply)

@@ -1,0 +1,132 @@
+"""Reading what `peft` saves of a LoRA adapter, without `peft`."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import attrs
+import safetensors.torch
+import torch
+
+from fw.config import UserError
+from fw.models import loading
+
+CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow",
+    "use_bdlora": "BD-LoRA",
+    "layer_replication": "LoRA with replicated layers",
+    "target_parameters": "LoRA on bare parameters",
+    "lora_bias": "LoRA with a bias of its own",
+}
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@attrs.frozen
+class PeftFolder:
+    name: str
+    commit: str | None
+    config: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+    """By their names in the network."""
+    tokenizer: Any
+    """If it has one."""
+    labels: list[str]
+    """Those of a classifier, if its folder records them."""
+
+    @staticmethod
+    def exists(name: str, revision: str | None = None) -> bool:
+        return loading.fetch(name, revision, CONFIG) is not None
+
+    @classmethod
+    def read(
+        cls, name: str, revision: str | None = None, tokenizer: str | None = None
+    ) -> "PeftFolder":
+        if (file := loading.fetch(name, revision, CONFIG)) is None:
+            raise UserError(f'"{name}" has no {CONFIG}. Name a folder or hub name that peft saved.')
+        config = _read_json(file)
+        _refuse_other_methods(name, config)
+        if not tokenizer and loading.fetch(name, revision, "tokenizer_config.json"):
+            own = loading.load_tokenizer(name, revision, "", needs_end=False)
+        else:
+            own = tokenizer and loading.load_tokenizer(
+                tokenizer, None, ".tokenizer", needs_end=False
+            )
+        settings = loading.fetch(name, revision, "config.json")
+        labels = _read_json(settings).get("id2label", {}) if settings else {}
+        return cls(
+            name,
+            None if Path(name).is_dir() else file.parent.name,
+            config,
+            {
+                key.removeprefix("base_model.model."): t
+                for key, t in _tensors(name, revision).items()
+            },
+            own,
+            [labels[key] for key in sorted(labels, key=int)],
+        )
+
+    @property
+    def base(self) -> str:
+        base = self.config.get("base_model_name_or_path")
+        if not base or (base.startswith((".", "/", "~")) and not Path(base).is_dir()):
+            raise UserError(
+                f'the base model of "{self.name}", {base}, is not there. Correct '
+                f"base_model_name_or_path in its {CONFIG}, or load it with an adapters stage.",
+                ".pretrained",
+            )
+        return str(base)
+
+    def alpha(self, site: str, rank: int) -> float:
+        """What gives its scale as alpha / rank, under rsLoRA too."""
+        patterns = (self.config.get("alpha_pattern") or {}).items()
+        own = (alpha for key, alpha in patterns if re.match(rf"(.*\.)?({key})$", site))
+        alpha = float(next(own, self.config.get("lora_alpha", 8)))
+        return alpha * math.sqrt(rank) if self.config.get("use_rslora") else alpha
+
+    def is_copy(self, module: str) -> bool:
+        """Whether `peft` trained a copy of that module, which no longer shares its weight."""
+        saved = tuple(self.config.get("modules_to_save") or ())
+        return module.endswith(saved)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} is damaged ({error}). Restore it.") from error
+
+
+def _tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
+    with loading.explaining_load_errors("adapter", name, ""):
+        if file := loading.fetch(name, revision, _WEIGHTS):
+            return safetensors.torch.load_file(file)
+        if file := loading.fetch(name, revision, _PICKLED):
+            loading.require_trust(name, "only pickled weights", "")
+            return dict(torch.load(file, map_location="cpu", weights_only=True))
+    raise UserError(f'"{name}" has no {_WEIGHTS}. Restore it.')
+
+
+def _refuse_other_methods(name: str, config: dict[str, Any]) -> None:
+    others = [method for key, method in _VARIANTS.items() if config.get(key)]
+    # Newer variants each come with a key of this form.
+    others += [
+        key for key in config if key.endswith("_config") and config[key] and key != "eva_config"
+    ]
+    if config.get("peft_type") != "LORA":
+        others.insert(0, str(config.get("peft_type")))
+    if config.get("bias", "none") != "none":
+        others.append(f'LoRA with bias="{config["bias"]}"')
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
+        others.append(f"LoRA that starts by {start}, and so changes its base")
+    if others:
+        raise UserError(
+            f'"{name}" is {others[0]}, and of peft\'s methods fw loads only plain LoRA. If peft '
+            "can merge it, save merge_and_unload() and name that model."
+        )

@@ -1,0 +1,223 @@
+"""Putting a `peft` LoRA adapter on a model, with its saved modules and its added tokens."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from fw.config import UserError
+from fw.core.building import conditions
+from fw.models.adapters import sites
+from fw.models.adapters.peft_folders import PeftFolder
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, torch.Tensor]
+
+_PARTS = {
+    ".lora_A.weight": "down",
+    ".lora_B.weight": "up",
+    ".lora_embedding_A": "down",
+    ".lora_embedding_B": "up",
+    ".token_adapter.trainable_tokens_delta": "rows",
+    ".trainable_tokens_delta": "rows",
+    ".token_adapter.base_layer.weight": "weight",
+    ".base_layer.weight": "weight",
+    ".base_layer.bias": "bias",
+}
+_TOKENIZER_SETTINGS = ("chat_template", "bos_token", "eos_token", "pad_token")
+
+
+@torch.no_grad()
+def import_adapter(model: Any, name: str, folder: PeftFolder) -> None:
+    """`model` is a `HuggingFaceModel`. The adapter stays idle until it is used."""
+    by_module = _by_module(model.network, folder)
+    linear = sites.linear_layers(model.network)
+    routed = {
+        site: parts for site, parts in by_module.items() if site in linear and "down" in parts
+    }
+    if not routed:
+        raise UserError(f'"{folder.name}" adapts no linear layer in this model\'s blocks.')
+    model.adapters.add(name, _lora_config(folder, routed))
+    for site, lora in model.adapters.modules(name).items():
+        for key in ("down", "up"):
+            _check_shape(folder, site, saved := routed[site].pop(key), getattr(lora, key).weight)
+            getattr(lora, key).weight.copy_(saved)
+    if not conditions().weightless:
+        _Replacing(
+            model, folder, {site: parts for site, parts in by_module.items() if parts}
+        ).apply()
+
+
+def _by_module(network: Any, folder: PeftFolder) -> dict[str, Tensors]:
+    modules, found = dict(network.named_modules()), defaultdict[str, Tensors](dict)
+    for key, tensor in folder.tensors.items():
+        if {"modules_to_save", "original_module"}.intersection(key.split(".")):
+            continue  # when the vocabulary has grown, peft saves such a module a second time
+        ending = next((each for each in _PARTS if key.endswith(each)), "." + key.rpartition(".")[2])
+        own = key.removesuffix(ending)
+        # It may have been trained on the model without its head.
+        site = next((s for s in (own, f"{network.base_model_prefix}.{own}") if s in modules), None)
+        if site is None:
+            raise UserError(
+                f'"{folder.name}" has {key}, and this model has no such module. Load it on the '
+                f"model that it was made for, {folder.config.get('base_model_name_or_path')}."
+            )
+        found[site][_PARTS.get(ending, ending[1:])] = tensor
+    return found
+
+
+def _lora_config(folder: PeftFolder, routed: Mapping[str, Tensors]) -> dict[str, Any]:
+    sizes = {
+        site: (rank := len(parts["down"]), folder.alpha(site, rank))
+        for site, parts in routed.items()
+    }
+    rank, alpha = usual = max(sizes.values(), key=list(sizes.values()).count)
+    return {
+        "name": "lora",
+        "rank": rank,
+        "alpha": alpha,
+        "dropout": folder.config.get("lora_dropout") or 0.0,
+        "targets": list(routed),
+        "layers": {
+            site: {"rank": own[0], "alpha": own[1]} for site, own in sizes.items() if own != usual
+        },
+    }
+
+
+def _check_shape(folder: PeftFolder, site: str, saved: torch.Tensor, own: torch.Tensor) -> None:
+    if saved.shape != own.shape:
+        raise UserError(
+            f'"{folder.name}" was made for a model of another shape: for {site} it has '
+            f"{list(saved.shape)}, and this model needs {list(own.shape)}."
+        )
+
+
+class _Replacing:
+    """What cannot be switched on and off becomes a part of the model's own weights."""
+
+    def __init__(self, model: Any, folder: PeftFolder, by_module: dict[str, Tensors]) -> None:
+        self.model, self.folder, self.by_module = model, folder, by_module
+        self.network = model.network
+        self.names = {module: name for name, module in self.network.named_modules()}
+
+    def apply(self) -> None:
+        embedding, head = self.network.get_input_embeddings(), self.network.get_output_embeddings()
+        self._replace_vocabulary(embedding, head)
+        for site, parts in self.by_module.items():
+            if (module := self.network.get_submodule(site)) not in (embedding, head):
+                for key in {*parts, "weight"} - {"down", "up"}:
+                    self._set(module, key, self._value(module, key))
+
+    def _replace_vocabulary(self, embedding: Any, head: Any) -> None:
+        inputs = self._value(embedding, "weight")
+        matrices = {"input": inputs}
+        if head is not None:
+            is_tied = head.weight is embedding.weight
+            outputs = matrices["output"] = self._value(
+                head, "weight", self._shared(embedding) if is_tied else None
+            )
+            if is_tied and not (outputs is inputs or outputs.equal(inputs.to(outputs))):
+                self.model._untie()
+        tokens = self._add_tokens(min(map(len, matrices.values())))
+        first, added = self.model.added_tokens.first_id, self.model.added_tokens
+        for side, layer in (("input", embedding), ("output", head)):
+            if layer is None:
+                continue
+            matrix = matrices[side]
+            if len(matrix) > len(layer.weight) and not self.folder.tokenizer:
+                raise UserError(
+                    f'"{self.folder.name}" has rows for {len(matrix)} tokens, and no tokenizer '
+                    "that names the new ones. Save its tokenizer in its folder."
+                )
+            added.set_rows(side, tokens, matrix)
+            kept = min(first, len(matrix))
+            if matrix is not layer.weight:
+                self._set(
+                    layer, "weight", torch.cat([matrix[:kept], layer.weight[kept:].to(matrix)])
+                )
+        if (
+            head is not None
+            and (bias := self.by_module.get(self.names[head], {}).get("bias")) is not None
+        ):
+            if bias[first:].any():
+                raise UserError(f'"{self.folder.name}" gives new tokens a bias, which fw cannot.')
+            self._set(head, "bias", torch.cat([bias[:first], head.bias[first:].to(bias)]))
+
+    def _shared(self, embedding: Any) -> torch.Tensor:
+        """What an output layer that is tied to it starts from."""
+        name, is_kept_tied = self.names[embedding], self.folder.config.get("ensure_weight_tying")
+        if is_kept_tied:
+            return self._value(embedding, "weight")
+        if self.folder.is_copy(name):
+            return embedding.weight
+        return self._value(embedding, "weight", with_lora=False)
+
+    def _value(
+        self, module: Any, key: str, start: torch.Tensor | None = None, with_lora: bool = True
+    ) -> torch.Tensor:
+        """That parameter as the adapter makes it."""
+        site = self.names[module]
+        parts = self.by_module.get(site, {})
+        value = parts.get(key, getattr(module, key) if start is None else start)
+        if key != "weight":
+            return value
+        if "down" in parts and with_lora:
+            change = parts["up"].float() @ parts["down"].float()
+            if change.ndim != 2:
+                raise UserError(f'"{self.folder.name}" adapts {site}, which is no linear layer.')
+            change *= self.folder.alpha(site, len(parts["down"])) / len(parts["down"])
+            change = change if isinstance(module, torch.nn.Linear) else change.T
+            _check_shape(self.folder, site, change, value)
+            value = value.float() + change.to(value.device)
+        if "rows" in parts:
+            indices = self.folder.config["trainable_token_indices"]
+            if isinstance(indices, dict):
+                own = [ids for name, ids in indices.items() if site.endswith(name)]
+                indices = (own or list(indices.values()))[0]
+            value = torch.nn.functional.pad(
+                value.float(), (0, 0, 0, max(0, max(indices) + 1 - len(value)))
+            )
+            value[indices] = parts["rows"].to(value)
+        return value
+
+    def _set(self, module: Any, key: str, value: torch.Tensor) -> None:
+        site, own = self.names[module], getattr(module, key)
+        _check_shape(self.folder, site, value, own)
+        is_changed = not value.to(own.device).float().equal(own.float())
+        if is_changed:
+            own.data = value.to(
+                own.device, own.dtype if value.dtype == own.dtype else torch.float32
+            )
+        trains = self.folder.is_copy(site)
+        if (is_changed or trains) and site not in self.model._saved_modules:
+            self.model._saved_modules[site] = trains
+            log.info('"%s" replaces %s, whichever adapter is in use.', self.folder.name, site)
+
+    def _add_tokens(self, rows: int) -> range:
+        """Returns the ids of those that the network itself lacks."""
+        ours, theirs = self.model.text.tokenizer, self.folder.tokenizer
+        if not theirs:
+            return range(0)
+        known, wanted = ours.get_vocab(), theirs.get_vocab()
+        new = sorted(wanted.keys() - known.keys(), key=wanted.__getitem__)
+        special = {token.content for token in theirs.added_tokens_decoder.values() if token.special}
+        for is_special, tokens in groupby(new, special.__contains__):
+            self.model.add_tokens(list(tokens), is_special)
+        if not wanted.items() <= ours.get_vocab().items():
+            raise UserError(
+                f'the tokenizer of "{self.folder.name}" numbers its tokens otherwise than this '
+                "model's. Load it on its own base model, before other tokens are added."
+            )
+        if new and rows < len(theirs):
+            log.warning(
+                '"%s" has no rows for its new tokens, so they start at random.', self.folder.name
+            )
+        changed = {key: getattr(theirs, key) for key in _TOKENIZER_SETTINGS}
+        self.model._change_tokenizer(
+            {k: v for k, v in changed.items() if v and v != getattr(ours, k)}
+        )
+        return range(self.model.added_tokens.first_id, min(rows, len(theirs)))
