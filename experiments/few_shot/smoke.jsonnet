@@ -10,7 +10,7 @@
   },
   train: {
     name: 'meta_trainer',
-    meta_learner: { name: 'maml', inner_lr: 0.1, inner_steps: 2, learn_inner_lr: true, inner_weight: 0 },
+    meta_learner: { name: 'maml', inner_lr: 0.01, inner_steps: 2, learn_inner_lr: true, inner_weight: 0 },
     data_scheduler: { name: 'few_shot', ways: 3, shots: 2, queries: 2 },
     episodes_per_step: 2,
     evaluators: [{ name: 'few_shot', episodes: 3 }],

@@ -10,9 +10,9 @@ import torch
 
 from fw import Example, Model, UserError, register
 from fw.config import Count, located
-from fw.core import Dataset, Tokens, derive_seed
+from fw.core import Dataset, derive_seed
 from fw.data import read_lines
-from fw_continual.model import ContinualLM, continual
+from fw_continual.model import continual
 
 
 @register("dataset", "task")
@@ -31,7 +31,9 @@ class TaskData:
     def examples(self, model: Model) -> list[Example]:
         model = continual(model)
         with model.asking(self.question), located(".data"):
-            examples = [own for each in self.data.examples(model) for own in _asked(model, each)]
+            examples, closing = self.data.examples(model), model.text.closing
+        if any(example.prompt[-len(closing) :] != closing for example in examples):
+            raise UserError("a task needs prompts and answers, as a table gives them.", ".data")
         # Not drawn from torch's generator, so that the sample is the same inside a concat.
         generator = random.Random(derive_seed(torch.initial_seed(), self.task))
         count = min(len(examples), self.sample or len(examples))
@@ -40,32 +42,6 @@ class TaskData:
             attrs.evolve(each, task=self.task, extra={**each.extra, "question": self.question})
             for each in (examples[row] for row in rows)
         ]
-
-
-def _asked(model: ContinualLM, example: Example) -> list[Example]:
-    """A conversation gives an example for each turn, without the template's special tokens.
-
-    Those would end a replay sample after its first message.
-    """
-    text = model.text
-    if example.prompt[-len(text.closing) :] == text.closing:
-        return [example]
-    if not example.prompt_text:
-        raise UserError("a task needs prompts and answers, as a table or a chat gives them.")
-    special = text.special_tokens
-
-    def plain(tokens: Tokens) -> Tokens:
-        return tuple(token for token in tokens if token not in special)
-
-    turns = [
-        attrs.evolve(
-            turn,
-            prompt=text.opening + plain(turn.prompt) + text.closing,
-            target=(*plain(turn.target), text.end),
-        )
-        for turn in text.turns(example)
-    ]
-    return [text.fit(turn, text.limit(None)) for turn in turns]
 
 
 @register("dataset", "rnnlg")

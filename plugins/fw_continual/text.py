@@ -35,11 +35,18 @@ class TaskFormat(TextFormat):
         return (*self.tokenize([self.question])[0], self.token(ANSWER))
 
     @cached_property
-    def special_tokens(self) -> set[int]:
+    def _special(self) -> set[int]:
         return {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
     def encode_prompts(self, texts: Sequence[str]) -> list[Tokens]:
         return [self.opening + ids + self.closing for ids in self.tokenize(texts)]
+
+    def frame_turn(self, prompt: Tokens, reply: Tokens) -> tuple[Tokens, Tokens]:
+        """Without the template's special tokens, which would end a replay sample early."""
+        asked, answer = (
+            tuple(t for t in each if t not in self._special) for each in (prompt, reply)
+        )
+        return self.opening + asked + self.closing, (*answer, self.end)
 
     def limit(self, max_length: int | None) -> int | None:
         limit = super().limit(max_length)

@@ -50,6 +50,8 @@ def test_the_template_is_the_default_for_a_chat_run_and_is_never_skipped_silentl
     folder = fw.export(run, "out")
     templated = fw.generate(run, ["q1"], GREEDY)
     assert fw.generate(folder, ["q1"], GREEDY, chat=True) == templated
+    [alpaca] = fw.generate(run, [{"instruction": "q1", "output": "old"}], GREEDY)
+    assert (alpaca["original_output"], alpaca["output"]) == ("old", templated[0]["output"])
     assert "--chat applies it" not in messages.text
     assert fw.generate(folder, ["q1"], GREEDY) == fw.generate(run, ["q1"], GREEDY, chat=False)
     assert "--chat applies it" in messages.text

@@ -55,9 +55,12 @@ def test_the_meta_gradient_matches_finite_differences_of_plain_sgd():
         own.network.classifier = torch.nn.Linear(32, 3, dtype=torch.float64)
         with torch.no_grad():
             own.network.bert.pooler.dense.bias[0] += shift
-            for weight in own.network.classifier.parameters():
-                weight.zero_()
-        optimizer = torch.optim.SGD(own.parameters(), 0.3)
+            rows = ({"input_ids": torch.tensor([each.prompt])} for each in episode.inner.examples)
+            features = torch.cat([own.network.bert(**row).pooler_output for row in rows])
+            means = features.unflatten(0, (3, 2)).mean(1)
+            own.network.classifier.weight.copy_(2 * means)
+            own.network.classifier.bias.copy_(-means.square().sum(1))
+        optimizer = torch.optim.SGD(own.parameters(), 0.01)
         for _ in range(2):
             optimizer.zero_grad()
             episode.inner.token_losses(own(episode.inner)).mean().backward()
@@ -65,7 +68,7 @@ def test_the_meta_gradient_matches_finite_differences_of_plain_sgd():
         return episode.outer[0].token_losses(own(episode.outer[0])).mean().item()
 
     expected = (outer_loss(1e-5) - outer_loss(-1e-5)) / 2e-5
-    learner_for(model, {"name": "maml", "inner_lr": 0.3, "inner_steps": 2, "inner_weight": 0})(
+    learner_for(model, {"name": "maml", "inner_lr": 0.01, "inner_steps": 2, "inner_weight": 0})(
         episode
     )
     assert gradients(model)["network.bert.pooler.dense.bias"][0] == pytest.approx(
@@ -96,7 +99,7 @@ def test_the_evaluator_uses_the_trained_learner_wherever_it_runs():
 
 
 def test_reptile_and_ordinary_training_adapt_alike(messages):
-    learner = {"name": "reptile", "inner_lr": 0.1, "inner_steps": 2}
+    learner = {"name": "reptile", "inner_lr": 0.01, "inner_steps": 2}
     run = train(smoke(meta_learner=learner, evaluators=None, max_steps=1))
     assert run.results["train"]["val/few_shot_accuracy"] > 100 / 3
     fw.predict(run, ["open it"])
@@ -110,6 +113,13 @@ def test_reptile_and_ordinary_training_adapt_alike(messages):
         smoke() | {"train": {"max_steps": 2, "evaluators": evaluators}}, "ordinary"
     ).results["train"]
     assert scores["maml/few_shot_loss"] == pytest.approx(scores["reptile/few_shot_loss"], rel=1e-5)
+
+
+def test_a_causal_classifier_with_lora_has_episodes_too():
+    model = {"name": "classifier", "pretrained": pretrained("gpt2"), "adapter": "lora"}
+    learner = {"name": "maml", "inner_lr": 1e-3, "first_order": True}
+    run = train(smoke(meta_learner=learner, max_steps=2) | {"model": model})
+    assert all(record["train/grad_norm"] > 0 for record in run.metrics)
 
 
 def test_generation_adapts_to_a_domain(messages):
@@ -145,7 +155,6 @@ def test_generation_adapts_to_a_domain(messages):
             r'"check" has 5 examples, the first at .*val.tsv:12',
         ),
         ({"evaluators": [{"name": "few_shot", "ways": 4}]}, "data.val has only 3"),
-        ({"meta_learner": {"adapt": ["pooler"]}}, "starts network.classifier.bias at zero"),
     ],
 )
 def test_mistakes(changes, message):

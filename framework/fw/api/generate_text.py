@@ -87,6 +87,10 @@ def _without_prompt(row: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key != "prompt"}
 
 
+def _has_alpaca_reply(row: Row) -> bool:
+    return {"instruction", "output"} <= row.cells.keys() and "original_output" not in row.cells
+
+
 def _has_template(model: Model) -> bool:
     return isinstance(model, HuggingFaceModel) and bool(model.text.tokenizer.chat_template)
 
@@ -127,6 +131,17 @@ def _read_prompts(
         rows = [Row(each, f"prompt {number}") for number, each in enumerate(cells, 1)]
     if not rows:
         raise UserError("there are no prompts.")
+    if any(map(_has_alpaca_reply, rows)):
+        log.info('The input\'s own "output" is kept as "original_output".')
+        rows = [
+            Row(
+                {"original_output" if k == "output" else k: v for k, v in row.cells.items()},
+                row.origin,
+            )
+            if _has_alpaca_reply(row)
+            else row
+            for row in rows
+        ]
     for row in rows:
         prompt = row.cells.get("prompt")
         with located(row.origin):

@@ -68,6 +68,9 @@ def training_data(
     ]
     configs = (each for each in map(data.get, [*keys, *data]) if isinstance(each, dict))
     config: dict[str, Any] = next(configs, {})
-    while config.get("name") == "concat":
-        config = next((part for part in config["parts"] if isinstance(part, dict)), {})
+    # Down to the first that reads files, through any that hold others, as `concat` does.
+    while inner := [
+        each for each in config.get("parts", [config.get("data")]) if isinstance(each, dict)
+    ]:
+        config = inner[0]
     return config

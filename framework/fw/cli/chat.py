@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="tokens of context and reply; default: the model's limit",
     )
     options.add_decoder(parser, {"name": "sample", "temperature": 0.7, "top_p": 0.9})
+    options.add_task(parser)
     options.add_device(parser)
     options.add_precision(parser)
     for extension in _extensions():
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     options.load_plugins(arguments)
     from fw.api.chatting import Conversation
 
-    with options.chosen_model(arguments) as (model, runtime):
+    with options.chosen_model(arguments) as (model, runtime), model.on_task(arguments.task):
         theirs = (each.open_terminal(arguments, model, runtime) for each in _extensions())
         terminal = next(filter(None, theirs), None) or Terminal(
             Conversation(

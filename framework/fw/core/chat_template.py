@@ -13,11 +13,13 @@ from fw.config import UserError
 from fw.core.examples import Tokens
 
 Message = Mapping[str, Any]
+Frame = Callable[[Tokens, Tokens], tuple[Tokens, Tokens]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 _MARK = "Qx7MARK7xQ"
+_THINK, _END_THINK = "<think>", "</think>"
 _ASKED = {"role": "user", "content": "a"}
-_WORD = re.compile(r"[A-Za-z0-9]+")
+_WORD = re.compile(r"\w+")
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ANOTHER = "or give the model another chat_template"
 
@@ -33,15 +35,19 @@ class Turn(NamedTuple):
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, tokenize: Callable[[Sequence[str]], list[Tokens]], today: str
+        self,
+        tokenizer: Any,
+        tokenize: Callable[[Sequence[str]], list[Tokens]],
+        frame: Frame,
+        today: str,
     ) -> None:
         """`today` is the date for a template that writes one."""
         if not getattr(tokenizer, "chat_template", None):
             raise UserError(
-                "the model has no chat template. Use an instruction-tuned one, or give it "
-                "chat_template: a .jinja file, or the name of a tokenizer that has one."
+                "the model has no chat template. Use an instruction-tuned one, or train this one "
+                "in an experiment that gives it chat_template: a .jinja file, or another tokenizer."
             )
-        self._tokenizer, self._tokenize = tokenizer, tokenize
+        self._tokenizer, self._tokenize, self._frame = tokenizer, tokenize, frame
         self._today = datetime.date.fromisoformat(today)
 
     def render(self, messages: Sequence[Message], tools: Tools = None, ask: bool = False) -> str:
@@ -57,7 +63,7 @@ class ChatTemplate:
             ) from error
 
     def prompt(self, messages: Sequence[Message], tools: Tools = None) -> Tokens:
-        return self._tokenize([self._checked_prompt(messages, tools)])[0]
+        return self._frame(self._tokenize([self._checked_prompt(messages, tools)])[0], ())[0]
 
     def turn(self, messages: Sequence[Message], number: int, tools: Tools = None) -> Turn:
         """The assistant's message of that number, after those before it."""
@@ -70,15 +76,20 @@ class ChatTemplate:
             prompt, reply, text = tokens[:start], tokens[start:], whole[len(asked) :]
         else:
             reply, text = self._rewritten_reply(before, own, tools)
-        for call in own.get("tool_calls") or ():
-            if (name := call.get("function", call).get("name", "")) not in text:
-                raise _dropping(f'the call of the tool "{name}"')
+        _check_calls(own, text)
+        if own["content"].strip() and _MARK not in self.render([*before, _marked(own)], tools):
+            raise _dropping("the assistant's text")
+        if asked.rstrip().endswith(_THINK) and _END_THINK not in text:
+            # As DeepSeek-R1's, it opens a block when it generates, and writes a reply without one.
+            block = _closed_reasoning(own) + (
+                "" if self._tokenizer.decode(reply).startswith("\n") else "\n\n"
+            )
+            reply, text = self._tokenize([block])[0] + reply, block + text
         if not self._closing.strip():
             reply += self._next_header(messages[: number + 2], tools, whole)
-        said = [own.get(key) or "" for key in ("content", "reasoning_content", "thinking")]
-        if said[0].strip() and not _has_words(text, said[0].split()[-1]):
-            raise _dropping("the assistant's text")
-        return Turn(prompt, reply, not _has_words(asked[-50:] + text, " ".join(said)))
+        said = " ".join(own.get(key) or "" for key in ("content", "reasoning_content", "thinking"))
+        is_kept = all(word in asked[-50:] + text for word in set(_WORD.findall(said)))
+        return Turn(*self._frame(prompt, reply), loses_text=not is_kept)
 
     @cached_property
     def end(self) -> int | None:
@@ -114,8 +125,15 @@ class ChatTemplate:
                 raise _dropping(f'the tool "{name}"')
         if tools and text == self.render(messages, None, ask=True):
             raise _dropping("the tools")
-        for message in messages:
-            if message["role"] != "assistant" and not _has_words(text, message["content"][:200]):
+        # A template may leave out the assistant's old reasoning, but none of the others' texts.
+        marked = [
+            m if m["role"] == "assistant" or not m["content"] else _marked(m, number)
+            for number, m in enumerate(messages)
+        ]
+        shown = self.render(marked, tools, ask=True)
+        for message, tried in zip(messages, marked, strict=True):
+            _check_calls(message, text)
+            if tried is not message and tried["content"] not in shown:
                 raise _dropping(f"a {message['role']} message")
         return text
 
@@ -132,7 +150,7 @@ class ChatTemplate:
     ) -> tuple[Tokens, str]:
         """The context or the header is written otherwise once the reply is there, so the two
         are compared only from the end of the last message on."""
-        marked = [*before[:-1], {**before[-1], "content": _MARK}]
+        marked = [*before[:-1], _marked(before[-1])]
         texts = self.render(marked, tools, ask=True), self._up_to_end([*marked, own], tools)
         header, tail = self._tokenize([text.rpartition(_MARK)[2] for text in texts])
         return tail[_shared(header, tail) :], texts[1].rpartition(_MARK)[2]
@@ -140,7 +158,7 @@ class ChatTemplate:
     def _next_header(self, messages: Sequence[Message], tools: Tools, whole: str) -> Tokens:
         """A template without a closing mark, as GLM's, ends a turn by beginning the next."""
         if messages[-1]["role"] == "tool":
-            marked = [*messages[:-1], {**messages[-1], "content": _MARK}]
+            marked = [*messages[:-1], _marked(messages[-1])]
             between = self.render(marked, tools).rpartition(_MARK)[0].rpartition(whole[-20:])[2]
             if first := [each for each in self._tokenize([between])[0] if each in self._added]:
                 return (first[0],)
@@ -168,9 +186,20 @@ def _shared(first: Tokens, second: Tokens) -> int:
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def _has_words(text: str, wanted: str) -> bool:
-    """A template may trim, escape or reorder what it is given, but not its words."""
-    return all(word in text for word in set(_WORD.findall(wanted)))
+def _marked(message: Message, number: int | None = None) -> Message:
+    return {**message, "content": _MARK if number is None else f"{_MARK}{number}Q"}
+
+
+def _check_calls(message: Message, text: str) -> None:
+    for call in message.get("tool_calls") or ():
+        if (name := call.get("function", call).get("name", "")) not in text:
+            raise _dropping(f'the call of the tool "{name}"')
+
+
+def _closed_reasoning(message: Message) -> str:
+    reasoning, has_end, _ = message["content"].partition(_END_THINK)
+    reasoning = reasoning.replace(_THINK, "") if has_end else message.get("reasoning_content", "")
+    return f"{reasoning.strip()}\n{_END_THINK}"
 
 
 def _dropping(what: str) -> UserError:

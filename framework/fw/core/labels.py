@@ -42,8 +42,8 @@ class LabelModel(Model):
         """`read` encodes the training data for it."""
         raise NotImplementedError
 
-    def episode_head(self, ways: int) -> dict[str, torch.Tensor]:
-        """Zeros in place of its output layer's weights, by name, for an episode's own classes."""
+    def output_layer(self) -> str:
+        """The name of its last linear layer, which a few-shot episode replaces."""
         raise NotImplementedError
 
     def warn_if_untrained(self) -> None:

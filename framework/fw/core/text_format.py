@@ -87,9 +87,13 @@ class TextFormat(TextProtocol):
             for parts in zip(*encoded, prompts, targets, strict=True)
         ]
 
+    def frame_turn(self, prompt: Tokens, reply: Tokens) -> tuple[Tokens, Tokens]:
+        """For a format with sequences of its own: what it makes of a chat template's tokens."""
+        return prompt, reply
+
     @cached_property
     def _chat(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.tokenize, self._today)
+        return ChatTemplate(self.tokenizer, self.tokenize, self.frame_turn, self._today)
 
     @cached_property
     def _ends(self) -> set[int]:

@@ -156,7 +156,7 @@ class FewShot:
 
         with training._parts.evaluating():
             with torch.enable_grad():
-                functional = Functional(training, ways=episode.ways)
+                functional = Functional(training, episode=episode)
                 weights = learner.adapted(functional, episode.inner)
             with training.runtime.autocast():
                 return functional.call(weights, score)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 
-from fw.core import Batch, Model
+from fw.core import Batch, Episode, Model
 from fw.core.labels import LabelModel
 from fw.meta import second_order
 from fw.train.algorithm_context import Training
@@ -28,22 +28,28 @@ class Functional:
     """The model as a function of its trainable weights, for one episode.
 
     The model itself never changes: it works on copies of its buffers, which are then dropped.
-    For an episode of so many `ways`, a classifier has an output layer that starts at zero.
+    For an `episode` with classes of its own, a classifier gets an output layer for those.
     """
 
     def __init__(
-        self, training: Training, trusted_functions: Sequence[str] = (), ways: int | None = None
+        self,
+        training: Training,
+        trusted_functions: Sequence[str] = (),
+        episode: Episode | None = None,
     ) -> None:
         self._trusted = trusted_functions
         self._training, model = training, training.model
         self._runner = _Runner(model)
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         self.weights: Tensors = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self.head = model.episode_head(ways) if ways and isinstance(model, LabelModel) else {}
-        self.weights |= {name: each.requires_grad_() for name, each in self.head.items()}
+        self.head: Tensors = {}
         # They get their gradient, but the objective always sees them as they are.
         self._of_objective = training._parts.parameters()
-        self.weights |= self._of_objective
+        if episode and episode.ways and isinstance(model, LabelModel):
+            self.head = self._prototypes(model.output_layer(), episode.inner, episode.ways)
+            # Through aliases, an inner gradient holds the head still, although it depends on them.
+            self.weights = {name: each.view_as(each) for name, each in self.weights.items()}
+        self.weights |= self.head | self._of_objective
         self.scale = training.updater.scaled(torch.ones((), device=training.runtime.device))
         """What the updater expects gradients to be multiplied by. It is 1, except in fp16."""
 
@@ -91,6 +97,23 @@ class Functional:
         swapped = {f"model.{n}": each for n, each in every.items() if n not in self._of_objective}
         result: Result = torch.func.functional_call(self._runner, swapped, (work,))
         return result
+
+    def _prototypes(self, layer: str, support: Batch, ways: int) -> Tensors:
+        """A layer that scores by the squared distance to each class's mean (Proto-MAML)."""
+        model, names = self._training.model, (f"{layer}.weight", f"{layer}.bias")
+        own = model.get_parameter(names[0])
+        dtype = torch.promote_types(own.dtype, torch.float32)
+        identity = torch.eye(own.shape[1], dtype=dtype, device=own.device)
+        passing = dict(zip(names, (identity, identity.new_zeros(len(identity))), strict=True))
+        with self._training.runtime.autocast():
+            features = self.call(passing, lambda: model(support))
+        classes = torch.arange(ways, device=own.device)
+        members = (classes[:, None] == support.targets).to(dtype)
+        means = members @ features.to(dtype) / members.sum(1, keepdim=True)
+        head = 2 * means, -means.square().sum(1)
+        # What all classes share changes no probability, and would cost precision.
+        centred = (each - each.mean(0) for each in head)
+        return {name: each.requires_grad_() for name, each in zip(names, centred, strict=True)}
 
 
 @runtime_checkable

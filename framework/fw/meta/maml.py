@@ -70,7 +70,7 @@ class Maml:
 
         So each outer batch's graph is freed at once, and needs no second derivative.
         """
-        model = Functional(self.training, self.trusted_functions, episode.ways)
+        model = Functional(self.training, self.trusted_functions, episode)
         rates = {name: each.exp() for name, each in self.log_rates.items()}
         inner, gradient, adapted = self._adapt(model, episode.inner, rates, self.first_order)
 
@@ -104,10 +104,6 @@ class Maml:
     ) -> tuple[Mapping[str, torch.Tensor], Tensors, Tensors]:
         """The objective's values at θ, its gradient there, and θ'."""
         weights = dict(model.weights)
-        if unmoved := sorted(model.head.keys() - self._rate_names.keys()):
-            raise UserError(
-                f"each episode starts {unmoved[0]} at zero, so it must train, and be in adapt."
-            )
         states: dict[str, dict[str, Any]] = defaultdict(dict)
         for step in range(self.inner_steps):
             # First order keeps no graph, so the first pass gives the inner term's gradient too.

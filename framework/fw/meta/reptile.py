@@ -31,8 +31,9 @@ class Reptile:
         self.optimizer = inner_optimizers.choose(inner_lr, inner_optimizer)
 
     def __call__(self, episode: Episode) -> dict[str, torch.Tensor | float]:
-        model = Functional(self.training, ways=episode.ways)
+        model = Functional(self.training, episode=episode)
         _, moved, losses = self._walk(model, [episode.inner, *episode.outer])
+        moved = {name: each for name, each in moved.items() if name not in model.head}
         factor = model.scale * episode.share
         if moved:
             torch.autograd.backward(

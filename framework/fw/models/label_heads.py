@@ -139,12 +139,8 @@ class LabellingModel(ReadingModel, LabelModel):
         config.label2id = {name: number for number, name in enumerate(names)}
         config.problem_type = "regression" if self.regression else "single_label_classification"
 
-    def episode_head(self, ways: int) -> dict[str, torch.Tensor]:
-        layer = self.network.get_submodule(self._output_layer)
-        return {
-            name: weight.new_zeros(ways, *weight.shape[1:])
-            for name, weight in layer.named_parameters(f"network.{self._output_layer}")
-        }
+    def output_layer(self) -> str:
+        return f"network.{self._output_layer}"
 
     def warn_if_untrained(self) -> None:
         if not self._names:

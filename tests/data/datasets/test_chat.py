@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 import fw
@@ -151,6 +152,12 @@ def test_an_overlong_conversation_is_cut_between_turns_and_counted(messages):
         ),
         (WITH_TOOLS, "smollm2", 'drop the call of the tool "weather"'),
         ([*said("a"), *said("b", "c")], "gemma3", "refuses it.*alternate"),
+        (
+            [{"role": "developer", "content": "Кратко"}, *said("a", "b")],
+            "phi3",
+            "drop a developer message",
+        ),
+        ({"messages": TALK, "images": ["a.jpg"]}, "smollm2", 'has "images"'),
         ({"text": "a"}, "smollm2", "has the columns text"),
     ],
 )
@@ -210,3 +217,45 @@ def test_real_files_are_read_as_they_are(name, real_data):
     rows = json.loads(Path(real_data / "chat" / name).read_text())
     reply = rows[0].get("output") or rows[0]["conversations"][1]["value"]
     assert len(examples) == 5 and examples[0].target_text == reply
+
+
+def test_parquet_adds_no_key_of_another_row():
+    other = CALL | {"function": {"name": "weather", "arguments": {"day": 1}}}
+    rows = [
+        {"messages": [WITH_TOOLS[0], WITH_TOOLS[1] | {"tool_calls": [each]}]}
+        for each in (CALL, other)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "chat.parquet")
+    model = chat_model("qwen2_5")
+    assert fw.build("dataset", {"name": "chat", "path": "chat.parquet"}).examples(model) == read(
+        rows, model
+    )
+
+
+def test_a_block_of_reasoning_that_the_prompt_opens_is_closed():
+    rows = [said("a", "b"), said("a", "<think>\nwhy\n</think>\n\nb")]
+    plain, reasoned = read(rows, chat_model("deepseek_r1_distill"))
+    assert plain.prompt_text.endswith("<think>\n")
+    assert (plain.target_text, reasoned.target_text) == ("\n</think>\n\nb", "why\n</think>\n\nb")
+
+
+def test_a_later_turn_is_kept_if_the_first_is_too_long():
+    model = chat_model()
+    [kept] = read([said("a", "x" * 99, "c", "d", system="s")], model, max_length=60)
+    assert kept.tokens == read([said("c", "d", system="s")], model)[0].tokens
+
+
+def test_older_function_calls_and_a_prompts_own_turns():
+    model = chat_model("qwen2_5")
+    older = [
+        WITH_TOOLS[0],
+        {"role": "assistant", "content": None, "function_call": CALL["function"]},
+    ]
+    rows = [
+        {"messages": older, "functions": [TOOLS[0]["function"]]},
+        {"messages": WITH_TOOLS[:2], "tools": TOOLS},
+    ]
+    assert read(rows[:1], model) == read(rows[1:], model)
+    assert read([{"prompt": TALK[:-1], "completion": TALK[-1:]}] * 2, model)[:1] == read(
+        [TALK], model, score="last"
+    )

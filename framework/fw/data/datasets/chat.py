@@ -1,7 +1,7 @@
 """Conversations, through the tokenizer's chat template."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from fw.data.datasets.shuffling import shuffled
 from fw.data.datasets.source import Source
 from fw.data.datasets.table import MaxLength, is_table
 from fw.data.datasets.template import cell_value, columns_in, fill
-from fw.data.readers.conversations import COLUMNS, Conversation, read_conversation
+from fw.data.readers.conversations import COLUMNS, Conversation, read_conversation, without_nulls
 from fw.data.readers.file_lists import list_files
-from fw.data.readers.formats import read_rows
+from fw.data.readers.formats import detect_format, read_rows
 from fw.data.readers.hub import load_split
 from fw.data.readers.rows import Row
 
@@ -87,13 +87,25 @@ def _rows(
         raise UserError("give either path, or hub: the name of a data set.")
     if hub:
         loaded = load_split(hub, *part, encoding)
-        return lambda: loaded, loaded.files
+        return lambda: map(_from_arrow, loaded), loaded.files
     if any(part):
         raise UserError(
             "split, subset and revision are for hub. Rename path to hub, or remove them."
         )
     files = list_files(path, is_table, "tables")
-    read = partial(read_rows, wanted=COLUMNS, encoding=encoding)
+
+    def read(file: Path) -> Iterable[Row]:
+        rows = read_rows(file, wanted=COLUMNS, encoding=encoding)
+        return (
+            map(_from_arrow, rows)
+            if file.is_file() and detect_format(file, encoding) == "parquet"
+            else rows
+        )
+
     if not all(map(Path.is_file, files)):
         read = cache(read)  # type: ignore[assignment]  # a pipe can be opened only once
     return lambda: chain.from_iterable(map(read, files)), files
+
+
+def _from_arrow(row: Row) -> Row:
+    return Row({name: without_nulls(cell) for name, cell in row.cells.items()}, row.origin)

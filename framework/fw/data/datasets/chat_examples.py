@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Literal
 
 import attrs
@@ -19,6 +20,7 @@ _NOTICES = {
     "unanswered": "end in messages that no scored turn follows, and those are not read",
     "cut": "were over the length limit, and were cut between turns",
     "too long": "were left out, since none of their turns fits within max_length",
+    "empty": "have an empty reply, which teaches the model to say nothing",
     "rewritten": "have a reply of which the chat template leaves a part out, such as its reasoning",
 }
 
@@ -84,10 +86,16 @@ class ChatEncoder:
         turns = [self._turn(messages, number, conversation) for number in numbers]
         kept = list(filter(self._fits, turns))
         cut = max(map(_length, turns)) - max(map(_length, kept), default=0) if kept != turns else 0
-        shorter: list[Message] | None = list(messages[: numbers[0] + 1])
-        while not kept and shorter and (shorter := without_oldest_exchange(shorter)):
-            kept = list(filter(self._fits, [self._turn(shorter, len(shorter) - 1, conversation)]))
+        if not kept:
+            shortened = (self._shortened(messages[: n + 1], conversation) for n in numbers)
+            kept = list(islice(filter(None, shortened), 1))
             cut -= sum(map(_length, kept))
+        if any(
+            not (messages[n]["content"].strip() or messages[n].get("tool_calls"))
+            for n in numbers
+            if self.score != "none"
+        ):
+            self._note("empty", conversation)
         if cut:
             self._note("cut" if kept else "too long", conversation)
         if any(turn.loses_text for turn in kept):
@@ -102,6 +110,14 @@ class ChatEncoder:
                 template.prompt(messages[:number], conversation.tools), (self.text.end,), False
             )
         return template.turn(messages, number, conversation.tools)
+
+    def _shortened(self, messages: Sequence[Message], conversation: Conversation) -> Turn | None:
+        """The last turn, after as many exchanges as fit."""
+        while shorter := without_oldest_exchange(messages):
+            messages = shorter
+            if self._fits(turn := self._turn(messages, len(messages) - 1, conversation)):
+                return turn
+        return None
 
     def _fits(self, turn: Turn) -> bool:
         length = _length(turn) if self.text.joined else max(len(turn.prompt), len(turn.reply))

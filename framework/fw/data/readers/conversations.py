@@ -11,8 +11,10 @@ from fw.data.readers.values import as_json
 Message = dict[str, Any]
 
 _LISTS = ("messages", "conversations", "conversation")
-_REPLIES = ("completion", "response", "target")
-COLUMNS = (*_LISTS, "instruction", "input", "output", "prompt", *_REPLIES)
+_ASKING = ("instruction", "input", "context")
+_REPLIES = ("output", "completion", "response", "target")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+COLUMNS = (*_LISTS, *_ASKING, "prompt", *_REPLIES)
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -44,16 +46,29 @@ def is_message_list(cell: Any) -> bool:
     )
 
 
+def without_nulls(value: Any) -> Any:
+    """In an Arrow table, each object has all the keys that any row's has."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def read_conversation(row: Row) -> Conversation:
     try:
+        for column in filter(row.cells.get, _MEDIA):
+            raise UserError(f'it has "{column}", and fw trains on text alone. Remove the row.')
         given = _given_messages(row)
         messages = [_message(each, number) for number, each in enumerate(given, 1)]
-        if (system := row.cells.get("system")) and messages[0]["role"] != "system":
+        system = row.cells.get("system") or row.cells.get("system_prompt")
+        if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _text(system, "its system prompt")})
-        tools = _tools(row.cells.get("tools"))
-        if any("from" in each for each in given):
+        tools = _tools(row.cells.get("tools") or row.cells.get("functions"))
+        if (
+            any("from" in each or "function_call" in each for each in given)
+            or "functions" in row.cells
+        ):
             _number_calls(messages)
-            # ShareGPT lists bare functions.
+            # ShareGPT and OpenAI's older format list bare functions.
             tools = tools and [
                 t if "function" in t else {"type": "function", "function": t} for t in tools
             ]
@@ -69,11 +84,12 @@ def _given_messages(row: Row) -> list[Any]:
         if not (isinstance(messages, list) and messages):
             raise UserError(f'its "{key}" is no list of messages. Fill it in, or remove the row.')
         return messages
+    reply = next((cells[key] for key in _REPLIES if cells.get(key) is not None), None)
     if cells.get("instruction") is not None:
-        parts = (_text(cells.get(key), f'its "{key}"') for key in ("instruction", "input"))
+        parts = (_text(cells.get(key), f'its "{key}"') for key in _ASKING)
         pairs = [
             *_json(cells.get("history") or [], "its history"),
-            ["\n\n".join(filter(str.strip, parts)), cells.get("output")],
+            ["\n\n".join(filter(str.strip, parts)), reply],
         ]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise UserError("its history must be a list of [instruction, output] pairs.")
@@ -83,8 +99,11 @@ def _given_messages(row: Row) -> list[Any]:
             for m in (*_as_list(asked, "user"), *_as_list(said, "assistant"))
         ]
     if cells.get("prompt") is not None:
-        reply = next((cells[key] for key in _REPLIES if key in cells), None)
-        return [*_as_list(cells["prompt"], "user"), *_as_list(reply, "assistant")]
+        asked = _as_list(cells["prompt"], "user")
+        return [
+            *({**each, "weight": 0} if reply else each for each in asked),
+            *_as_list(reply, "assistant"),
+        ]
     raise UserError(
         f"it has the columns {', '.join(cells)}. A conversation needs messages, conversations, "
         "instruction and output, or prompt and completion."
@@ -109,12 +128,14 @@ def _message(given: Any, number: int) -> Message:
             f'{where} has the unknown role "{name}". Rename it. '
             f"{suggest(name, ['system', 'user', 'assistant', 'tool'])}"
         )
-    if not {"content", "value", "tool_calls"} & message.keys():
+    if not {"content", "value", "tool_calls", "function_call"} & message.keys():
         raise UserError(f'{where} has no "content". Fill it in, or remove it.')
     content = message.pop("value", message.get("content"))
     if name == "function_call":
         calls, content = _json(content, where), ""
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = [call]
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_call(each, where) for each in _json(calls, where)]
     if message.get("weight", 1) not in (0, 1):
