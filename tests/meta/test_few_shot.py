@@ -78,7 +78,7 @@ def test_the_meta_gradient_matches_finite_differences_of_plain_sgd():
 
 
 def test_the_evaluator_uses_the_trained_learner_wherever_it_runs():
-    config = smoke(optimizer={"lr": 3e-2})
+    config = smoke()
     evaluators = config["train"]["evaluators"]
     untrained = [
         evaluators[0] | {"meta_learner": config["train"]["meta_learner"], "label": "untrained"}
