@@ -8,7 +8,7 @@ import transformers
 
 from fw.config import UserError
 from fw.core import Batch, pad_rows, to_tensor
-from fw.models import loading
+from fw.models import configs, loading
 
 _TEXTS_AT_ONCE = 64
 
@@ -71,7 +71,7 @@ class PretrainedEncoder(torch.nn.Module):
         self.loaded = {f"network.{name}" for name in self.network.state_dict().keys() - missing}
         """The weights that came from the file, for `Model.mark_pretrained`."""
         self.width: int = config.hidden_size
-        self.max_length: int = config.max_position_embeddings - loading.first_position(self.network)
+        self.max_length: int = config.max_position_embeddings - configs.first_position(self.network)
 
     def forward(self, batch: Batch, rows: Sequence[Sequence[int]]) -> torch.Tensor:
         """The last layer's state of every token, row after row: [tokens, width].

@@ -13,7 +13,7 @@ from fw.config import Lazy, UserError
 from fw.core import Adapter, Batch, Model, TextFormat, Tokens
 from fw.core.building import conditions
 from fw.core.weights import HALF_TYPES, widen
-from fw.models import casting, loading, weight_types
+from fw.models import casting, configs, loading, weight_types
 from fw.models.adapters import sites
 from fw.models.adapters.peft_folders import PeftFolder
 from fw.models.adapters.peft_import import import_adapter
@@ -109,7 +109,7 @@ class HuggingFaceModel(Model):
             if pretrained:
                 self._load_pretrained(pretrained, revision, settings, dtype)
             else:
-                self._make_network(loading.fresh_config(self.changed_settings, vocabulary), dtype)
+                self._make_network(configs.fresh_config(self.changed_settings, vocabulary), dtype)
         rows = self.network.get_input_embeddings().num_embeddings
         self._lacks_rows = len(vocabulary) > rows
         is_special = set(vocabulary.all_special_ids).issuperset
@@ -121,7 +121,7 @@ class HuggingFaceModel(Model):
     def _load_pretrained(
         self, name: str, revision: str | None, settings: Any, dtype: DType
     ) -> None:
-        loading.change_config(settings, self.changed_settings)
+        configs.change_config(settings, self.changed_settings)
         auto_class = self._auto_class(settings)
         self._stored = loading.stored_weights(name, revision, settings)
         if conditions().weightless:
@@ -144,7 +144,7 @@ class HuggingFaceModel(Model):
 
     def _make_network(self, settings: Any, dtype: DType) -> None:
         place = torch.device("meta") if conditions().weightless else nullcontext()
-        with loading.rejecting_settings(), place:
+        with configs.rejecting_settings(), place:
             self.network = self._auto_class(settings).from_config(settings, dtype=torch.float32)
         weight_types.narrow(self.network, weight_types.loaded_type(dtype, self._stored))
         self._prepare_casts(dtype)

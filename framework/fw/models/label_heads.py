@@ -13,7 +13,7 @@ from fw.core import Adapter, Example, TextFormat
 from fw.core.building import conditions
 from fw.core.labels import LabelModel
 from fw.core.weights import fingerprint
-from fw.models import loading
+from fw.models import configs, loading
 from fw.models.reading_models import ReadingModel
 from fw.models.weight_types import DType
 
@@ -55,7 +55,7 @@ class LabellingModel(ReadingModel, LabelModel):
                 tokenizer_config,
                 needs_end=False,
             )
-        self.text = TextFormat(vocabulary, False, loading.position_count(self.network))
+        self.text = TextFormat(vocabulary, False, configs.position_count(self.network))
         self._give_padding_token()
         self._output_layer = _output_layer(self.network)
         self._untrained: str | None = None

@@ -18,6 +18,7 @@ from fw.core.examples import Tokens
 from fw.core.model import wanted_auxiliary_losses
 from fw.models import (
     auxiliary_loss,
+    configs,
     export_formats,
     loading,
     logit_pieces,
@@ -64,7 +65,7 @@ class LanguageModel(HuggingFaceModel):
         vocabulary = self._load(
             pretrained, revision, config, tokenizer, dtype, hub_kernels, tokenizer_config
         )
-        limit = loading.position_count(self.network)
+        limit = configs.position_count(self.network)
         self.text = TextFormat(
             vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
         )
@@ -256,7 +257,7 @@ class LanguageModel(HuggingFaceModel):
             kind = "an encoder-decoder" if settings.is_encoder_decoder else "no encoder-decoder"
             name = "seq2seq_lm" if settings.is_encoder_decoder else "causal_lm"
             raise UserError(f"{settings.model_type} is {kind}. Use name: '{name}'.")
-        reads_ahead = loading.is_encoder(settings)
+        reads_ahead = configs.is_encoder(settings)
         has_own_code = auto.__name__ in (getattr(settings, "auto_map", None) or {})
         if (type(settings) not in supported and not has_own_code) or reads_ahead:
             raise UserError(

@@ -11,7 +11,7 @@ import transformers
 
 from fw.config import Count, Fraction, HubName, Lazy, Positive, Range, UserError, register
 from fw.core import Adapter, Batch, Example, Model, TextFormat
-from fw.models import loading
+from fw.models import configs, loading
 from fw.models.hugging_face import Task
 from fw.models.reading_models import ReadingModel
 from fw.models.weight_types import DType
@@ -184,7 +184,7 @@ class MaskedLM(ReadingModel):
     def _use_tokenizer(self, tokenizer: Any) -> None:
         if tokenizer.mask_token_id is None:
             raise UserError("its tokenizer has no mask token. Use another model.", ".pretrained")
-        limit = loading.position_count(self.network)
+        limit = configs.position_count(self.network)
         self.text = MaskedFormat(tokenizer, True, limit)
         self.vocabulary, self.mask = len(tokenizer), tokenizer.mask_token_id
         self.positions = limit or tokenizer.model_max_length

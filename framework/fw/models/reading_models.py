@@ -12,7 +12,7 @@ import transformers
 from fw.config import UserError
 from fw.core import Batch, Example
 from fw.core.building import conditions
-from fw.models import export_formats, loading, survey
+from fw.models import configs, export_formats, loading, survey
 from fw.models.fast import layers, packing
 from fw.models.fast.trial import enable_packing
 from fw.models.hugging_face import HuggingFaceModel, refusing_if_it_fails
@@ -64,7 +64,7 @@ class ReadingModel(HuggingFaceModel):
         segments = [each.segments or (0,) * len(each.prompt) for each in batch.examples]
         starts: Sequence[int]
         if self.packed and width <= (self._longest_packed or width):
-            first = loading.first_position(self.network)
+            first = configs.first_position(self.network)
             inputs = packing.packed_inputs(rows, batch.device, self._is_causal, first)
             starts, segments = [0, *accumulate(map(len, rows[:-1]))], [tuple(chain(*segments))]
         else:
@@ -79,7 +79,7 @@ class ReadingModel(HuggingFaceModel):
     def _is_causal(self) -> bool:
         config = self.network.config
         is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return is_decoder and not (loading.is_encoder(config) or config.is_encoder_decoder)
+        return is_decoder and not (configs.is_encoder(config) or config.is_encoder_decoder)
 
     def _auto_class(self, settings: Any) -> Any:
         auto = getattr(transformers, self._task.auto_class)

@@ -11,7 +11,7 @@ from fw.core import Model, Run
 from fw.core.runs.checkpoints import Choice
 from fw.core.runs.stored_models import build_model, read_model
 from fw.core.weights import structural_copy
-from fw.models import loading
+from fw.models import configs, loading
 from fw.models.adapters.peft_folders import PeftFolder
 
 _MODEL_FILES = ("model.json", "adapter_config.json", "model*.safetensors", "pytorch_model*.bin")
@@ -61,7 +61,7 @@ def _kind_of(name: str) -> str:
         return "classifier"
     if task == "TOKEN_CLS" or (not task and architecture.endswith("ForTokenClassification")):
         return "tagger"
-    if loading.is_encoder(config):
+    if configs.is_encoder(config):
         return "masked_lm"
     return "seq2seq_lm" if config.is_encoder_decoder else "causal_lm"
 

@@ -72,7 +72,10 @@ def _samples(stage: StageFolder) -> Iterator[list[str]]:
                 except ValueError:
                     row = {"output": "(this line of the file is damaged)"}
                 if isinstance(row, dict) and "output" in row:
-                    texts = (str(row.get(key, "")) for key in ("prompt", "output"))
+                    cells = (row.get(key, "") for key in ("prompt", "output"))
+                    texts = (
+                        " ".join(map(str, c)) if isinstance(c, list) else str(c) for c in cells
+                    )
                     yield [label, *(text.replace("\n", "↵") for text in texts)]
 
 

@@ -103,7 +103,7 @@ def _rows(
         )
 
     if not all(map(Path.is_file, files)):
-        read = cache(read)  # type: ignore[assignment]  # a pipe can be opened only once
+        read = cache(read)  # a pipe can be opened only once
     return lambda: chain.from_iterable(map(read, files)), files
 
 

@@ -13,7 +13,7 @@ import torch
 
 from fw.core import pad_rows
 from fw.core.building import conditions
-from fw.models import loading
+from fw.models import configs
 from fw.models.fast import own_attention
 from fw.models.fast.packing import IMPLEMENTATION, packed_inputs
 
@@ -52,7 +52,7 @@ def enable_packing(network: Any, causal: bool = True, predicts_next: bool = True
     ids, mask = pad_rows(_ROWS, network.device)
     expected = run({"input_ids": ids, "attention_mask": mask})[mask.bool()]
     wrapped = own_attention.wrap(network) if causal and not is_replaceable else []
-    first = 0 if predicts_next else loading.first_position(network)
+    first = 0 if predicts_next else configs.first_position(network)
     inputs = packed_inputs(_ROWS, network.device, causal, first)
     if is_replaceable:
         network.set_attn_implementation(IMPLEMENTATION)
