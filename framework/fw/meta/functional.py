@@ -77,7 +77,7 @@ class Functional:
             if not values["loss"].requires_grad:
                 return values, {}
             if keep_graph:
-                second_order.check_graph(values["loss"], self._trusted)
+                second_order.check_graph(values["loss"], self._trusted, self.head.values())
             found = torch.autograd.grad(
                 training.updater.scaled(values["loss"] * share),
                 [self._of_objective.get(name, each) for name, each in weights.items()],

@@ -1,6 +1,6 @@
 """What a second derivative needs, and guards against what would make it wrong without a sign."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,10 +34,15 @@ def check_model(model: torch.nn.Module) -> None:
         )
 
 
-def check_graph(loss: torch.Tensor, trusted: Sequence[str]) -> None:
-    """`trusted` names the `autograd.Function`s whose backward pass can be differentiated."""
+def check_graph(
+    loss: torch.Tensor, trusted: Sequence[str], starts: Iterable[torch.Tensor] = ()
+) -> None:
+    """`trusted` names the `autograd.Function`s whose backward pass can be differentiated.
+
+    What `starts` were computed from is differentiated only once, and so is not checked.
+    """
     waiting: list[Any] = [loss.grad_fn]
-    seen = {None, loss.grad_fn}
+    seen = {None, loss.grad_fn, *(each.grad_fn for each in starts)}
     while waiting and (node := waiting.pop()):
         if isinstance(node, BackwardCFunction):
             if not _is_declared_safe(torch_internals.function_class(node)):
