@@ -114,6 +114,11 @@ def never_waits(file: Path, device: str, folder: Path) -> str:
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
+    # The kernel's self-test waits, but only once in a process.
+    runtime = Runtime.start(device)
+    with runtime.autocast():
+        for causal in (True, False):
+            varlen.available(runtime.device, causal)
     with around(Loop, "take_step", watched), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train(file, folder, "run", device=device)
