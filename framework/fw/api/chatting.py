@@ -34,7 +34,9 @@ class Conversation:
         lazy = Lazy[Decoder]("decoder", {**defaults, **decoder}, "--decoder").check()
         with located("--decoder"):
             self._speaker = StreamingDecoder(model, lazy.build())
-        self._room = limit - min(lazy.config["max_new_tokens"], limit // 2) * model.text.joined
+        self._room = limit
+        if model.text.joined:  # the reply shares one sequence with the history
+            self._room -= min(lazy.config["max_new_tokens"], limit // 2)
         self._first = [{"role": "system", "content": system}] if system else []
         self.history: list[dict[str, str]] = []
         self.dropped = 0

@@ -96,7 +96,8 @@ class MaskedLM(ReadingModel):
             if sinusoidal_init:
                 table = self.network.bert.embeddings.position_embeddings.weight
                 table.data = (_sinusoids(positions, width) * init_std * 2**0.5).to(table)
-        self._attach(adapter, self.vocabulary + self._is_fresh)
+        # A fresh network has one more row, for its mask token.
+        self._attach(adapter, self.vocabulary + 1 if self._is_fresh else self.vocabulary)
         self.register_buffer("trained", torch.tensor(bool(pretrained)))
 
     def with_noise(self, example: Example, random: np.random.Generator) -> Example:

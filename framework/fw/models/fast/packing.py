@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 IMPLEMENTATION = "fw_packed"
 _LONG = 48
 """From this length on, a CPU attends to each example alone, which is cheaper than padding."""
-_LONG_BOTH_WAYS = 48
 
 
 @attrs.define
@@ -78,7 +77,7 @@ class Packing:
     def _attend_both_ways(
         self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
     ) -> torch.Tensor:
-        if states[0].is_cpu and self.width >= _LONG_BOTH_WAYS:
+        if states[0].is_cpu and self.width >= _LONG:
             examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
             return torch.cat(
                 [_both_ways(module, q, k, v, None, options) for q, k, v in examples], 1
