@@ -5,8 +5,10 @@ import pty
 import select
 import signal
 import subprocess
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -165,6 +167,9 @@ def test_through_a_real_terminal(run, key, status):
         assert b"bot> " in until(b"you> ")
         os.write(ours, b"/save c.jsonl\n")
         until(b"you> ")
+        # Python's input() misses a signal that comes after its prompt and before it waits.
+        while psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.01)
         os.write(ours, key)
         assert process.wait(60) == status
         assert b"Traceback" not in os.read(ours, 4096)
