@@ -1,7 +1,15 @@
 from setuptools import find_packages, setup
 
 BUILT_IN = ["data", "models", "optim", "evaluation", "train", "stages", "meta", "tracking"]
-PLUGINS = ["fw_continual", "fw_dinado", "fw_gan", "fw_music", "fw_parsing", "fw_persona"]
+PLUGINS = [
+    "fw_continual",
+    "fw_dinado",
+    "fw_gan",
+    "fw_music",
+    "fw_parsing",
+    "fw_persona",
+    "fw_posttrain",
+]
 PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
@@ -74,6 +82,7 @@ setup(
             "seqeval",
             "setuptools>=70.1",
             "tensorboard>=2.17",
+            "trl",
         ],
     },
     entry_points={

@@ -6,6 +6,7 @@ from fw_dinado import (  # noqa: F401 (registers their components)
     labelling,
     objective,
     oracles,
+    reward,
     words,
 )
 from fw_dinado.judging import Oracle

@@ -24,9 +24,9 @@ def cut_into_pieces(monkeypatch):
     """Returns the numbers of rows that the output layer is then given."""
     seen, forward = [], logit_pieces._Output.forward
 
-    def counting(self, states, targets):
-        seen.append(len(targets))
-        return forward(self, states, targets)
+    def counting(self, states, rows):
+        seen.append(len(states))
+        return forward(self, states, rows)
 
     monkeypatch.setattr(logit_pieces, "WHOLE_ELEMENTS", 0)
     monkeypatch.setattr(logit_pieces, "PIECE_ELEMENTS", 257 * 5)

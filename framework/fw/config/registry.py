@@ -1,8 +1,10 @@
 """Kinds and their named components, and the plugins that provide them."""
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import logging
 import sys
 import traceback
@@ -28,6 +30,7 @@ class Kind:
     protocol: type
     runtime_arguments: tuple[str, ...]
     abilities: tuple[type, ...] = ()
+    takes_functions: bool = False
 
 
 @attrs.frozen
@@ -66,11 +69,14 @@ class Registry:
         protocol: type,
         runtime_arguments: Sequence[str] = (),
         abilities: Sequence[type] = (),
+        takes_functions: bool = False,
     ) -> None:
         """Add a kind. An argument annotated `protocol` or `Lazy[protocol]` then takes one.
 
         Its constructors get `runtime_arguments` first, from the caller; the config gives the rest.
         `abilities` are the protocols of its optional members. A misspelt one gets a warning.
+        With `takes_functions`, a function that begins with the arguments of the protocol's
+        `__call__` is itself a component, and the config gives any further arguments.
         """
         known = self._kinds.get(name)
         if known and repr(known.protocol) != repr(protocol):
@@ -84,13 +90,15 @@ class Registry:
             if own[0] is known.protocol:
                 return
             self._components.pop(name, None)  # they follow the other protocol
-        self._kinds[name] = Kind(name, protocol, tuple(runtime_arguments), tuple(abilities))
+        self._kinds[name] = Kind(
+            name, protocol, tuple(runtime_arguments), tuple(abilities), takes_functions
+        )
 
     def register(self, kind: str, name: str) -> Callable[[Factory], Factory]:
         """A decorator that makes a class or function available as `{ name: ... }`."""
 
         def add(factory: Factory) -> Factory:
-            component = Component(self.kind(kind), name, factory)
+            component = Component(self.kind(kind), name, _as_factory(factory, self.kind(kind)))
             is_ours = kind in first_release.NAMES or first_release.is_built_in(
                 component.kind.protocol
             )
@@ -183,6 +191,22 @@ class Registry:
                     log.warning('The plugin "%s" failed to load: %s', point.name, _where(error))
         finally:
             self._discovering = False
+
+
+def _as_factory(given: Callable[..., Any], kind: Kind) -> Callable[..., Any]:
+    if not (kind.takes_functions and inspect.isfunction(given)):
+        return given
+    _, *called_with = inspect.signature(kind.protocol.__call__).parameters
+    parameters = list(inspect.signature(given).parameters.values())
+    if [each.name for each in parameters[: len(called_with)]] != called_with:
+        return given
+
+    @functools.wraps(given)
+    def factory(**settings: Any) -> Any:
+        return functools.partial(given, **settings)
+
+    factory.__signature__ = inspect.Signature(parameters[len(called_with) :])  # type: ignore[attr-defined]
+    return factory
 
 
 def _rivals(providers: list[Component]) -> list[Component]:

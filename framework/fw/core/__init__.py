@@ -21,6 +21,7 @@ from fw.core.kinds import (
     Metric,
     Objective,
     QuickStage,
+    Reward,
     Stage,
 )
 from fw.core.model import Continuation, Model, NotExportable, SoftContinuation
@@ -61,6 +62,7 @@ __all__ = [
     "QuickStage",
     "ReadsText",
     "Restartable",
+    "Reward",
     "Run",
     "Runtime",
     "SoftContinuation",

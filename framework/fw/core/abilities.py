@@ -102,6 +102,21 @@ class ValidatesTrainer(Protocol):
 
 
 @runtime_checkable
+class ChoosesEvaluators(Protocol):
+    """The class of an algorithm that says how to score `data` if no evaluators are named."""
+
+    @staticmethod
+    def default_evaluators(trainer: Any, data: str, /) -> Sequence[Any]: ...
+
+
+@runtime_checkable
+class MovesToDevice(Protocol):
+    """A reward that computes with tensors."""
+
+    def to(self, device: torch.device, /) -> object: ...
+
+
+@runtime_checkable
 class MayUseEngine(Protocol):
     """The class of an algorithm that says whether DDP or FSDP2 can reduce its gradients.
 

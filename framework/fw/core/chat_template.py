@@ -11,6 +11,7 @@ import jinja2
 
 from fw.config import UserError
 from fw.core.examples import Tokens
+from fw.core.prefixes import common_length
 
 Message = Mapping[str, Any]
 Frame = Callable[[Tokens, Tokens], tuple[Tokens, Tokens]]
@@ -72,7 +73,7 @@ class ChatTemplate:
         whole = self._up_to_end([*before, own], tools)
         prompt, tokens = self._tokenize([asked, whole])
         if whole.startswith(asked):
-            start = _shared(prompt, tokens)  # a token that spans both belongs to the reply
+            start = common_length(prompt, tokens)  # a token that spans both belongs to the reply
             prompt, reply, text = tokens[:start], tokens[start:], whole[len(asked) :]
         else:
             reply, text = self._rewritten_reply(before, own, tools)
@@ -98,7 +99,7 @@ class ChatTemplate:
             last, followed = self._tokenize([self._closing, self._after_mark([_ASKED])])
         except UserError:  # it is told when the template is used
             return None
-        if self._tokenizer.eos_token_id in last[: _shared(last, followed)]:
+        if self._tokenizer.eos_token_id in last[: common_length(last, followed)]:
             return int(self._tokenizer.eos_token_id)
         closing = last if self._closing.strip() else followed
         return next((token for token in closing if token in self._added), None)
@@ -153,7 +154,7 @@ class ChatTemplate:
         marked = [*before[:-1], _marked(before[-1])]
         texts = self.render(marked, tools, ask=True), self._up_to_end([*marked, own], tools)
         header, tail = self._tokenize([text.rpartition(_MARK)[2] for text in texts])
-        return tail[_shared(header, tail) :], texts[1].rpartition(_MARK)[2]
+        return tail[common_length(header, tail) :], texts[1].rpartition(_MARK)[2]
 
     def _next_header(self, messages: Sequence[Message], tools: Tools, whole: str) -> Tokens:
         """A template without a closing mark, as GLM's, ends a turn by beginning the next."""
@@ -178,12 +179,6 @@ class ChatTemplate:
     def _added(self) -> set[int]:
         added = self._tokenizer.added_tokens_decoder.items()
         return {number for number, token in added if token.content.strip()}
-
-
-def _shared(first: Tokens, second: Tokens) -> int:
-    """How many tokens they begin with alike."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _marked(message: Message, number: int | None = None) -> Message:

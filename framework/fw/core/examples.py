@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fw.config import UserError, suggest
+from fw.core.logits import at_least_fp32
 from fw.core.runtime import cpu_kernels
 from fw.core.tensors import pad_rows, to_tensor
 
@@ -149,6 +150,8 @@ class Batch:
     """The batch that it was split from, over all ranks: for a term with its own denominator."""
     source: tuple[str, float] | None = None
     """In a mix of data sets: its own one's key, and the weight that its share includes."""
+    is_filler: bool = attrs.field(default=False, kw_only=True)
+    """Whether it only keeps a rank in step. It repeats another's example, with a share of 0."""
     _rows: Sequence[int] = attrs.field(default=(), kw_only=True)
 
     def __len__(self) -> int:
@@ -206,8 +209,7 @@ class Batch:
 
     def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return cpu_kernels.token_losses(logits, self.targets)
+        return cpu_kernels.token_losses(at_least_fp32(logits), self.targets)
 
 
 def _number(example: Example, name: str, dtype: torch.dtype) -> Any:

@@ -44,6 +44,13 @@ class Metric(Protocol):
         """`references` has a list for each prediction."""
 
 
+class Reward(Protocol):
+    """A plain function whose arguments begin with `examples, texts` can be registered as one."""
+
+    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> Sequence[float]:
+        """A finite number for each text. `examples[i]` is the one that `texts[i]` answers."""
+
+
 class Dataset(Protocol):
     """The constructor reads and checks the files, before any model is loaded."""
 
@@ -188,6 +195,7 @@ declare_kind("adapter", Adapter)
 declare_kind("guide", Guide)
 declare_kind("decoder", Decoder)
 declare_kind("metric", Metric, abilities=[abilities.MayOmitReferences])
+declare_kind("reward", Reward, abilities=[abilities.MovesToDevice], takes_functions=True)
 declare_kind("dataset", Dataset)
 declare_kind("data_scheduler", DataScheduler, ["feed"])
 declare_kind("optimizer", torch.optim.Optimizer, ["params"], [abilities.MayRefuseShards])
@@ -202,7 +210,7 @@ declare_kind(
     "algorithm",
     Algorithm,
     ["training"],
-    [abilities.ValidatesTrainer, abilities.MayUseEngine, Stateful],
+    [abilities.ValidatesTrainer, abilities.ChoosesEvaluators, abilities.MayUseEngine, Stateful],
 )
 declare_kind("meta_learner", MetaLearner, ["training"], [Stateful])
 declare_kind("discriminator", Discriminator, ["vocabulary"])

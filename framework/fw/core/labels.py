@@ -32,6 +32,11 @@ class LabelModel(Model):
     needs_labels: bool = False
     """Whether its classes have yet to be read from the training data."""
 
+    @property
+    def _reads_pairs(self) -> bool:
+        """Whether its tokens mark where the first of two texts ends, as an encoder's do."""
+        return False
+
     def encode_labelled(self, rows: Sequence[Labelled], max_length: int | None) -> list[Example]:
         raise NotImplementedError
 
@@ -71,6 +76,11 @@ class LabelModel(Model):
         known = self.labels
         allowed = {*known, *range(len(known))}
         for example in examples:
+            if example.labels is None and example.variants:
+                raise UserError(
+                    f"{example.where} has variants, and no label. For a reward model, give the "
+                    "model regression: true, and the trainer objective: 'pairwise'."
+                )
             if example.labels is None:
                 raise UserError(
                     f"{example.where} has no label. Name its column, as in label: '{{category}}'."

@@ -13,6 +13,7 @@ from fw.base.renamed import link_method_names
 from fw.config import UserError
 from fw.core.building import conditions
 from fw.core.examples import Batch, Tokens
+from fw.core.logits import TargetLogits
 from fw.core.text_protocol import TextProtocol
 from fw.core.weights import fingerprint, weights
 
@@ -70,6 +71,11 @@ class Model(torch.nn.Module):
     _fixed: Collection[str] = ()
     """The parameters that never train, such as a table of sinusoidal positions."""
 
+    @property
+    def _shares_prefixes(self) -> bool:
+        """Whether it saves work on examples that begin alike and are in one batch."""
+        return False
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         link_method_names(cls, "recompute_context", "as_now")
@@ -89,6 +95,10 @@ class Model(torch.nn.Module):
         A Hugging Face model makes them in pieces, and never holds a large batch's logits.
         """
         return -batch.token_losses(self(batch))
+
+    def target_logits(self, batch: Batch) -> TargetLogits:
+        """For an entropy or a divergence. A Hugging Face model makes them in pieces too."""
+        return TargetLogits(self(batch))
 
     @contextmanager
     def auxiliary_losses(self) -> Iterator[list[torch.Tensor]]:

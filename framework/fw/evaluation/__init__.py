@@ -4,12 +4,15 @@ from fw.evaluation import (
     classification,  # noqa: F401 (registers their components)
     loss_evaluator,  # noqa: F401 (registers their components)
     metrics,  # noqa: F401 (registers their components)
+    rewards,  # noqa: F401 (registers their components)
 )
 from fw.evaluation.batch_decoding import Generation, Output, Prompt
 from fw.evaluation.decoding_evaluators import DecodingEvaluator, GenerationEvaluator
+from fw.evaluation.rewards.calling import CheckedReward
 from fw.evaluation.scoring import dry_run, rehearse, score
 
 __all__ = [
+    "CheckedReward",
     "DecodingEvaluator",
     "Generation",
     "GenerationEvaluator",

@@ -1,18 +1,20 @@
 """Language models that read prompt and target as one sequence."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 
 from fw.config import UserError, register
-from fw.core import Batch, Continuation, SoftContinuation
+from fw.core import Batch, Continuation, Example, SoftContinuation
+from fw.core.building import conditions
+from fw.core.prefixes import PrefixTree
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
 from fw.models.fast import packing
-from fw.models.language_models import LanguageModel, scored_positions
+from fw.models.language_models import LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +25,36 @@ class CausalLM(LanguageModel):
 
     encoder_decoder = False
     _logged_window = False
+    _shares_prompts = False
+    """Whether decoding can read its prompts as a prefix tree."""
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         self._check_tokens(each.tokens for each in batch.examples)
         # The last token predicts nothing, but a router counts it, and so does a position limit.
         reads_last = self._has_auxiliary_loss or self._position_limit
         rows = [each.tokens if reads_last else each.tokens[:-1] for each in batch.examples]
-        width = max(map(len, rows))
-        if self._can_pack(width):
-            inputs = packing.packed_inputs(rows, batch.device)
-            offsets = [0, *accumulate(map(len, rows[:-1]))]
+        paths: Sequence[Sequence[int]]
+        if self._can_pack(max(map(len, rows))):
+            tree = self._prefix_tree(rows)
+            inputs, paths = packing.packed_inputs(tree, batch.device), tree.paths
         else:
             ids, mask = self._padded(batch, rows)
-            inputs = {"input_ids": ids, "attention_mask": mask}
-            offsets = list(range(0, width * len(rows), width))
-        starts = [
-            at + len(each.prompt) - 1 for at, each in zip(offsets, batch.examples, strict=True)
+            inputs, paths = {"input_ids": ids, "attention_mask": mask}, packing.padded_paths(rows)
+        scored = [
+            path[position - 1]
+            for path, example in zip(paths, batch.examples, strict=True)
+            for position in _target_positions(example)
         ]
-        return inputs, scored_positions(batch, starts)
+        return inputs, batch.tensor(scored)
+
+    @property
+    def _shares_prefixes(self) -> bool:
+        return self.packed
+
+    def _study(self, fast_path: bool) -> None:
+        super()._study(fast_path)
+        if self.packed and self._has_room_for_trials and not conditions().weightless:
+            self._shares_prompts = stepping.can_share_prompts(self.network, super().forward)
 
     @cached_property
     def _position_limit(self) -> int | None:
@@ -57,6 +71,11 @@ class CausalLM(LanguageModel):
             return stepping.ByLength(begin, prompts)
         if self._position_limit:
             return stepping.PaddedUpTo(self.network, prompts, self._position_limit)
+        width = max(map(len, prompts))
+        if self.packed and self._shares_prompts and width <= (self._longest_packed or width):
+            tree = PrefixTree.of(prompts)
+            if tree.is_shared:
+                return continuations.CausalContinuation(self.network, prompts, tree=tree)
         return continuations.CausalContinuation(self.network, prompts)
 
     def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
@@ -75,3 +94,12 @@ class CausalLM(LanguageModel):
             log.info("Batches longer than the attention window (%d tokens) are padded.", window)
             self._logged_window = True
         return self.packed and fits
+
+
+def _target_positions(example: Example) -> Iterator[int]:
+    """Where its scored tokens lie in its whole sequence."""
+    position = 0
+    for read, scored in example.parts():
+        position += len(read)
+        yield from range(position, position + len(scored))
+        position += len(scored)

@@ -54,6 +54,10 @@ class Classifier(LabellingModel):
             tokenizer_config,
         )
 
+    @property
+    def _reads_pairs(self) -> bool:
+        return not self._is_causal
+
     def encode_labelled(self, rows: Sequence[Labelled], max_length: int | None) -> list[Example]:
         """As transformers cuts them: the longer text of a pair first loses its end."""
         limit, tokenizer = self.text.limit(max_length), self.text.tokenizer
@@ -98,18 +102,18 @@ class Classifier(LabellingModel):
 
     def _outputs(self, batch: Batch) -> torch.Tensor:
         """In a joined row, each example's result is taken at the token that transformers reads."""
-        inputs, starts = self._layout(batch)
+        inputs, paths = self._layout(batch)
         if "fw_packing" not in inputs:
             return self.network(**inputs).logits
         if self._is_causal:
-            pairs = zip(starts, batch.examples, strict=True)
-            lasts = batch.tensor([start + self._last_token(each) for start, each in pairs])
+            pairs = zip(paths, batch.examples, strict=True)
+            lasts = batch.tensor([path[self._last_token(each)] for path, each in pairs])
             found: list[torch.Tensor] = []
             layer = self.network.get_submodule(self._output_layer)
             with layer.register_forward_hook(lambda _layer, _inputs, logits: found.append(logits)):
                 self.network(**inputs)
             return found[0][0].index_select(0, lasts)
-        firsts = batch.tensor(starts)
+        firsts = batch.tensor([path[0] for path in paths])
 
         def keep_firsts(_block: torch.nn.Module, _inputs: Any, output: Any) -> Any:
             states = output[0] if isinstance(output, tuple) else output

@@ -12,6 +12,7 @@ from fw.base.errors import located, summarize
 from fw.config import Lazy, UserError
 from fw.core import Adapter, Batch, Model, TextFormat, Tokens
 from fw.core.building import conditions
+from fw.core.prefixes import PrefixTree
 from fw.core.weights import HALF_TYPES, widen
 from fw.models import casting, configs, loading, weight_types
 from fw.models.adapters import sites
@@ -210,6 +211,23 @@ class HuggingFaceModel(Model):
         """Some networks count positions by their own padding token, or have a loss on it."""
         ids, mask = batch.padded(rows)
         return ids.masked_fill(mask == 0, padding_id(self.network)), mask
+
+    def _logits_at(self, positions: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
+        """The other flat positions are dropped just before the output layer, if it has one."""
+        head, dropped = self.network.get_output_embeddings() or torch.nn.Identity(), False
+
+        def drop_others(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+            nonlocal dropped
+            dropped = True
+            return arguments[0].flatten(0, -2).index_select(0, positions)[None]
+
+        with head.register_forward_pre_hook(drop_others):
+            logits: torch.Tensor = self.network(**inputs).logits.flatten(0, -2)
+        return logits if dropped else logits.index_select(0, positions)
+
+    def _prefix_tree(self, rows: Sequence[Tokens]) -> PrefixTree:
+        """In training, copies of one row stay apart: R-Drop repeats rows for two dropout masks."""
+        return PrefixTree.of(rows, merge_copies=not self.network.training)
 
     def _head_modules(self) -> list[str]:
         """The network's modules that train along with an adapter, and are exported with it."""

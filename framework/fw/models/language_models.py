@@ -15,7 +15,9 @@ from fw.config import HubName, Lazy, UserError
 from fw.core import Adapter, Batch, Continuation, Example, TextFormat
 from fw.core.building import conditions
 from fw.core.examples import Tokens
+from fw.core.logits import TargetLogits
 from fw.core.model import wanted_auxiliary_losses
+from fw.core.runtime import cpu_kernels
 from fw.models import (
     auxiliary_loss,
     configs,
@@ -84,6 +86,10 @@ class LanguageModel(HuggingFaceModel):
             return Task("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM")
         return Task("AutoModelForCausalLM", "CAUSAL_LM")
 
+    @property
+    def _has_room_for_trials(self) -> bool:
+        return (self.text.max_length or _TRIED_LENGTH) >= _TRIED_LENGTH
+
     def _study(self, fast_path: bool) -> None:
         """Finds out how the network behaves, by trying it on a few tokens."""
         is_tried, is_current = not conditions().weightless, conditions().rules > 1
@@ -100,7 +106,7 @@ class LanguageModel(HuggingFaceModel):
         self._has_auxiliary_loss = self._has_auxiliary_loss and self._try_auxiliary_loss()
         self.packed = fast_path and self._speed_up()
         # A network that passes the fast path's trial has plain attention, and obeys positions.
-        if is_tried and not self.packed and (self.text.max_length or _TRIED) >= _TRIED_LENGTH:
+        if is_tried and not self.packed and self._has_room_for_trials:
             forward = partial(LanguageModel.forward, self)
             self._way = stepping.choose_way(self.network, forward, self._begin_in, is_current)
         if self._way is not Way.PADDED:
@@ -155,15 +161,15 @@ class LanguageModel(HuggingFaceModel):
             return self.network(**inputs, use_cache=False).logits[0]
 
     def target_log_probs(self, batch: Batch) -> torch.Tensor:
-        vocabulary = self.network.get_input_embeddings().num_embeddings
-        is_small = len(batch.targets) * vocabulary <= logit_pieces.WHOLE_ELEMENTS
-        needs_all = self._has_auxiliary_loss and wanted_auxiliary_losses() is not None
-        if is_small or needs_all or not self._logit_change or self._has_own_logits():
+        if not self._needs_pieces(batch, logit_pieces.WHOLE_ELEMENTS, "target_log_probs"):
             return super().target_log_probs(batch)
-        states = self.states(batch)
-        rows = logit_pieces.piece_rows(vocabulary, states.shape[1])
-        layers = [self._head(), self.added_tokens]
-        return logit_pieces.target_log_probs(layers, self.predict, states, batch.targets, rows)
+        return -self._in_pieces(batch).map(cpu_kernels.token_losses, batch.targets)
+
+    def target_logits(self, batch: Batch) -> TargetLogits:
+        # A lower limit, since an objective makes several tensors of their size.
+        if not self._needs_pieces(batch, logit_pieces.PIECE_ELEMENTS, "target_logits"):
+            return super().target_logits(batch)
+        return self._in_pieces(batch)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Unscored positions are dropped just before the output layer.
@@ -178,19 +184,8 @@ class LanguageModel(HuggingFaceModel):
             wanted.append(loss)
             return whole
         self._warn_if_loss_is_left_out()
-        dropped = False
-
-        def drop_unscored(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            nonlocal dropped
-            dropped = True
-            return arguments[0].flatten(0, -2).index_select(0, scored)[None]
-
-        with (
-            self._head().register_forward_pre_hook(drop_unscored),
-            layers.ending_in_head(self.network),
-        ):
-            logits: torch.Tensor = self.network(**inputs, use_cache=False).logits.flatten(0, -2)
-        return logits if dropped else logits.index_select(0, scored)
+        with layers.ending_in_head(self.network):
+            return self._logits_at(scored, inputs | {"use_cache": False})
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         """The network's inputs, and the flat positions that predict `batch.targets`."""
@@ -223,10 +218,23 @@ class LanguageModel(HuggingFaceModel):
     def _head(self) -> torch.nn.Module:
         return self.network.get_output_embeddings() or torch.nn.Identity()
 
-    def _has_own_logits(self) -> bool:
-        """Whether a subclass has changed `forward`, and has not said what its log-probs are."""
+    def _needs_pieces(self, batch: Batch, most_logits: int, method: str) -> bool:
+        vocabulary = self.network.get_input_embeddings().num_embeddings
+        is_large = len(batch.targets) * vocabulary > most_logits
+        needs_all = self._has_auxiliary_loss and wanted_auxiliary_losses() is not None
+        can_be_split = self._logit_change is not None and not self._has_own_logits(method)
+        return is_large and can_be_split and not needs_all
+
+    def _in_pieces(self, batch: Batch) -> TargetLogits:
+        states, vocabulary = self.states(batch), self.network.get_input_embeddings().num_embeddings
+        rows = logit_pieces.piece_rows(vocabulary, states.shape[1])
+        layers = [self._head(), self.added_tokens]
+        return logit_pieces.LogitsInPieces(layers, self.predict, states, rows)
+
+    def _has_own_logits(self, method: str) -> bool:
+        """Whether a subclass has changed `forward`, and has not said what `method` then gives."""
         for kind in type(self).__mro__:
-            if "target_log_probs" in vars(kind):
+            if method in vars(kind):
                 return "forward" in vars(self)
             if "forward" in vars(kind):
                 break
@@ -278,14 +286,3 @@ class LanguageModel(HuggingFaceModel):
         if obstacle:
             log.info("%s runs on padded batches: %s.", self.network.config.model_type, obstacle)
         return obstacle is None
-
-
-def scored_positions(batch: Batch, starts: Sequence[int]) -> torch.Tensor:
-    """Each example's first target token is predicted at its flat index in `starts`."""
-    positions: list[int] = []
-    for position, example in zip(starts, batch.examples, strict=True):
-        for number, (read, scored) in enumerate(example.parts()):
-            position += len(read) if number else 0
-            positions += range(position, position + len(scored))
-            position += len(scored)
-    return batch.tensor(positions)

@@ -1,13 +1,14 @@
-"""The log-probabilities of targets, made from a few rows of logits at a time."""
+"""Values for each scored token, such as its log-probability, from a few logits at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
 import torch
 
 from fw.base import allocator
-from fw.core.runtime import cpu_kernels
+from fw.core.logits import TargetLogits, at_least_fp32, call_on_rows
 from fw.core.runtime.devices import autocast_type, set_autocast
 
 WHOLE_ELEMENTS = 2**26
@@ -15,6 +16,8 @@ WHOLE_ELEMENTS = 2**26
 PIECE_ELEMENTS = 2**24
 
 Predict = Callable[[torch.Tensor], torch.Tensor]
+Reduce = Callable[[torch.Tensor, slice], torch.Tensor]
+"""From the logits of those rows to their values."""
 
 
 def piece_rows(vocabulary: int, width: int) -> int:
@@ -23,26 +26,24 @@ def piece_rows(vocabulary: int, width: int) -> int:
 
 
 class _Output(torch.nn.Module):
-    def __init__(self, layers: Sequence[torch.nn.Module], predict: Predict) -> None:
+    def __init__(self, layers: Sequence[torch.nn.Module], predict: Predict, reduce: Reduce) -> None:
         super().__init__()
-        self.layers, self.predict = torch.nn.ModuleList(layers), predict
+        self.layers, self.predict, self.reduce = torch.nn.ModuleList(layers), predict, reduce
 
-    def forward(self, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = self.predict(states)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return -cpu_kernels.token_losses(logits, targets)
+    def forward(self, states: torch.Tensor, rows: slice) -> torch.Tensor:
+        return self.reduce(at_least_fp32(self.predict(states)), rows)
 
 
 @attrs.frozen
 class _Pieces:
     output: _Output
     names: list[str]
-    targets: torch.Tensor
+    total: int
     rows: int
     half: torch.dtype | None
 
     def slices(self) -> Iterator[slice]:
-        return (slice(at, at + self.rows) for at in range(0, len(self.targets), self.rows))
+        return (slice(at, at + self.rows) for at in range(0, self.total, self.rows))
 
     def __call__(
         self, rows: slice, states: torch.Tensor, weights: Sequence[torch.Tensor]
@@ -50,9 +51,7 @@ class _Pieces:
         """With the very weights of the forward pass, which a meta-learner may have swapped in."""
         swapped = dict(zip(self.names, weights, strict=True))
         with torch.enable_grad(), set_autocast(states.device, self.half):
-            result: torch.Tensor = torch.func.functional_call(
-                self.output, swapped, (states, self.targets[rows])
-            )
+            result: torch.Tensor = torch.func.functional_call(self.output, swapped, (states, rows))
         return result
 
 
@@ -99,19 +98,26 @@ def _own_node(tensor: torch.Tensor, keep_graph: bool) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-@allocator.giving_back()
-def target_log_probs(
-    layers: Sequence[torch.nn.Module],
-    predict: Predict,
-    states: torch.Tensor,
-    targets: torch.Tensor,
-    rows: int,
-) -> torch.Tensor:
-    """`layers` hold all the weights that `predict` uses."""
-    output = _Output(layers, predict)
-    if not torch.is_grad_enabled():
-        return torch.cat(list(map(output, states.split(rows), targets.split(rows))))
-    weights = dict(output.named_parameters())
-    pieces = _Pieces(output, list(weights), targets, rows, autocast_type(states.device))
-    result: torch.Tensor = _InPieces.apply(pieces, states, *weights.values())
-    return result
+class LogitsInPieces(TargetLogits):
+    def __init__(
+        self, layers: Sequence[torch.nn.Module], predict: Predict, states: torch.Tensor, rows: int
+    ) -> None:
+        """`layers` hold all the weights that `predict` uses."""
+        self._layers, self._predict, self._states, self._rows = layers, predict, states, rows
+
+    def __getitem__(self, rows: slice) -> torch.Tensor:
+        return at_least_fp32(self._predict(self._states[rows]))
+
+    @allocator.giving_back()
+    def map(
+        self, function: Callable[..., torch.Tensor], *others: torch.Tensor | TargetLogits
+    ) -> torch.Tensor:
+        states = self._states
+        output = _Output(self._layers, self._predict, partial(call_on_rows, function, others))
+        weights = dict(output.named_parameters())
+        half = autocast_type(states.device)
+        pieces = _Pieces(output, list(weights), len(states), self._rows, half)
+        if not torch.is_grad_enabled():
+            return torch.cat([output(states[rows], rows) for rows in pieces.slices()])
+        result: torch.Tensor = _InPieces.apply(pieces, states, *weights.values())
+        return result

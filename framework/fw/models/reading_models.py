@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ import transformers
 from fw.config import UserError
 from fw.core import Batch, Example
 from fw.core.building import conditions
+from fw.core.prefixes import PrefixTree
 from fw.models import configs, export_formats, loading, survey
 from fw.models.fast import layers, packing
 from fw.models.fast.trial import enable_packing
@@ -42,38 +43,35 @@ class ReadingModel(HuggingFaceModel):
 
     def _outputs(self, batch: Batch) -> torch.Tensor:
         """By default, the logits at each example's `positions`."""
-        inputs, starts = self._layout(batch)
-        pairs = zip(starts, batch.examples, strict=True)
-        chosen = batch.tensor([start + at for start, each in pairs for at in each.positions])
-        head, dropped = self.network.get_output_embeddings() or torch.nn.Identity(), False
+        inputs, paths = self._layout(batch)
+        pairs = zip(paths, batch.examples, strict=True)
+        chosen = batch.tensor([path[at] for path, each in pairs for at in each.positions])
+        return self._logits_at(chosen, inputs)
 
-        def drop_others(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            nonlocal dropped
-            dropped = True
-            return arguments[0].flatten(0, -2).index_select(0, chosen)[None]
-
-        with head.register_forward_pre_hook(drop_others):
-            logits: torch.Tensor = self.network(**inputs).logits.flatten(0, -2)
-        return logits if dropped else logits.index_select(0, chosen)
-
-    def _layout(self, batch: Batch) -> tuple[dict[str, Any], Sequence[int]]:
-        """The network's inputs, and the flat position of each example's first token."""
+    def _layout(self, batch: Batch) -> tuple[dict[str, Any], Sequence[Sequence[int]]]:
+        """The network's inputs, and the flat position of each token of each example."""
         rows = [each.prompt for each in batch.examples]
         self._check_tokens(rows)
         width = max(map(len, rows))
+        has_segments = any(each.segments for each in batch.examples)
         segments = [each.segments or (0,) * len(each.prompt) for each in batch.examples]
-        starts: Sequence[int]
+        paths: Sequence[Sequence[int]]
         if self.packed and width <= (self._longest_packed or width):
+            may_share = self._is_causal and not has_segments
+            tree = self._prefix_tree(rows) if may_share else PrefixTree.unshared(rows)
             first = configs.first_position(self.network)
-            inputs = packing.packed_inputs(rows, batch.device, self._is_causal, first)
-            starts, segments = [0, *accumulate(map(len, rows[:-1]))], [tuple(chain(*segments))]
+            inputs = packing.packed_inputs(tree, batch.device, self._is_causal, first)
+            paths, segments = tree.paths, [tuple(chain(*segments))]
         else:
             ids, mask = self._padded(batch, rows)
-            inputs = {"input_ids": ids, "attention_mask": mask}
-            starts = range(0, width * len(rows), width)
-        if any(each.segments for each in batch.examples):
+            inputs, paths = {"input_ids": ids, "attention_mask": mask}, packing.padded_paths(rows)
+        if has_segments:
             inputs["token_type_ids"], _ = batch.padded(segments)
-        return inputs | {"use_cache": False}, starts
+        return inputs | {"use_cache": False}, paths
+
+    @property
+    def _shares_prefixes(self) -> bool:
+        return self.packed and self._is_causal
 
     @property
     def _is_causal(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -13,7 +14,8 @@ from fw.core.examples import Tokens
 from fw.models import decoder_start
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
-from fw.models.language_models import LanguageModel, scored_positions
+from fw.models.fast import packing
+from fw.models.language_models import LanguageModel
 
 
 @register("model", "seq2seq_lm")
@@ -34,7 +36,8 @@ class Seq2SeqLM(LanguageModel):
             )
         shifted, _ = self._padded(batch, [self._start.inputs(e)[:width] for e in batch.examples])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
-        return inputs, scored_positions(batch, range(0, shifted.numel(), shifted.shape[1]))
+        paths = packing.padded_paths([each.target for each in batch.examples])
+        return inputs, batch.tensor(list(chain.from_iterable(paths)))
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         continuation, forced = super().begin(prompts), self._start.forced

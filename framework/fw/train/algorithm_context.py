@@ -1,9 +1,10 @@
 """What an algorithm is given, and where it declares what more it needs."""
 
+import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import attrs
@@ -25,13 +26,14 @@ from fw.core import (
 )
 from fw.core.abilities import SetsUp
 from fw.core.runs.stored_models import build_model
+from fw.core.runtime.randomness import private_random
 from fw.data import Feed
 from fw.evaluation.scoring import without_training
 from fw.optim import Updater, UpdateRule
 from fw.train import on_policy
 from fw.train.blocks import plain_blocks
 from fw.train.engines import Engine, widen_trained
-from fw.train.frozen_models import FrozenModels, model_at_start, warn_of_other_tokens
+from fw.train.frozen_models import FrozenModels, check_tokens, model_at_start
 from fw.train.objective_parts import ObjectiveParts
 
 Kept = TypeVar("Kept", bound=Stateful)
@@ -74,6 +76,9 @@ class Training:
         self._parts.leave_out(self.model)
         self._reference: Model | None = None
         self._trains_objective = True
+        self._has_dropout = True
+        self._is_between_steps = False
+        """Set once a step has failed and been undone."""
 
     @property
     def updater(self) -> Updater:
@@ -84,15 +89,18 @@ class Training:
     def tokens(self) -> int:
         return sum(feed.tokens for feed in self._feeds)
 
-    def accumulate(self, batches: Sequence[Batch]) -> dict[str, torch.Tensor | float]:
+    def accumulate(
+        self, batches: Sequence[Batch], objective: Objective | None = None
+    ) -> dict[str, torch.Tensor | float]:
         """Give the main updater the objective's gradient over a step's micro-batches.
 
         Returns the objective's values, to be logged: in a mix, also each data set's own.
+        An algorithm with a loss of its own gives that as `objective`, here and to `split`.
         """
         totals: dict[str, torch.Tensor | float] = defaultdict(float)
         for number, batch in enumerate(batches, 1):
             with self.engine.micro_batch(last=number == len(batches)):
-                losses = self.engine.losses(batch)
+                losses = self.engine.losses(batch, objective)
                 self.engine.backward(self.updater, losses["loss"] * batch.share)
             for name, loss in losses.items():
                 totals[name] += loss.detach() * batch.share
@@ -101,10 +109,11 @@ class Training:
                     totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
         return totals
 
-    def frozen(self, model: Model | Lazy[Model] | None = None) -> Model:
+    def frozen(self, model: Model | Lazy[Model] | None = None, same_tokens: bool = False) -> Model:
         """A teacher, or by default a reference: the model as it was when this stage began.
 
         Use the model that this returns. It is placed, in evaluation mode, and in no checkpoint.
+        With `same_tokens`, one that cannot read the token ids of a batch is refused.
         """
         if model is None or model is self.model:
             # While the stage is set up, each caller gets its own, which it is free to change.
@@ -112,7 +121,7 @@ class Training:
                 self._reference = self.frozen(model_at_start(self.engine.unsharded, self.context))
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model
-        warn_of_other_tokens(given, self.model)
+        check_tokens(given, self.model, refuse=same_tokens)
         self._frozen.add(given)
         self._parts.leave_out(given)
         self._parts.given_models = [each for each in self._parts.given_models if each is not given]
@@ -128,9 +137,48 @@ class Training:
         with without_training(self.model), self.engine.evaluating(), self.runtime.autocast():
             return on_policy.sample(self.model, built, batch, seed)
 
-    def split(self, examples: Sequence[Example]) -> list[Batch]:
+    def sample_examples(
+        self, decoder: Decoder | Lazy[Decoder], batch: Batch
+    ) -> list[list[Example]]:
+        """As `sample`. Each output is the target of a copy of its example, ready to train on.
+
+        Its `extra["finished"]` is False if the length limit cut it off.
+        """
+        built = decoder.build() if isinstance(decoder, Lazy) else decoder
+        answered = zip(batch.examples, self.sample(built, batch), strict=True)
+        return [
+            [on_policy.as_example(self.model, built, example, tokens) for tokens in outputs]
+            for example, outputs in answered
+        ]
+
+    def split(self, examples: Sequence[Example], objective: Objective | None = None) -> list[Batch]:
         """Micro-batches with their shares, for the examples that this rank has made in a step."""
-        return self._template._split_own(examples)
+        weight = self._template.weight if objective is None else objective.weight
+        return attrs.evolve(self._template, weight=weight)._split_own(examples)
+
+    def turn_off_dropout(self) -> None:
+        """For the whole stage, as a loss on a ratio of two passes' probabilities needs."""
+        self._has_dropout = False
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """For the start of a step, which may draw data but must change nothing else.
+
+        After a `UserError` inside, on any rank, the run is saved as it was before this step.
+        """
+        positions = {name: copy.deepcopy(each.state_dict()) for name, each in self.data.items()}
+        ranks, error = self.runtime.ranks, None
+        seed = derive_seed(self.context.seeds.model, "before", self.context.step, ranks.rank)
+        try:
+            with private_random(self.runtime.device, seed):
+                yield
+        except UserError as raised:
+            error = raised
+        if errors := [each for each in ranks.gather(error) if each]:
+            for name, position in positions.items():
+                self.data[name].load_state_dict(position)
+            self._is_between_steps = True
+            raise error or errors[0]
 
     def plain_blocks(self) -> AbstractContextManager[None]:
         """Neither recomputes nor compiles them: for passes with a cache, which cannot run twice."""
@@ -183,6 +231,14 @@ class Training:
         self._kept[name] = part
         return part
 
+    def _train_mode(self) -> Model:
+        """The model itself stays in training mode, since activation checkpointing asks it."""
+        self.model.train()
+        if not self._has_dropout:
+            for part in self.model.children():
+                part.eval()
+        return self.model
+
     def _set_up_objective(self) -> None:
         parts, device = self._parts, self.runtime.device
         parts.to(device)
@@ -191,7 +247,7 @@ class Training:
             parts.to(device)
         for model in parts.given_models:
             log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
-            warn_of_other_tokens(model, self.model)
+            check_tokens(model, self.model)
             model.to(device)
 
     def state_dict(self) -> dict[str, Any]:

@@ -28,8 +28,9 @@ class _Losses(torch.nn.Module):
         self.model = model
         self._objective = [objective]  # in a list, so that it is not taken for a submodule
 
-    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return dict(self._objective[0](self.model, batch))
+    def forward(self, batch: Batch, objective: Objective | None) -> dict[str, torch.Tensor]:
+        chosen = self._objective[0] if objective is None else objective
+        return dict(chosen(self.model, batch))
 
 
 class Engine:
@@ -44,9 +45,11 @@ class Engine:
         """The model that is trained."""
         self._losses: Any = _Losses(self.model, objective)
 
-    def losses(self, batch: Batch) -> Mapping[str, torch.Tensor]:
+    def losses(
+        self, batch: Batch, objective: Objective | None = None
+    ) -> Mapping[str, torch.Tensor]:
         with self.runtime.autocast():
-            return dict(self._losses(batch))
+            return dict(self._losses(batch, objective))
 
     def backward(self, updater: Updater, loss: torch.Tensor) -> None:
         if not self.reduces:
@@ -127,8 +130,10 @@ class Sharded(_SeveralRanks):
         self._sharded.add_frozen(model)
         return model
 
-    def losses(self, batch: Batch) -> Mapping[str, torch.Tensor]:
-        return self._sharded.differentiate(partial(super().losses, batch))
+    def losses(
+        self, batch: Batch, objective: Objective | None = None
+    ) -> Mapping[str, torch.Tensor]:
+        return self._sharded.differentiate(partial(super().losses, batch, objective))
 
     def evaluating(self) -> AbstractContextManager[Any]:
         return self._sharded.reading()

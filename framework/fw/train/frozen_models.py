@@ -58,13 +58,22 @@ def model_at_start(model: Model, context: StageContext) -> Model:
     return reference
 
 
-def warn_of_other_tokens(frozen: object, model: Model) -> None:
-    """No error, since a reward model is given texts, which it tokenises itself."""
+def check_tokens(frozen: object, model: Model, refuse: bool = False) -> None:
+    """By default only a warning, since a reward model is given texts, which it tokenises itself."""
     if not (isinstance(frozen, ReadsText) and isinstance(model, ReadsText)):
         return
-    if vocabulary_of(frozen.text) != vocabulary_of(model.text):
-        log.warning(
-            "The frozen %s has another vocabulary than the model that trains, so the token ids of "
-            "a batch mean nothing to it. Use one with the same tokenizer, or give it texts.",
-            type(frozen).__name__,
+    theirs, ours = vocabulary_of(frozen.text), vocabulary_of(model.text)
+    if theirs == ours:
+        return
+    if refuse:
+        token, _ = min(theirs.items() ^ ours.items(), key=lambda pair: (pair[1], pair[0]))
+        raise UserError(
+            f"it has other tokens than the model that trains ({len(theirs):,} against "
+            f"{len(ours):,}; the first to differ is {token!r}), so their probabilities cannot be "
+            "compared. Use a model with the same tokenizer, and the same added tokens."
         )
+    log.warning(
+        "The frozen %s has another vocabulary than the model that trains, so the token ids of "
+        "a batch mean nothing to it. Use one with the same tokenizer, or give it texts.",
+        type(frozen).__name__,
+    )

@@ -30,7 +30,9 @@ def try_heaviest_step(loop: Loop) -> None:
     if isinstance(heaviest, list):  # from the second pass on, the gradients are there already
         heaviest = sorted(heaviest, key=tokens)[-2:]
     data = {**training.data, MAIN: repeat(heaviest)}
-    with wrapped_blocks(model.train(), loop.settings.activation_checkpointing, compile=False):
+    with wrapped_blocks(
+        training._train_mode(), loop.settings.activation_checkpointing, compile=False
+    ):
         for step in range(min(training.max_steps, 2)):  # the first has no optimizer state yet
             loop.algorithm.step(step, data)
     model.eval()

@@ -8,6 +8,7 @@ import attrs
 
 from fw.config import UserError
 from fw.core import Algorithm, Evaluator, Interrupted
+from fw.core.prefixes import TokenCounts, counting_tokens
 from fw.core.runtime.randomness import TrainingRandom
 from fw.core.scores import not_finite
 from fw.evaluation.scoring import score
@@ -58,6 +59,7 @@ class Loop:
         # Kept last, so restored last: nothing can draw from it afterwards.
         training.keep("random", TrainingRandom(runtime, context.seeds.model, context.step))
 
+        self.tokens = TokenCounts()
         self.scores: dict[str, float] = {}
         self.reported = not (settings.eval_at_start and evaluators)
         if context.resumed:
@@ -72,7 +74,7 @@ class Loop:
         return self.context.step >= self.training.max_steps or self.best.out_of_patience
 
     def run(self) -> dict[str, Any]:
-        settings, model = self.settings, self.training.model.train()
+        settings, model = self.settings, self.training._train_mode()
         self.context.model = model  # under FSDP2, the sharded copy
         progress = Progress(self.context.id, self.training.max_steps, self.context.step)
         blocks = wrapped_blocks(model, settings.activation_checkpointing, settings.compile)
@@ -86,13 +88,14 @@ class Loop:
             self.runtime.stop_if_signalled()
         self.skips.check_progress(MAIN, self.context.step)
         self.training.engine.finish(self.context)
+        self.tell_of_shared_prefixes()
         if self.best.out_of_patience:
             log.info("Stopped early: no improvement since step %s.", self.best.step)
         return self.scores | self.best.results()
 
     def try_step(self) -> None:
         """For `fw check --step`: one step and one evaluation, of which nothing is saved."""
-        self.training.model.train()
+        self.training._train_mode()
         with wrapped_blocks(self.training.model, self.settings.activation_checkpointing, False):
             values = self.algorithm.step(0, self.training.data)
         self.training.model.eval()
@@ -111,7 +114,14 @@ class Loop:
 
     def take_step(self, progress: Progress) -> None:
         self.schedule(self.context.step)
-        values = self.algorithm.step(self.context.step, self.training.data)
+        try:
+            with counting_tokens(self.tokens):
+                values = self.algorithm.step(self.context.step, self.training.data)
+        except UserError:
+            if self.training._is_between_steps and self.context.step:
+                self.save()
+                log.info("Step %d is saved. The same command goes on from it.", self.context.step)
+            raise
         self.context.step += 1
         self.scores, self.reported = {}, False
         self.averages.add({f"{MAIN}/{name}": value for name, value in values.items()})
@@ -148,6 +158,19 @@ class Loop:
         self.reported = True
         if saving or self.best.step == step:
             self.save()
+
+    def tell_of_shared_prefixes(self) -> None:
+        """It is no metric, since it depends on how the batches were split."""
+        counts = self.runtime.ranks.gather(self.tokens)
+        given, run = sum(each.given for each in counts), sum(each.run for each in counts)
+        if run < given:
+            log.info(
+                "%s: shared prefixes saved %.0f%% of the tokens (%s of %s were computed).",
+                self.context.id,
+                100 * (1 - run / given),
+                f"{run:,}",
+                f"{given:,}",
+            )
 
     def since_last_report(self) -> dict[str, float]:
         window = self.averages.pop()

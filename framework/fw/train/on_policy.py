@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import attrs
+
 from fw.config import UserError
 from fw.core import Batch, Decoder, Example, Model, Tokens, derive_seed
+from fw.models.decoding.base import output_text
 
 
 def sample(model: Model, decoder: Decoder, batch: Batch, seed: int) -> list[Sequence[Tokens]]:
@@ -19,6 +22,24 @@ def sample(model: Model, decoder: Decoder, batch: Batch, seed: int) -> list[Sequ
         with model.on_task(task):
             outputs.update(zip(places, decoder(model, prompts, seeds), strict=True))
     return [outputs[place] for place in range(len(batch))]
+
+
+def as_example(model: Model, decoder: Decoder, example: Example, output: Tokens) -> Example:
+    if example.between:
+        raise UserError(
+            f"{example.where} has several replies, and a sample takes the place of one. "
+            "Give its data set score: 'last' or 'none'."
+        )
+    text, finished = output_text(model, decoder, output, example.prompt_text)
+    return attrs.evolve(
+        example,
+        prompt=_prompt(model, example),
+        target=output,
+        target_text=text,
+        uncut_prompt=None,
+        variants={},
+        extra={**example.extra, "finished": finished},
+    )
 
 
 def _prompt(model: Model, example: Example) -> Tokens:

@@ -24,7 +24,7 @@ from fw.core import (
     StageContext,
     Stateful,
 )
-from fw.core.abilities import SetsUp, ValidatesTrainer, WatchesMetric
+from fw.core.abilities import ChoosesEvaluators, SetsUp, ValidatesTrainer, WatchesMetric
 from fw.core.building import conditions
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runtime.randomness import GlobalRandom
@@ -150,10 +150,19 @@ class Trainer(UpdateRule, Stage):
 
     def _possible_scores(self) -> list[str]:
         """Those that a default evaluator may report."""
+        if chosen := self._evaluators_of_algorithm("val"):
+            return score_names(chosen)
         return [*Loss().scores, *Classification().scores[1:]]
 
     def _default_evaluators(self, context: Context, data: str = "val") -> list[Evaluator]:
-        return default_evaluators(context, data, self._has_likelihood)
+        chosen = self._evaluators_of_algorithm(data)
+        return chosen or default_evaluators(context, data, self._has_likelihood)
+
+    def _evaluators_of_algorithm(self, data: str) -> list[Evaluator]:
+        algorithm: object = self.algorithm.component.factory
+        if isinstance(algorithm, ChoosesEvaluators):
+            return list(algorithm.default_evaluators(self, data))
+        return []
 
     def _check_watched(self, scores: Collection[str]) -> None:
         for place, metric in self._watched_scores(scores).items():

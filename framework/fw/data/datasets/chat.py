@@ -1,8 +1,8 @@
 """Conversations, through the tokenizer's chat template."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from itertools import chain, islice, starmap
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,8 @@ from fw.config.annotations import PathPattern
 from fw.core import Example, Model
 from fw.core.labels import LabelModel
 from fw.data.datasets.chat_examples import ChatEncoder, Score, scored_turns
-from fw.data.datasets.shuffling import shuffled
 from fw.data.datasets.source import Source
-from fw.data.datasets.table import MaxLength, is_table
+from fw.data.datasets.table import MaxLength, Selection, is_table
 from fw.data.datasets.template import cell_value, columns_in, fill
 from fw.data.readers.conversations import COLUMNS, Conversation, read_conversation, without_nulls
 from fw.data.readers.file_lists import list_files
@@ -48,13 +47,11 @@ class Chat:
         if domain is not None and not columns_in(domain):
             raise UserError(f"{domain!r} names no column. Write one as {{name}}.", ".domain")
         self.score, self.max_length, self._domain, self._keep = score, max_length, domain, keep
-        rows, files = _rows(path, hub, (split, subset, revision), encoding)
-        chosen = slice(skip, limit and skip + limit)
+        rows, files = rows_of(path, hub, (split, subset, revision), encoding, COLUMNS)
+        selection = Selection(shuffle_seed, skip, limit)
 
         def read() -> Iterator[Conversation]:
-            if shuffle_seed is None:
-                return map(self._read, islice(rows(), chosen.start, chosen.stop))
-            return starmap(Conversation, shuffled(map(self._read, rows()), shuffle_seed, chosen))
+            return selection.choose(rows(), partial(map, self._read), Conversation)
 
         settings = [split, encoding, score, max_length, limit, skip, shuffle_seed, domain, keep]
         self.source = Source(read, files, ["chat", [each.suffixes for each in files], settings])
@@ -76,11 +73,12 @@ class Chat:
         return conversation
 
 
-def _rows(
+def rows_of(
     path: Any,
     hub: str | None,
     part: tuple[str | None, str | None, str | None],
     encoding: str | None,
+    columns: Sequence[str],
 ) -> tuple[Callable[[], Iterable[Row]], list[Path]]:
     """How to read them, and the files that they are in."""
     if (path is None) == (hub is None):
@@ -95,7 +93,7 @@ def _rows(
     files = list_files(path, is_table, "tables")
 
     def read(file: Path) -> Iterable[Row]:
-        rows = read_rows(file, wanted=COLUMNS, encoding=encoding)
+        rows = read_rows(file, wanted=columns, encoding=encoding)
         return (
             map(_from_arrow, rows)
             if file.is_file() and detect_format(file, encoding) == "parquet"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -61,7 +61,8 @@ class ChatEncoder:
             except UserError as error:
                 raise UserError(f"{conversation.origin}: {error.message}") from error
             own = {"origin": conversation.origin, "domain": conversation.domain}
-            yield from (attrs.evolve(e, extra=conversation.extra or {}, **own) for e in examples)  # type: ignore[arg-type]
+            extra = self._answered_messages(conversation) | (conversation.extra or {})
+            yield from (attrs.evolve(e, extra=extra, **own) for e in examples)  # type: ignore[arg-type]
         for kind, count in self._counts.items():
             log.warning(
                 f"%d of %d conversations {_NOTICES[kind]}. The first is %s.",
@@ -74,6 +75,13 @@ class ChatEncoder:
                 "The chat template ends a turn with no special token, so the model will not stop "
                 "by itself. Give its decoder stop strings."
             )
+
+    def _answered_messages(self, conversation: Conversation) -> dict[str, Any]:
+        """For a reward: what the one reply answers, before any template."""
+        messages, numbers = conversation.messages, scored_turns(conversation, self.score)
+        if self.score == "none":
+            return {"prompt_messages": list(without_last_reply(messages))}
+        return {"prompt_messages": messages[: numbers[0]]} if self.score == "last" else {}
 
     def _examples(self, conversation: Conversation) -> list[Example]:
         messages, numbers = conversation.messages, scored_turns(conversation, self.score)

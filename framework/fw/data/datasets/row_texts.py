@@ -105,7 +105,7 @@ class Templates:
             place = ".label"
             label = self.label and self._label(self.label, row)
             place = ".weight"
-            weight = 1.0 if self.weight is None else self._weight(self.weight, row)
+            weight = 1.0 if self.weight is None else read_weight(self.weight, row, self.defaults)
             place = ".keep"
             extra = {name: cell_value(row, name, self.defaults) for name in self.keep} or None
         except UserError as error:
@@ -122,13 +122,6 @@ class Templates:
             return template
         listed = listed_texts(template, row)
         return self._nonempty(template, row, "label").strip() if listed is None else listed
-
-    def _weight(self, template: str | float, row: Row) -> float:
-        text = fill(template, row, self.defaults) if isinstance(template, str) else template
-        with suppress(ValueError):
-            if 0 <= float(text) < math.inf:
-                return float(text)
-        raise UserError(f"{row.origin} has the weight {text!r}. Make it a number, 0 or more.")
 
     def _check_syntax(self, row: Row) -> None:
         if self.label and not columns_in(self.label) and has_cell(row, self.label):
@@ -152,6 +145,14 @@ class Templates:
                     part,
                     column,
                 )
+
+
+def read_weight(template: str | float, row: Row, defaults: Mapping[str, str]) -> float:
+    text = fill(template, row, defaults) if isinstance(template, str) else template
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise UserError(f"{row.origin} has the weight {text!r}. Make it a number, 0 or more.")
 
 
 def encode(model: Model, rows: Sequence[Texts], max_length: int | None) -> Iterator[Example]:

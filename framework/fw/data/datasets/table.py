@@ -15,6 +15,7 @@ from fw.core import Example, Model
 from fw.data.datasets.row_texts import Templates, Texts, encode
 from fw.data.datasets.shuffling import shuffled
 from fw.data.datasets.source import Source
+from fw.data.datasets.token_cache import Item
 from fw.data.readers.delimited import Delimiter
 from fw.data.readers.file_lists import TABLE_SUFFIXES, list_files
 from fw.data.readers.formats import Format, read_rows
@@ -34,12 +35,17 @@ class Selection:
     skip: int
     limit: int | None
 
-    def texts(self, rows: Iterable[Row], templates: Templates) -> Iterator[Texts]:
+    def choose(
+        self,
+        rows: Iterable[Row],
+        read: Callable[[Iterable[Row]], Iterator[Item]],
+        from_json: Callable[..., Item],
+    ) -> Iterator[Item]:
+        """`read` makes a tuple of JSON of each row. `from_json` gets its fields after a shuffle."""
         stop = self.limit and self.skip + self.limit
         if self.shuffle_seed is None:
-            return templates.texts(islice(rows, self.skip, stop))
-        chosen = shuffled(templates.texts(rows), self.shuffle_seed, slice(self.skip, stop))
-        return starmap(Texts, chosen)
+            return read(islice(rows, self.skip, stop))
+        return starmap(from_json, shuffled(read(rows), self.shuffle_seed, slice(self.skip, stop)))
 
 
 class TemplatedRows:
@@ -55,7 +61,9 @@ class TemplatedRows:
         """`files` and `reading` tell one set of rows from another, without going through them."""
         settings = [reading, attrs.asdict(templates), attrs.asdict(selection), max_length]
         self.max_length = max_length
-        self.source = Source(lambda: selection.texts(rows(), templates), files, settings)
+        self.source = Source(
+            lambda: selection.choose(rows(), templates.texts, Texts), files, settings
+        )
         if self.source.is_empty:
             after = f" after the {selection.skip:,} that are skipped" if selection.skip else ""
             raise UserError(f"there are no rows to read{after}.")

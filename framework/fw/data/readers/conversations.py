@@ -77,6 +77,22 @@ def read_conversation(row: Row) -> Conversation:
     return Conversation(messages, tools, row.origin)
 
 
+def read_preference(row: Row, reply: Any) -> Conversation:
+    """The row's conversation with one of its replies, which may also repeat what it answers."""
+    if isinstance(reply, dict):
+        reply = [reply]
+    replies = _as_list(reply, "assistant")
+    cells = {name: cell for name, cell in row.cells.items() if name not in _REPLIES}
+    is_whole = (
+        _ROLES.get(str(replies[0].get("from", replies[0].get("role"))).lower()) != "assistant"
+    )
+    try:
+        asked = [] if is_whole else _given_messages(Row(cells, row.origin))
+    except UserError as error:
+        raise UserError(f"{row.origin}: {error.message}") from None
+    return read_conversation(Row(cells | {_LISTS[0]: [*asked, *replies]}, row.origin))
+
+
 def _given_messages(row: Row) -> list[Any]:
     cells = row.cells
     if key := next((key for key in _LISTS if cells.get(key) is not None), None):

@@ -13,6 +13,7 @@ import numpy as np
 from fw.config import UserError, register
 from fw.core import Batch, Example, Model, Runtime, derive_seed
 from fw.core.abilities import AddsNoise
+from fw.core.prefixes import keep_together
 
 Item = TypeVar("Item")
 
@@ -90,28 +91,41 @@ class Feed:
 
     def _batches(self, whole: Sequence[Example], own: Sequence[int], longest: int) -> list[Batch]:
         """`own` are this rank's rows, and no rank has more than `longest`."""
-        parts = micro_batches(own, self.micro_batch_size)
-        passes = math.ceil(longest / (self.micro_batch_size or longest))
+        size = self.micro_batch_size or longest
+        parts = self._together(whole, list(map(list, micro_batches(own, size))), size)
+        passes = math.ceil(longest / size)
         parts += [[] for _ in range(passes - len(parts))]
         weights = list(map(self.weight, whole))
-        size, total = self.runtime.ranks.size, sum(weights) or 1
+        rank_count, total = self.runtime.ranks.size, sum(weights) or 1
         return [
             Batch(
                 [whole[row] for row in rows or [0]],
                 self.runtime.device,
-                size * sum(weights[row] for row in rows) / total,
+                rank_count * sum(weights[row] for row in rows) / total,
                 whole,
                 rows=rows or [0],
+                is_filler=not rows,
             )
             for rows in parts
         ]
 
     def _own_rows(self, examples: Sequence[Example]) -> list[int]:
         """Dealt out by length, to and fro, so that the ranks have about as much to do."""
-        rank, size = self.runtime.ranks.rank, self.runtime.ranks.size
+        ranks = self.runtime.ranks
         by_length = sorted(range(len(examples)), key=lambda row: -len(examples[row]))
-        turns = (rank, 2 * size - 1 - rank)
-        return sorted(row for place, row in enumerate(by_length) if place % (2 * size) in turns)
+        parts: list[list[int]] = [[] for _ in range(ranks.size)]
+        for place, row in enumerate(by_length):
+            turn = place % (2 * ranks.size)
+            parts[min(turn, 2 * ranks.size - 1 - turn)].append(row)
+        return sorted(self._together(examples, parts, max(map(len, parts)))[ranks.rank])
+
+    def _together(
+        self, examples: Sequence[Example], parts: list[list[int]], size: int
+    ) -> list[list[int]]:
+        """With examples that begin alike in one part, if the model saves work by that."""
+        if len(parts) < 2 or size < 2 or not (self.model and self.model._shares_prefixes):
+            return parts
+        return keep_together([each.tokens for each in examples], parts, size)
 
 
 class Cursor:

@@ -3,17 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 from typing import Any
 
 import attrs
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from fw.config import UserError
 from fw.core import Continuation, pad_rows, to_tensor
+from fw.core.prefixes import PrefixTree, common_length, count_tokens
 from fw.core.runtime.devices import set_autocast
 from fw.models import casting
+from fw.models.fast import packing
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 """transformers gave them one name within version 5."""
@@ -135,14 +136,22 @@ class CausalContinuation(Cached):
         prompts: Sequence[Sequence[int]],
         use_cache: bool = True,
         own_positions: bool = False,
+        tree: PrefixTree | None = None,
     ) -> None:
-        """With `own_positions`, the network counts them, so the prompts must have one length."""
+        """With `own_positions`, the network counts them, so the prompts must have one length.
+
+        With the prompts' `tree`, a network on the fast path reads what they share once.
+        """
         super().__init__(network, use_cache)
         ids, mask = pad_rows([prompt[::-1] for prompt in prompts], network.device)
         self._mask = mask.flip(1)  # padded on the left, so that every row ends in the last column
         self._ids = ids.flip(1)
         self._own_positions = own_positions
-        self._feed(self.width)
+        if tree:
+            self._read_tree(tree)
+        else:
+            count_tokens(given := sum(map(len, prompts)), given)
+            self._feed(self.width)
 
     @property
     def width(self) -> int:
@@ -156,8 +165,7 @@ class CausalContinuation(Cached):
         """Its one row becomes `prompt`. What the two begin with is not read again."""
         old = self._ids[0].tolist()
         # The last token is always read, for its logits.
-        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(old, prompt[:-1], strict=False))
-        shared = len(list(pairs))
+        shared = common_length(old, prompt[:-1])
         # A sliding window cannot go back, and a recurrent state goes on only token by token.
         kinds = {type(layer) for layer in self._cache.layers}
         usable = {DynamicLayer} if shared < len(old) else {DynamicLayer, DynamicSlidingWindowLayer}
@@ -182,6 +190,28 @@ class CausalContinuation(Cached):
         super().lengthen(tokens)
         self._ids = torch.nn.functional.pad(self._ids, (0, max(tokens, 0)))
         self._mask = torch.nn.functional.pad(self._mask, (0, max(tokens, 0)), value=1)
+
+    def _read_tree(self, tree: PrefixTree) -> None:
+        """Leaves the cache and the logits as a pass over the padded prompts would."""
+        device = self._ids.device
+        inputs, by_node = packing.packed_inputs(tree, device), DynamicCache()
+        lasts = to_tensor([path[-1] for path in tree.paths], device)
+        options = self._inputs({"logits_to_keep": lasts}, inputs) | {self._key: by_node}
+        with casting.keeping(self._casts):
+            logits = self._network(**options).logits[0]
+        self.logits = logits if "logits_to_keep" in options else logits[lasts]
+        # A network with its own attention has cached padded rows, and any other the joined one.
+        is_joined = len(by_node.layers[0].keys) == 1
+        paths = tree.paths if is_joined else packing.padded_paths(tree.rows)
+        places = pad_rows([path[::-1] for path in paths], device)[0].flip(1)
+        self._cache = DynamicCache(config=self._network.config)
+        for number in range(len(by_node.layers)):
+            layer = by_node.layers.pop(0)  # so that the two caches are never both whole
+            keys, values = (
+                states.transpose(1, 2).flatten(0, 1)[places].transpose(1, 2)
+                for states in (layer.keys, layer.values)
+            )
+            self._cache.update(keys, values, number)
 
     def _feed(self, new: int) -> None:
         optional: dict[str, Any] = {"logits_to_keep": 1}

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
 
 from fw.config import UserError
 from fw.core import Batch, Continuation, Example, to_tensor
+from fw.core.prefixes import PrefixTree
 from fw.models.decoding.continuations import CausalContinuation
 
 log = logging.getLogger(__name__)
@@ -17,6 +19,7 @@ Prompts = Sequence[Sequence[int]]
 Begin = Callable[[Prompts], Continuation]
 
 _PROMPTS = ((11, 5, 23, 42, 7), (19, 3))
+_ALIKE_PROMPTS = ((11, 5, 23, 42, 7), (11, 5, 3))
 _ROWS, _FIRST, _SECOND = (1, 0, 1), (8, 31, 12), (4, 9, 6)
 
 
@@ -93,30 +96,47 @@ def choose_way(
     begin: Callable[[Way, Prompts], Continuation],
     may_refuse: bool,
 ) -> Way:
-    name, device = network.config.model_type, network.device
-    steps = zip(_ROWS, _FIRST, _SECOND, strict=True)
-    examples = [Example(_PROMPTS[row], (first, second, 10)) for row, first, second in steps]
-    expected = forward(Batch(examples, device)).unflatten(0, (len(examples), -1))
-    tolerance = 1e-4 * float(expected.abs().max())
+    name, expected = network.config.model_type, _full_pass(forward, _PROMPTS, network.device)
     # The first and the last example differ only in their targets.
-    if may_refuse and not expected[0, 0].allclose(expected[-1, 0], 0, tolerance):
+    if may_refuse and not expected[0, 0].allclose(expected[-1, 0], 0, _tolerance(expected)):
         raise UserError(
             f"{name}'s prediction of a token depends on the tokens after it, so it would see the "
             "answer that it is trained on. Use another model."
         )
+    for way in (Way.PADDED, Way.BY_LENGTH):
+        if _steps_give(expected, partial(begin, way, _PROMPTS)):
+            return way
+    return Way.UNCACHED
 
-    def stepped(way: Way) -> torch.Tensor:
-        rows, continuation = to_tensor(_ROWS, device), begin(way, _PROMPTS)
+
+@torch.no_grad()
+def can_share_prompts(network: Any, forward: Callable[[Batch], torch.Tensor]) -> bool:
+    """Whether its cache can be filled from one pass over the prompts' prefix tree."""
+    tree = PrefixTree.of(_ALIKE_PROMPTS)
+    expected = _full_pass(forward, _ALIKE_PROMPTS, network.device)
+    return _steps_give(expected, partial(CausalContinuation, network, _ALIKE_PROMPTS, tree=tree))
+
+
+def _full_pass(
+    forward: Callable[[Batch], torch.Tensor], prompts: Prompts, device: torch.device
+) -> torch.Tensor:
+    steps = zip(_ROWS, _FIRST, _SECOND, strict=True)
+    examples = [Example(prompts[row], (first, second, 10)) for row, first, second in steps]
+    return forward(Batch(examples, device)).unflatten(0, (len(examples), -1))
+
+
+def _steps_give(expected: torch.Tensor, begin: Callable[[], Continuation]) -> bool:
+    try:
+        rows, continuation = to_tensor(_ROWS, expected.device), begin()
         logits = [continuation.logits[rows]]
         for tokens, sources in ((_FIRST, rows), (_SECOND, None)):
-            continuation.advance(to_tensor(tokens, device), sources)
+            continuation.advance(to_tensor(tokens, expected.device), sources)
             logits.append(continuation.logits)
-        return torch.stack(logits, 1)
+        return torch.stack(logits, 1).allclose(expected, 0, _tolerance(expected))
+    except Exception:  # each family's cache fails in its own way
+        log.debug("A way of decoding failed its trial.", exc_info=True)
+        return False
 
-    for way in (Way.PADDED, Way.BY_LENGTH):
-        try:
-            if stepped(way).allclose(expected, 0, tolerance):
-                return way
-        except Exception:  # each family's cache fails in its own way
-            log.debug("%s failed the trial of decoding %s.", name, way.value, exc_info=True)
-    return Way.UNCACHED
+
+def _tolerance(expected: torch.Tensor) -> float:
+    return 1e-4 * float(expected.abs().max())

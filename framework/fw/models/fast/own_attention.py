@@ -32,7 +32,7 @@ def _on_padded_rows(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
     def pad(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(pad, value))
-        is_by_token = isinstance(value, torch.Tensor) and value.shape[:2] == (1, len(packing.slots))
+        is_by_token = isinstance(value, torch.Tensor) and value.shape[:2] == (1, packing.size)
         return packing.pad_tokens(value[0]) if is_by_token else value
 
     keywords = {key: pad(value) for key, value in keywords.items() if value is not mask}

@@ -1,6 +1,8 @@
 """The fast path: examples joined into one row, and padded only inside attention.
 
-Every other layer treats tokens one by one, so it does no work on padding.
+Every other layer treats tokens one by one, so it does no work on padding. In a causal network, a
+prefix that several examples share is in that row once. Attention gathers each example's own tokens,
+and each token takes its result from the example that owns it.
 """
 
 import logging
@@ -19,6 +21,7 @@ from transformers.integrations.sdpa_attention import (
 from transformers.masking_utils import sdpa_mask
 
 from fw.core import to_tensor
+from fw.core.prefixes import PrefixTree, count_tokens
 from fw.core.runtime import cpu_kernels
 from fw.core.runtime.devices import autocast_type
 from fw.models.fast import own_attention, varlen
@@ -30,19 +33,37 @@ _LONG = 48
 """From this length on, a CPU attends to each example alone, which is cheaper than padding."""
 
 
+@attrs.frozen
+class Sharing:
+    """How the joined row of a prefix tree maps to the examples' tokens, laid end to end."""
+
+    nodes: torch.Tensor
+    """For each of the examples' tokens, its place in the joined row."""
+    owned: torch.Tensor
+    """For each place in the joined row, the token of the example that owns it."""
+    borrowed: Sequence[int]
+    """For each example, how many of its first tokens another one owns."""
+
+
 @attrs.define
 class Packing:
     slots: torch.Tensor
-    """Where each token of the joined row lies in the padded grid, flattened: [tokens]."""
+    """Where each of the examples' tokens lies in the padded grid, flattened: [tokens]."""
     bounds: torch.Tensor
-    """Where each example starts in the joined row, and where the last ends: [rows + 1]."""
+    """Where each example starts among those tokens, and where the last ends: [rows + 1]."""
     lengths: Sequence[int]
     width: int
     variable_length: bool
     """Whether to try the kernel that needs no padding."""
     causal: bool = True
+    sharing: Sharing | None = None
     windows: list[int | None] = attrs.field(factory=list)
     """The sliding window of each layer that has attended through it."""
+
+    @property
+    def size(self) -> int:
+        """The length of the joined row."""
+        return len(self.sharing.owned if self.sharing else self.slots)
 
     def note_layer(self, window: int | None) -> None:
         if not torch.compiler.is_compiling():  # each new count would be compiled anew
@@ -62,17 +83,35 @@ class Packing:
             mask = self.allowed(window)[None, None]
             return self.unpad(_sdpa(module, query, key, value, mask, options))
         if self.variable_length and varlen.applies(states, options):
-            return varlen.attend(
-                states, self.bounds, self.width, options.get("scaling"), self.causal
-            )
+            gathered = [self._gather(each, 2) for each in states]
+            scale = options.get("scaling")
+            return self._owned(varlen.attend(gathered, self.bounds, self.width, scale, self.causal))
         if not self.causal:
             return self._attend_both_ways(module, states, options)
         if states[0].is_cpu and self.width >= _LONG:
-            examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
-            return torch.cat([_causal(module, q, k, v, options) for q, k, v in examples], 1)
+            return self._attend_one_by_one(module, states, options)
         # The padding is on the right, where causal attention never looks, so no mask is needed.
         query, key, value = map(self.pad, states)
         return self.unpad(_causal(module, query, key, value, options))
+
+    def _attend_one_by_one(
+        self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
+    ) -> torch.Tensor:
+        """Only the tokens that an example owns ask, and all of its tokens answer."""
+        own = self.lengths
+        if self.sharing:
+            own = [n - borrowed for n, borrowed in zip(own, self.sharing.borrowed, strict=True)]
+        keys, values = (self._gather(each, 2).split(self.lengths, 2) for each in states[1:])
+        examples = zip(states[0].split(own, 2), keys, values, strict=True)
+        return torch.cat(
+            [_causal(module, q, k, v, options) for q, k, v in examples if q.numel()], 1
+        )
+
+    def _gather(self, joined: torch.Tensor, dimension: int) -> torch.Tensor:
+        return joined.index_select(dimension, self.sharing.nodes) if self.sharing else joined
+
+    def _owned(self, gathered: torch.Tensor) -> torch.Tensor:
+        return gathered.index_select(1, self.sharing.owned) if self.sharing else gathered
 
     def _attend_both_ways(
         self, module: torch.nn.Module, states: Sequence[torch.Tensor], options: Any
@@ -92,12 +131,13 @@ class Packing:
 
     def pad_tokens(self, tokens: torch.Tensor) -> torch.Tensor:
         """[tokens, ...] to [rows, width, ...]."""
+        tokens = self._gather(tokens, 0)
         grid = tokens.new_zeros(len(self.lengths) * self.width, *tokens.shape[1:])
         return grid.index_copy_(0, self.slots, tokens).unflatten(0, (-1, self.width))
 
     def unpad(self, grid: torch.Tensor) -> torch.Tensor:
         """[rows, width, ...] to [1, tokens, ...]."""
-        return grid.flatten(0, 1).index_select(0, self.slots)[None]
+        return self._owned(grid.flatten(0, 1).index_select(0, self.slots)[None])
 
 
 def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, options: Any) -> torch.Tensor:
@@ -116,11 +156,18 @@ def _has_flash(device: torch.device) -> bool:
 
 
 def _causal(module: Any, query: Any, key: Any, value: Any, options: Any) -> torch.Tensor:
-    """Each [rows, heads, length, size], to [rows, length, heads, size]."""
-    if not _has_slow_dropout(query, key, options):
+    """Each [rows, heads, length, size], to [rows, length, heads, size].
+
+    If there are fewer queries than keys, they are those of the last tokens.
+    """
+    earlier = key.shape[2] - query.shape[2]
+    has_slow_dropout = _has_slow_dropout(query, key, options)
+    if not (earlier or has_slow_dropout):
         return _sdpa(module, query, key, value, None, options)
-    future = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
-    return _with_dropout(query, key, value, future, options)
+    future = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu_(earlier + 1)
+    if has_slow_dropout:
+        return _with_dropout(query, key, value, future, options)
+    return _sdpa(module, query, key, value, future[None, None], options)
 
 
 def _both_ways(
@@ -137,7 +184,7 @@ def _both_ways(
 
 def _has_slow_dropout(query: Any, key: Any, options: Any) -> bool:
     """torch's fused kernel for a CPU has no dropout, and its stand-in draws masks slowly."""
-    is_plain = options.get("position_bias") is None and query.shape == key.shape
+    is_plain = options.get("position_bias") is None and query.shape[1] == key.shape[1]
     return bool(options.get("dropout") and query.is_cpu and is_plain)
 
 
@@ -167,23 +214,44 @@ transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
 def packed_inputs(
-    rows: Sequence[Sequence[int]],
-    device: torch.device,
-    causal: bool = True,
-    first_position: int = 0,
+    tree: PrefixTree, device: torch.device, causal: bool = True, first_position: int = 0
 ) -> dict[str, Any]:
-    lengths = list(map(len, rows))
-    width = max(lengths)
-    slots = [index * width + offset for index, row in enumerate(rows) for offset in range(len(row))]
-    bounds = to_tensor([0, *accumulate(lengths)], device, torch.int32)
-    variable_length = varlen.available(device, causal)
-    packing = Packing(to_tensor(slots, device), bounds, lengths, width, variable_length, causal)
+    """Only a `causal` network can take a tree that shares anything."""
+    lengths, tokens = list(map(len, tree.rows)), tree.tokens()
+    width, bounds = max(lengths), [0, *accumulate(lengths)]
+    slots = [row * width + offset for row, length in enumerate(lengths) for offset in range(length)]
+    packing = Packing(
+        to_tensor(slots, device),
+        to_tensor(bounds, device, torch.int32),
+        lengths,
+        width,
+        varlen.available(device, causal),
+        causal,
+        _sharing(tree, bounds, device) if tree.is_shared else None,
+    )
+    count_tokens(len(slots), len(tokens))
     # Any four-dimensional mask stops transformers from building one of tokens x tokens.
     mask = to_tensor([[[[1]]]], device, torch.bool)
     setattr(mask, own_attention.PACKING, packing)
     return {
-        "input_ids": to_tensor([list(chain.from_iterable(rows))], device),
-        "position_ids": (packing.slots % width + first_position)[None],
+        "input_ids": to_tensor([tokens], device),
+        "position_ids": packing._owned((packing.slots % width + first_position)[None]),
         "attention_mask": mask,
         "fw_packing": packing,
     }
+
+
+def _sharing(tree: PrefixTree, bounds: Sequence[int], device: torch.device) -> Sharing:
+    owned = [
+        token
+        for row, borrowed in enumerate(tree.borrowed)
+        for token in range(bounds[row] + borrowed, bounds[row + 1])
+    ]
+    nodes = list(chain.from_iterable(tree.paths))
+    return Sharing(to_tensor(nodes, device), to_tensor(owned, device), tree.borrowed)
+
+
+def padded_paths(rows: Sequence[Sequence[int]]) -> list[range]:
+    """As a tree's `paths`, for a padded batch: the flat position of each row's tokens."""
+    width = max(map(len, rows))
+    return [range(number * width, number * width + len(row)) for number, row in enumerate(rows)]

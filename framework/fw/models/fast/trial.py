@@ -6,6 +6,7 @@ position, gives other logits when its examples are joined.
 
 import logging
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -13,13 +14,15 @@ import torch
 
 from fw.core import pad_rows
 from fw.core.building import conditions
+from fw.core.prefixes import PrefixTree
 from fw.models import configs
 from fw.models.fast import own_attention
 from fw.models.fast.packing import IMPLEMENTATION, packed_inputs
 
 log = logging.getLogger(__name__)
 
-_ROWS = [[11, 5, 23, 42, 7], [19, 3], [8, 31, 2]]
+_ROWS = [[11, 5, 23, 42, 7], [19, 3], [11, 5, 8, 31], [11, 5, 23]]
+"""Some begin alike, so that the trial of a causal network is one of the prefix tree."""
 
 
 @attrs.frozen
@@ -53,10 +56,13 @@ def enable_packing(network: Any, causal: bool = True, predicts_next: bool = True
     expected = run({"input_ids": ids, "attention_mask": mask})[mask.bool()]
     wrapped = own_attention.wrap(network) if causal and not is_replaceable else []
     first = 0 if predicts_next else configs.first_position(network)
-    inputs = packed_inputs(_ROWS, network.device, causal, first)
+    tree = PrefixTree.of(_ROWS) if causal else PrefixTree.unshared(_ROWS)
+    inputs, nodes = packed_inputs(tree, network.device, causal, first), list(chain(*tree.paths))
     if is_replaceable:
         network.set_attn_implementation(IMPLEMENTATION)
-    if (is_replaceable or wrapped) and (verdict := _try(network, run, inputs, expected)):
+    if (is_replaceable or wrapped) and (
+        verdict := _try(network, lambda given: run(given)[0, nodes], inputs, expected)
+    ):
         return verdict
     if is_replaceable:
         network.set_attn_implementation(original)
@@ -73,7 +79,7 @@ def _try(
 ) -> Verdict | None:
     config = network.config.get_text_config()
     try:
-        logits = run(inputs)[0]
+        logits = run(inputs)
         windows, tolerance = inputs["fw_packing"].windows, 1e-4 * float(expected.abs().max())
         if len(windows) >= config.num_hidden_layers and logits.allclose(expected, 0, tolerance):
             return Verdict(longest=_longest(config, windows, inputs["fw_packing"].causal))

@@ -1,0 +1,99 @@
+"""From preferences to examples, whose two variants have one prompt."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from fw.base.text_files import log
+from fw.config import UserError
+from fw.core import Example, Model, TextProtocol
+from fw.core.answers import Answered, encode_answered
+from fw.core.labels import LabelModel
+from fw.core.text_format import chat_template, encode_targets
+from fw.data.datasets.chat_examples import without_oldest_exchange
+from fw.data.readers.conversations import Message
+from fw.data.readers.preferences import SIDES, Preference
+
+_IDENTICAL = "have two identical answers"
+_IDENTICAL_AFTER_CUT = "have answers that differ only beyond max_length"
+
+
+def encode(model: Model, pairs: Iterable[Preference], max_length: int | None) -> Iterator[Example]:
+    counts, firsts, total = Counter[str](), dict[str, str](), 0
+    for pair in pairs:
+        total += 1
+        try:
+            sides = _sides(model, pair, max_length)
+        except UserError as error:
+            raise UserError(f"{pair.origin}: {error.message}", error.place) from error
+        chosen, rejected = (attrs.evolve(each, origin=pair.origin) for each in sides)
+        if chosen.tokens == rejected.tokens:
+            is_by_cut = chosen.cut and pair.answers[0] != pair.answers[1]
+            kind = _IDENTICAL_AFTER_CUT if is_by_cut else _IDENTICAL
+            counts[kind] += 1
+            firsts.setdefault(kind, pair.origin)
+        asked = {} if isinstance(pair.prompt, str) else {"prompt_messages": pair.prompt}
+        yield attrs.evolve(
+            chosen,
+            variants=dict(zip(SIDES, (chosen, rejected), strict=True)),
+            cut=chosen.cut + rejected.cut,
+            weight=pair.weight,
+            extra=asked | (pair.extra or {}),
+        )
+    for kind, count in counts.items():
+        log.warning(
+            "%d of %d pairs %s, and so teach nothing. The first is %s.",
+            count,
+            total,
+            kind,
+            firsts[kind],
+        )
+
+
+def _sides(model: Model, pair: Preference, max_length: int | None) -> list[Example]:
+    if isinstance(model, LabelModel):
+        rows = [Answered(pair.prompt, each, pair.origin, pair.tools) for each in pair.answers]
+        return [encode_answered(model, row, max_length) for row in rows]
+    text, limit = model.text, model.text.limit(max_length)
+    if not isinstance(pair.prompt, str):
+        return _conversations(text, pair, pair.prompt, limit)
+    [prompt] = text.encode_prompts([pair.prompt])
+    targets = encode_targets(text, [pair.prompt] * 2, pair.answers)
+    sides = zip(targets, pair.answers, strict=True)
+    return _fit(text, [Example(prompt, ids, pair.prompt, said) for ids, said in sides], limit)
+
+
+def _conversations(
+    text: TextProtocol, pair: Preference, messages: Sequence[Message], limit: int | None
+) -> list[Example]:
+    """The oldest exchanges go first. Only if the last alone is too long is any text cut."""
+
+    def turn(asked: Sequence[Message], reply: Message) -> Example:
+        prompt, target, _ = chat_template(text).turn([*asked, reply], len(asked), pair.tools)
+        return Example(prompt, target, text.decode(prompt), reply["content"])
+
+    sides = whole = [turn(messages, reply) for reply in pair.answers]
+    while limit and max(map(len, sides)) > limit and (shorter := without_oldest_exchange(messages)):
+        messages = shorter
+        sides = [turn(messages, reply) for reply in pair.answers]
+    fitted = zip(_fit(text, sides, limit), whole, strict=True)
+    return [attrs.evolve(side, cut=len(uncut) - len(side)) for side, uncut in fitted]
+
+
+def _fit(text: TextProtocol, sides: Sequence[Example], limit: int | None) -> list[Example]:
+    """Both keep the prompt that the longer leaves room for, or they could not be compared."""
+    longer = text.fit(max(sides, key=len), limit)
+    if not longer.cut:
+        return list(sides)
+    targets = [side.target[: len(longer.target)] for side in sides]
+    return [
+        attrs.evolve(
+            side,
+            prompt=longer.prompt,
+            target=target,
+            uncut_prompt=longer.uncut_prompt,
+            cut=len(side) - len(longer.prompt) - len(target),
+        )
+        for side, target in zip(sides, targets, strict=True)
+    ]

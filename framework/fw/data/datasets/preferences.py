@@ -1,0 +1,140 @@
+"""Prompts with a chosen and a rejected answer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import attrs
+
+from fw.base.errors import located
+from fw.config import Count, HubName, Natural, NonNegative, UserError, register
+from fw.config.annotations import PathPattern
+from fw.core import Example, Model
+from fw.data.datasets.chat import rows_of
+from fw.data.datasets.preference_examples import encode
+from fw.data.datasets.row_texts import read_weight
+from fw.data.datasets.source import Source
+from fw.data.datasets.table import MaxLength, Selection
+from fw.data.datasets.template import cell_value, columns_in, fill, has_cell
+from fw.data.readers.conversations import COLUMNS, is_message_list
+from fw.data.readers.preferences import SIDES, Preference, has_messages, read_conversations
+from fw.data.readers.rows import Row
+
+_PROMPT = "{prompt}"
+
+
+@register("dataset", "preferences")
+class Preferences:
+    """Each example has the variants `chosen` and `rejected`, and is itself the chosen one.
+
+    Rows that hold messages go through the chat template, and with `chat` plain texts do too.
+    """
+
+    def __init__(
+        self,
+        path: PathPattern | list[PathPattern] | None = None,
+        prompt: str = _PROMPT,
+        chosen: str = "{chosen}",
+        rejected: str = "{rejected}",
+        chat: bool | None = None,
+        hub: HubName | None = None,
+        split: str | None = None,
+        subset: str | None = None,
+        revision: str | None = None,
+        max_length: MaxLength | None = None,
+        limit: Count | None = None,
+        skip: Natural = 0,
+        shuffle_seed: Natural | None = None,
+        weight: str | NonNegative | None = None,
+        keep: Sequence[str] = (),
+        defaults: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self.max_length = max_length
+        reader = _Reader(prompt, (chosen, rejected), chat, weight, keep, dict(defaults or {}))
+        rows, files = rows_of(path, hub, (split, subset, revision), encoding, reader.columns)
+        selection = Selection(shuffle_seed, skip, limit)
+        settings = [split, encoding, max_length, attrs.asdict(reader), attrs.asdict(selection)]
+        self.source = Source(
+            lambda: selection.choose(rows(), partial(map, reader), Preference),
+            files,
+            ["preferences", [each.suffixes for each in files], settings],
+        )
+        if self.source.is_empty:
+            raise UserError("there are no pairs to read.")
+
+    def examples(self, model: Model) -> Sequence[Example]:
+        def encode_groups(groups: Iterable[list[Preference]]) -> Iterator[Example]:
+            return encode(model, chain.from_iterable(groups), self.max_length)
+
+        return self.source.examples(model, encode_groups)
+
+
+@attrs.frozen
+class _Reader:
+    prompt: str
+    answers: tuple[str, str]
+    chat: bool | None
+    weight: str | float | None
+    keep: Sequence[str]
+    defaults: Mapping[str, str]
+
+    def __attrs_post_init__(self) -> None:
+        for side, template in zip(SIDES, self.answers, strict=True):
+            if not columns_in(template):
+                raise UserError(f"{template!r} names no column. Write one as {{name}}.", f".{side}")
+        if self.prompt.isidentifier():
+            raise UserError(f"{self.prompt!r} names no column. Write one as {{name}}.", ".prompt")
+
+    @property
+    def columns(self) -> list[str]:
+        return [*columns_in("".join([self.prompt, *self.answers])), *self.keep, *COLUMNS]
+
+    def __call__(self, row: Row) -> Preference:
+        with located(".weight"):
+            weight = 1.0 if self.weight is None else read_weight(self.weight, row, self.defaults)
+        with located(".keep"):
+            extra = {name: cell_value(row, name, self.defaults) for name in self.keep} or None
+        return self._pair(row)._replace(weight=weight, extra=extra)
+
+    def _pair(self, row: Row) -> Preference:
+        answers = [self._answer(row, *each) for each in zip(SIDES, self.answers, strict=True)]
+        has_own_prompt = self.prompt != _PROMPT
+        # A prompt template of the user's own says how to write the row, so no layout is sought.
+        asked = Row({"prompt": self._prompt(row)}, row.origin) if has_own_prompt else row
+        if self.chat or (self.chat is None and has_messages(asked, answers)):
+            return read_conversations(asked, answers)
+        prompt = self._prompt(row)
+        if not all(isinstance(text, str) for text in (prompt, *answers)):
+            raise UserError(f"{row.origin} holds messages. Remove chat: false.")
+        return Preference(prompt, answers, row.origin)
+
+    def _prompt(self, row: Row) -> Any:
+        if self.prompt == _PROMPT and not has_cell(row, "prompt") and "prompt" not in self.defaults:
+            raise UserError(
+                f"{row.origin} has no column \"prompt\". Name its own, as in '{{question}}', or give "
+                "'' if each answer begins with its prompt.",
+                ".prompt",
+            )
+        with located(".prompt"):
+            return self._cell(row, self.prompt)
+
+    def _answer(self, row: Row, side: str, template: str) -> Any:
+        with located(f".{side}"):
+            answer = self._cell(row, template)
+        if not (answer.strip() if isinstance(answer, str) else answer):
+            raise UserError(
+                f"{row.origin} has an empty {side} answer. Fill it in or remove the row."
+            )
+        return answer
+
+    def _cell(self, row: Row, template: str) -> Any:
+        """The template's text or, if it names a column of messages, those messages."""
+        for name in columns_in(template):
+            cell = cell_value(row, name, self.defaults)
+            if is_message_list(cell) or is_message_list([cell]):
+                if template != f"{{{name}}}":
+                    raise UserError(f'"{name}" holds messages, so its template is just {{{name}}}.')
+                return cell
+        return fill(template, row, self.defaults)

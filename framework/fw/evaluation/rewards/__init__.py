@@ -1,0 +1,7 @@
+"""Rewards: numbers for what a model has written."""
+
+from fw.evaluation.rewards import (  # noqa: F401 (registers their components)
+    evaluator,
+    reward_model,
+    rules,
+)

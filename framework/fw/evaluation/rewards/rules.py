@@ -1,0 +1,152 @@
+"""Rewards that need no model, and weighted sums."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Literal
+
+import attrs
+import torch
+
+from fw.config import Natural, UserError, register
+from fw.core import Example, Metric, Reward
+from fw.core.abilities import MayOmitReferences, MovesToDevice
+from fw.evaluation.metrics.bleu import SelfBleu
+from fw.evaluation.metrics.cider import Cider
+from fw.evaluation.rewards.calling import values_of
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+# A hyphen straight after a word or a number is no sign, as in "5-3".
+_NUMBER = re.compile(
+    rf"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+))?"
+)
+
+
+@register("reward", "metric")
+@attrs.frozen
+class MetricReward:
+    """A metric of each text against its example's target, on the metric's own scale."""
+
+    metric: Metric
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.metric, Cider | SelfBleu):
+            problem = "it is defined over a whole corpus, and a reward scores one text."
+            raise UserError(f"{problem} Use bleu or rouge.", ".metric")
+
+    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
+        metric = self.metric
+        is_needed = not isinstance(metric, MayOmitReferences) or metric.needs_references
+        return [
+            self.metric([text.strip()], [[_reference(example) if is_needed else ""]])
+            for example, text in zip(examples, texts, strict=True)
+        ]
+
+
+@register("reward", "regex")
+class Regex:
+    """1 for a text in which `pattern` is found, or which it matches as a `whole`, and else 0."""
+
+    def __init__(self, pattern: str, whole: bool = False, ignore_case: bool = False) -> None:
+        try:
+            compiled = re.compile(pattern, re.IGNORECASE if ignore_case else 0)
+        except re.error as error:
+            raise UserError(f"this is no regular expression: {error}.", ".pattern") from error
+        self._match = compiled.fullmatch if whole else compiled.search
+
+    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
+        return [float(self._match(text.strip()) is not None) for text in texts]
+
+
+@register("reward", "length")
+@attrs.frozen(kw_only=True)
+class Length:
+    """A text's length or, with `target`, minus its distance from that length."""
+
+    target: Natural | None = None
+    unit: Literal["words", "characters"] = "words"
+
+    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
+        lengths = [len(text.split() if self.unit == "words" else text.strip()) for text in texts]
+        return [float(n if self.target is None else -abs(n - self.target)) for n in lengths]
+
+
+@register("reward", "final_answer")
+class FinalAnswer:
+    """1 if a text's final number equals that of the example's target, or of its `column`.
+
+    The final number is the last one. With `marker`, such as "####", a text's is the first one
+    after the marker's last occurrence, and a text without the marker gets 0.
+    """
+
+    def __init__(self, marker: str | None = None, column: str | None = None) -> None:
+        if marker == "":
+            raise UserError("it is empty. Remove it, to take the last number.", ".marker")
+        self.marker, self.column = marker, column
+
+    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
+        return [
+            float(self._expected(example) == _final_number(text, self.marker))
+            for example, text in zip(examples, texts, strict=True)
+        ]
+
+    def _expected(self, example: Example) -> Fraction:
+        if self.column and self.column not in example.extra:
+            advice = f"In its data set, give keep: ['{self.column}']."
+            raise UserError(f'the example has no column "{self.column}". {advice}')
+        answer = example.extra[self.column] if self.column else _reference(example)
+        if isinstance(answer, int | float):
+            return Fraction(str(answer))
+        has_marker = self.marker is not None and self.marker in str(answer)
+        number = _final_number(str(answer), self.marker if has_marker else None)
+        if number is None:
+            raise UserError(f"its answer {answer!r} has no number. Correct or remove the row.")
+        return number
+
+
+@register("reward", "sum")
+@attrs.frozen
+class Sum:
+    """The sum of `rewards`, each times its weight. The default weights are 1."""
+
+    rewards: Sequence[Reward]
+    weights: Sequence[float] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not self.rewards:
+            raise UserError("give at least one.", ".rewards")
+        if self.weights is not None and len(self.weights) != len(self.rewards):
+            raise UserError(f"give one for each of the {len(self.rewards)} rewards.", ".weights")
+
+    def to(self, device: torch.device) -> None:
+        for reward in self.rewards:
+            if isinstance(reward, MovesToDevice):
+                reward.to(device)
+
+    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
+        weights = self.weights or [1.0] * len(self.rewards)
+        by_reward = [values_of(reward, examples, texts) for reward in self.rewards]
+        return [
+            sum(weight * value for weight, value in zip(weights, values, strict=True))
+            for values in zip(*by_reward, strict=True)
+        ]
+
+
+def _reference(example: Example) -> str:
+    if not example.target_text.strip():
+        raise UserError("the example has no target to compare with. Give its data set one.")
+    return example.target_text.strip()
+
+
+def _final_number(text: str, marker: str | None) -> Fraction | None:
+    if marker is None:
+        found = list(_NUMBER.finditer(text))[-1:]
+    else:
+        _, has_marker, rest = text.rpartition(marker)
+        found = list(_NUMBER.finditer(rest))[:1] if has_marker else []
+    try:
+        [match] = found
+        value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
+    except (ValueError, ZeroDivisionError):  # there is none, or Python refuses its many digits
+        return None
+    return -value if match["sign"] else value

@@ -1,0 +1,112 @@
+"""Group relative policy optimisation (Shao et al., 2024)."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal
+
+import attrs
+import torch
+
+from fw import Batch, Example, Lazy, Training, register
+from fw.config import Count, Fraction, NonNegative, Range
+from fw.core import Decoder, Evaluator, Reward
+from fw.evaluation import CheckedReward
+from fw.train import Trainer
+from fw_posttrain import means, sample_records, settings
+from fw_posttrain.policy_loss import PolicyLoss
+
+
+@register("algorithm", "grpo")
+class GRPO:
+    """Samples `group_size` answers to each prompt, and favours those that beat their group.
+
+    Each step makes `updates` updates on its samples, with the ratio clipped to 1 - `clip` and
+    1 + `clip_high`. `beta` weighs the KL divergence from the model as this stage got it.
+    A sample that the length limit cuts off gets `cut_off_reward`, if that is given.
+    """
+
+    uses_engine = True
+
+    def __init__(
+        self,
+        training: Training,
+        reward: Lazy[Reward],
+        group_size: Annotated[int, Range(2)] = 8,
+        decoder: Lazy[Decoder] = Lazy("decoder", "sample"),
+        beta: NonNegative = 0.0,
+        advantage: Literal["scaled", "centered", "leave_one_out"] = "scaled",
+        updates: Count = 1,
+        clip: Fraction = 0.2,
+        clip_high: NonNegative | None = None,
+        per: means.Per = "token",
+        cut_off_reward: float | None = None,
+        save_samples_every_n: Count | None = 10,
+    ) -> None:
+        self.training, self.advantage, self.updates = training, advantage, updates
+        self.reward = CheckedReward(reward, training.runtime.device, cut_off_reward)
+        self.decoder = settings.group_decoder(decoder, group_size)
+        self.records = sample_records.SampleRecords(training, group_size, save_samples_every_n)
+        self.loss = PolicyLoss(
+            clip=(1 - clip, 1 + (clip if clip_high is None else clip_high)),
+            temperature=decoder.config.get("temperature", 1.0),
+            per=per,
+            reference=training.frozen() if beta else None,
+            beta=beta,
+        )
+        training.turn_off_dropout()
+
+    @staticmethod
+    def validate(trainer: Trainer) -> None:
+        settings.check_trainer(trainer)
+
+    @staticmethod
+    def default_evaluators(trainer: Trainer, data: str) -> list[Evaluator]:
+        return settings.reward_evaluators(trainer.algorithm, data)
+
+    def advantages(self, rewards: torch.Tensor) -> torch.Tensor:
+        """From the rewards of one prompt's samples: [group_size] to [group_size]."""
+        centered = rewards - rewards.mean()
+        if self.advantage == "scaled":
+            return centered / (rewards.std() + 1e-4)
+        if self.advantage == "leave_one_out":
+            return centered * len(rewards) / (len(rewards) - 1)
+        return centered
+
+    def step(
+        self, step: int, data: Mapping[str, Iterator[list[Batch]]]
+    ) -> Mapping[str, torch.Tensor | float]:
+        training, loss = self.training, self.loss.for_new_samples()
+        with training.saving_on_error():
+            prompts = next(data["train"])
+            # All sampling comes first: a rank whose reward fails must not leave the others in it.
+            groups = [training.sample_examples(self.decoder, batch) for batch in prompts]
+            samples = [
+                each for pair in zip(prompts, groups, strict=True) for each in self._judge(*pair)
+            ]
+        batches, updates = training.split(samples, loss), []
+        for _ in range(self.updates):
+            updates.append(training.accumulate(batches, loss))
+            training.updater.step()
+        values = {name: sum(each[name] for each in updates) / self.updates for name in updates[0]}
+        return values | self.records.note(step, batches[0].whole)
+
+    def _judge(self, prompts: Batch, groups: list[list[Example]]) -> Iterator[Example]:
+        """The samples, each with its reward and its advantage."""
+        if prompts.is_filler:
+            return
+        pairs = list(zip(prompts.examples, groups, strict=True))
+        examples = [example for example, group in pairs for _ in group]
+        texts = [sample.target_text for group in groups for sample in group]
+        finished = [sample.extra["finished"] for group in groups for sample in group]
+        values = self.reward(examples, texts, finished)
+        rewards = torch.tensor(values, dtype=torch.float64, device="cpu")
+        # In a mix of data sets, each one's samples together get its weight.
+        share = prompts.source[1] / len(prompts.whole) if prompts.source else 1
+        for group, own in zip(groups, rewards.view(len(groups), -1), strict=True):
+            advantages = self.advantages(own).tolist()
+            for sample, reward, advantage in zip(group, own.tolist(), advantages, strict=True):
+                extra = {
+                    "finished": sample.extra["finished"],
+                    "reward": reward,
+                    "advantage": advantage,
+                }
+                yield attrs.evolve(sample, extra=extra, weight=sample.weight * share)

@@ -1,0 +1,55 @@
+"""What a step's samples show: values to log, and a few groups to read."""
+
+import logging
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+import attrs
+
+from fw import Example, Training
+from fw.core import write_lines
+from fw.data import micro_batches
+
+log = logging.getLogger("fw.posttrain")
+
+_SAVED_GROUPS = 2
+
+
+@attrs.frozen
+class SampleRecords:
+    training: Training
+    group_size: int
+    save_every_n: int | None
+
+    def note(self, step: int, samples: Sequence[Example]) -> dict[str, float]:
+        """`samples` are those of all ranks, group after group."""
+        groups = micro_batches(samples, self.group_size)
+        rewards = [[sample.extra["reward"] for sample in group] for group in groups]
+        if self.save_every_n and (step == 0 or (step + 1) % self.save_every_n == 0):
+            self._save(step + 1, groups[:_SAVED_GROUPS])
+        return {
+            "reward": fmean(map(fmean, rewards)),
+            "reward_std": fmean(map(stdev, rewards)),
+            "without_signal": fmean(len(set(group)) == 1 for group in rewards),
+            "length": fmean(len(sample.target) for sample in samples),
+            "finished": fmean(sample.extra["finished"] for sample in samples),
+        }
+
+    def _save(self, step: int, groups: Sequence[Sequence[Example]]) -> None:
+        if not self.training.runtime.ranks.is_main:
+            return
+        rows = [
+            {"prompt": sample.prompt_text, "output": sample.target_text, **sample.extra}
+            for group in groups
+            for sample in group
+        ]
+        folder = self.training.context.folder / "samples"
+        folder.mkdir(exist_ok=True)
+        write_lines(folder / f"step-{step:08d}.jsonl", rows)
+        best = max(groups[0], key=lambda sample: sample.extra["reward"])
+        log.info(
+            "A sample with the reward %.3g: %r -> %r",
+            best.extra["reward"],
+            best.prompt_text[-80:],
+            best.target_text[:160],
+        )
