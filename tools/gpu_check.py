@@ -12,6 +12,7 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from fw.models.fast import varlen
 from fw.optim.gradients import LossScale
 from fw.testing.conditions import around, comparable
 from fw.testing.two_ranks import train_on_two_ranks
-from fw.train import Trainer
+from fw.train import Trainer, on_policy
 from fw.train.engines import uses_engine
 from fw.train.loop import Loop
 from tools.bench.cases import CASES
@@ -52,6 +53,7 @@ LLAMA = {
 }
 
 Check = Callable[[Path], str]
+_SAMPLES: dict[tuple[Any, ...], Any] = {}
 
 
 def train(file: Path, folder: Path, name: str, **overrides: Any) -> fw.Run:
@@ -70,12 +72,27 @@ def can_be_sharded(file: Path) -> bool:
 
 
 def losses(run: fw.Run, stage: str) -> list[float]:
-    return [r["train/loss"] for r in run.metrics if r["stage"] == stage and "train/loss" in r]
+    """A policy gradient's loss stays near zero, so its distance from the start stands for it."""
+    records = [r for r in run.metrics if r["stage"] == stage and "train/loss" in r]
+    return [r["train/kl"] if "train/reward" in r else r["train/loss"] for r in records]
+
+
+@contextmanager
+def replaying_samples(file: Path) -> Iterator[None]:
+    """Rounding can change a sample, so a run trains on those that the CPU's run drew first."""
+
+    def first_drawn(
+        call: Callable[[], Any], _model: Any, _decoder: Any, batch: Any, seed: int
+    ) -> Any:
+        return _SAMPLES.setdefault((file, seed, *(each.prompt for each in batch.examples)), call())
+
+    with around(on_policy, "sample", first_drawn):
+        yield
 
 
 @cache
 def reference_losses(file: Path, stage: str) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder, comparable():
+    with tempfile.TemporaryDirectory() as folder, comparable(), replaying_samples(file):
         return losses(train(file, Path(folder), "cpu", device="cpu", precision="fp32"), stage)
 
 
@@ -91,7 +108,7 @@ def agrees_with_cpu(
     stage, _ = first_trainer(file)
     start, *_, expected = reference_losses(file, stage)
     # A smoke run would be over before the usual loss scale had fallen far enough.
-    with comparable(), replaced(LossScale, "INITIAL", 2.0**8):
+    with comparable(), replaying_samples(file), replaced(LossScale, "INITIAL", 2.0**8):
         if compiled:
             keys = ("compile", "activation_checkpointing")
             overrides |= {f"stages.{stage}.{key}": True for key in keys}
@@ -107,19 +124,24 @@ def agrees_with_cpu(
 
 
 def never_waits(file: Path, device: str, folder: Path) -> str:
-    def watched(call: Callable[[], None], *_: Any) -> None:
-        torch.cuda.set_sync_debug_mode("warn")
+    def in_mode(mode: str, call: Callable[[], Any], *_: Any) -> Any:
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode(mode)
         try:
-            call()
+            return call()
         finally:
-            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.set_sync_debug_mode(before)
 
     # The kernel's self-test waits, but only once in a process.
     runtime = Runtime.start(device)
     with runtime.autocast():
         for causal in (True, False):
             varlen.available(runtime.device, causal)
-    with around(Loop, "take_step", watched), warnings.catch_warnings(record=True) as caught:
+    with (
+        around(Loop, "take_step", partial(in_mode, "warn")),
+        around(on_policy, "sample", partial(in_mode, "default")),  # decoding must read its tokens
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always")
         train(file, folder, "run", device=device)
     places = {
@@ -131,10 +153,11 @@ def never_waits(file: Path, device: str, folder: Path) -> str:
 
 def variable_length_attention(device: str, _folder: Path) -> str:
     runtime, results = Runtime.start(device, "bf16"), []
+    prompts = ["b", "a longer one", "a longer one"]  # two of them share a prefix
     for fast in (True, False):
         torch.manual_seed(0)
         model = fw.build("model", {"name": "causal_lm", "config": LLAMA, "fast_path": fast})
-        batch = fw.Batch(model.text.encode(["a", "a longer one"], ["x" * 40, "yz"]), runtime.device)
+        batch = fw.Batch(model.text.encode(prompts, ["x" * 40, "yz", "yes"]), runtime.device)
         with runtime.autocast():
             assert varlen.available(runtime.device), "the kernel is missing, or failed its trial"
             batch.token_losses(model.to(runtime.device)(batch)).mean().backward()

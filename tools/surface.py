@@ -21,6 +21,7 @@ from fw.cli.list import arguments_of
 from fw.cli.main import BUILT_IN
 from fw.config.construct import Call
 from fw.config.registry import Component, Kind, registry
+from fw.core.logits import TargetLogits
 from fw.core.runs.checkpoints import Checkpoint, Checkpoints
 from fw.core.runs.run import StageFolder
 from fw.core.runtime.randomness import Seeds
@@ -45,6 +46,7 @@ _HANDED_OUT = (
     Signals,
     Slot,
     StageFolder,
+    TargetLogits,
 )
 """No package exports these, but users reach them through one that is, as in `runtime.ranks`."""
 _METHODS = (types.FunctionType, classmethod, staticmethod)

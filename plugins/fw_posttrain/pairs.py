@@ -28,5 +28,5 @@ def pair_values(
         "rejected_reward": rejected,
     }
     weights = [example.weight for example in batch.examples]
-    shares = batch.tensor(weights, losses.dtype) / (sum(weights) or 1)
-    return {name: (shares * each).sum() for name, each in values.items()}
+    factors, total = batch.tensor(weights, losses.dtype), sum(weights) or 1
+    return {name: (factors * each).sum() / total for name, each in values.items()}

@@ -92,6 +92,10 @@ class Family:
             torch.testing.assert_close(values["loss"], expected, rtol=0, atol=1e-4)
             values["loss"].backward()
             expected.backward()
+        for answers in (["b", "cd"], [" sat on", " sat down", " is a far longer answer"]):
+            examples = model.text.encode(["a cat"] * len(answers), answers)  # a prefix tree
+            fw.build("objective", "likelihood")(model, fw.Batch(examples))["loss"].backward()
+            network(**plain_inputs(network, examples)).loss.backward()
         ours = {name: each.to_dense() for name, each in gradients(model.network).items()}
         assert_close(ours, gradients(network))
         batches = "joined" if model.packed else "padded"
@@ -112,6 +116,9 @@ class Family:
                 assert (
                     list(tokens) == theirs[1 if model.encoder_decoder else len(prompt) :].tolist()
                 )
+        alike = model.text.encode_prompts(["a cat", "a cat sat", "a car"])
+        decoder = fw.build("decoder", {"name": "greedy", "max_new_tokens": 14})
+        assert decoder(model, alike, [0] * 3) == [decoder(model, [p], [0])[0] for p in alike]
         return WAYS[model._way]
 
     def adapted(self, adapter):

@@ -17,6 +17,7 @@ from tools.bench import (
     gan,
     meta,
     persona,
+    posttraining,
     training,
 )
 from tools.bench.workload import Workload
@@ -82,6 +83,17 @@ def _cached(run: Any, aim: float | None, result: str) -> Case:
     return Case(Side(ours), peers, aim, result)
 
 
+def _posttraining(method: str, worked_examples: int, aim: float | None = None) -> Case:
+    ours, theirs = (
+        partial(run, method=method, worked_examples=worked_examples)
+        for run in (posttraining.with_fw, posttraining.with_trl)
+    )
+    prompts, result = (2, "mean loss") if method == "dpo" else (1, "tokens a sample")
+    changes = {"model": "HuggingFaceTB/SmolLM2-135M", "batch_size": prompts, "timed_steps": 2}
+    peers = {"TRL": Side(theirs, needs=["accelerate", "trl", "peft"])}
+    return Case(Side(ours), peers, aim, result, changes)
+
+
 _lora = partial(training.with_fw, lora=True)
 _unsaved = partial(training.with_fw, count_save=False)
 CASES = {
@@ -104,6 +116,10 @@ CASES = {
         2.0,
         changes={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch_size": 8},
     ),
+    "dpo": _posttraining("dpo", 2, aim=4.0),
+    "dpo_short": _posttraining("dpo", 0),
+    "grpo": _posttraining("grpo", 2, aim=4.0),
+    "grpo_short": _posttraining("grpo", 0),
     "sample": _decoding("sample", "generate", 2.0),
     "greedy": _decoding("greedy", "generate", 1.3),
     "beam": _decoding("beam", "generate for each prompt", 1.5),

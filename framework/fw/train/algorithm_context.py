@@ -77,6 +77,7 @@ class Training:
         self._reference: Model | None = None
         self._trains_objective = True
         self._has_dropout = True
+        self._made_tokens = 0
         self._is_between_steps = False
         """Set once a step has failed and been undone."""
 
@@ -87,7 +88,7 @@ class Training:
 
     @property
     def tokens(self) -> int:
-        return sum(feed.tokens for feed in self._feeds)
+        return self._made_tokens + sum(feed.tokens for feed in self._feeds)
 
     def accumulate(
         self, batches: Sequence[Batch], objective: Objective | None = None
@@ -154,7 +155,9 @@ class Training:
     def split(self, examples: Sequence[Example], objective: Objective | None = None) -> list[Batch]:
         """Micro-batches with their shares, for the examples that this rank has made in a step."""
         weight = self._template.weight if objective is None else objective.weight
-        return attrs.evolve(self._template, weight=weight)._split_own(examples)
+        batches = attrs.evolve(self._template, weight=weight)._split_own(examples)
+        self._made_tokens += sum(len(each.target) for each in batches[0].whole)
+        return batches
 
     def turn_off_dropout(self) -> None:
         """For the whole stage, as a loss on a ratio of two passes' probabilities needs."""

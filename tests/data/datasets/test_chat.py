@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import attrs
 import pyarrow.parquet
 import pytest
 
@@ -121,7 +122,8 @@ def test_sharegpt_calls_become_tool_calls():
 def test_weights_and_score_choose_the_turns():
     model = chat_model()
     [last] = read([TALK], model, score="last")
-    assert [last] == read([[*TALK[:2], TALK[2] | {"weight": 0}, *TALK[3:]]], model)
+    [weighted] = read([[*TALK[:2], TALK[2] | {"weight": 0}, *TALK[3:]]], model)
+    assert last == attrs.evolve(weighted, extra={"prompt_messages": TALK[:-1]})
     assert (last.target_text, last.between) == ("No, thanks.", ())
     assert [each.prompt for each in read([TALK, TALK[:-1]], model, score="none")] == [
         last.prompt
@@ -256,6 +258,5 @@ def test_older_function_calls_and_a_prompts_own_turns():
         {"messages": WITH_TOOLS[:2], "tools": TOOLS},
     ]
     assert read(rows[:1], model) == read(rows[1:], model)
-    assert read([{"prompt": TALK[:-1], "completion": TALK[-1:]}] * 2, model)[:1] == read(
-        [TALK], model, score="last"
-    )
+    [completed, _] = read([{"prompt": TALK[:-1], "completion": TALK[-1:]}] * 2, model)
+    assert completed == attrs.evolve(read([TALK], model, score="last")[0], extra={})

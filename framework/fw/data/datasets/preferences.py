@@ -113,8 +113,8 @@ class _Reader:
     def _prompt(self, row: Row) -> Any:
         if self.prompt == _PROMPT and not has_cell(row, "prompt") and "prompt" not in self.defaults:
             raise UserError(
-                f"{row.origin} has no column \"prompt\". Name its own, as in '{{question}}', or give "
-                "'' if each answer begins with its prompt.",
+                f'{row.origin} has no column "prompt". Name its own, as in '
+                "'{question}', or give '' if each answer begins with its prompt.",
                 ".prompt",
             )
         with located(".prompt"):

@@ -1,0 +1,174 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import fw
+from fw.evaluation import CheckedReward
+from tests.helpers import FW, experiment, train, write_config
+from tests.models import encoders
+
+
+def example(target="", prompt="q", **extra):
+    return fw.Example([0], [0], prompt, target, extra=extra, origin="rows.csv:2")
+
+
+def rewards(config, texts, answered=None):
+    reward = CheckedReward(fw.Lazy("reward", config), torch.device("cpu"))
+    return reward([answered or example()] * len(texts), texts)
+
+
+@fw.register("reward", "toy_mentions")
+def mentions(examples, texts, bonus: float = 1.0):
+    return [
+        bonus * (each.extra["word"] in text) for each, text in zip(examples, texts, strict=True)
+    ]
+
+
+@fw.register("reward", "toy_inverse")
+def inverse(examples, texts):
+    return [1 / float(text) if text else None for text in texts]
+
+
+def test_rules_and_their_weighted_sum():
+    texts, regex = (
+        [" Yes", "oh yes it is"],
+        {"name": "regex", "pattern": "yes", "ignore_case": True},
+    )
+    assert rewards(regex, texts) == [1, 1] and rewards(regex | {"whole": True}, texts) == [1, 0]
+    assert rewards("length", texts) == [1, 4]
+    assert rewards({"name": "length", "target": 3}, texts) == [-2, -1]
+    total = {"name": "sum", "rewards": [regex, "length"], "weights": [2, -0.5]}
+    assert rewards(total, texts) == [1.5, 0]
+    assert rewards({"name": "metric", "metric": "token_f1"}, texts, example(" yes")) == [100, 40]
+    oracle = {"name": "oracle", "oracle": {"name": "words", "banned": ["oh"]}}
+    assert rewards(oracle, texts) == [1, 0]
+
+
+def test_a_function_is_a_reward_that_sees_kept_columns():
+    config = {"name": "toy_mentions", "bonus": 3}
+    assert rewards(config, ["a cat", "a dog"], example(word="cat")) == [3, 0]
+    with pytest.raises(fw.UserError, match='Did you mean "bonus"'):
+        fw.build("reward", {"name": "toy_mentions", "bonu": 3})
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "marker", "expected"),
+    [
+        ("So 3 + 4 = $1,200.00.", "#### 1200", None, 1),
+        ("10-3", "3", None, 1),
+        ("It is -3", "3", None, 0),
+        ("A half: 1/2", "0.5", None, 1),
+        ("#### 7 of the 9", "so 2\n#### 7", "####", 1),
+        ("7", "#### 7", "####", 0),
+        ("none, 1/0", "7", None, 0),
+    ],
+)
+def test_final_answers(text, answer, marker, expected):
+    assert rewards({"name": "final_answer", "marker": marker}, [text], example(answer)) == [
+        expected
+    ]
+
+
+def test_the_final_answer_check_gives_the_official_verdicts_on_gsm8k(real_data):
+    lines = (real_data / "gsm8k/example_model_solutions.jsonl").read_text("utf-8").splitlines()
+    rows, check = (
+        list(map(json.loads, lines)),
+        fw.build("reward", {"name": "final_answer", "marker": "A:"}),
+    )
+    counts = {
+        "6b_finetuning": 286,
+        "6b_verification": 515,
+        "175b_finetuning": 458,
+        "175b_verification": 742,
+    }
+    for name, count in counts.items():
+        verdicts = check(
+            [example(r["ground_truth"]) for r in rows], [r[name]["solution"] for r in rows]
+        )
+        assert verdicts == [row[name]["is_correct"] for row in rows] and sum(verdicts) == count
+
+
+def test_a_reward_model_gives_the_outputs_of_transformers():
+    auto = transformers.AutoModelForSequenceClassification
+    for labels, options in ((1, {}), (2, {"label": "LABEL_1", "with_prompt": False})):
+        folder = encoders.pretrained(auto=auto, folder=f"of-{labels}", num_labels=labels)
+        config = {"name": "model", "model": {"name": "classifier", "pretrained": folder}, **options}
+        texts = ["sat"] if options else ["the cat", "sat"]
+        inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts, return_tensors="pt")
+        logits = auto.from_pretrained(folder)(**inputs).logits[0].detach()
+        expected = float(logits.softmax(0)[1] if options else logits[0])
+        assert rewards(config, [" sat"], example(prompt="the cat")) == [
+            pytest.approx(expected, abs=1e-5)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("config", "texts", "message"),
+    [
+        (
+            "toy_inverse",
+            ["1", "0"],
+            "the sample '0' for rows.csv:2 .prompt 'q'.: ZeroDivisionError",
+        ),
+        ("toy_inverse", ["1", "nan"], "gave nan for the sample 'nan' for rows.csv:2"),
+        ("toy_inverse", ["1", ""], "gave None for the sample ''"),
+        ("final_answer", ["1"], "rows.csv:2.* has no target"),
+        ({"name": "final_answer", "column": "n"}, ["1"], "give keep"),
+        ({"name": "metric", "metric": "cider"}, ["1"], "whole corpus"),
+        ({"name": "sum", "rewards": ["length"], "weights": [1, 2]}, ["1"], "one for each of the 1"),
+    ],
+)
+def test_a_failure_names_its_sample_or_its_setting(config, texts, message):
+    with pytest.raises(fw.UserError, match=message):
+        rewards(config, texts)
+
+
+def test_the_evaluator_reports_and_saves_the_rewards():
+    evaluator = {"name": "reward", "reward": {"name": "length", "unit": "characters"}}
+    evaluator["decoder"] = {"name": "sample", "max_new_tokens": 5}
+    evaluators = [evaluator, evaluator | {"label": "cut", "cut_off_reward": -1}]
+    run = train(experiment(stages=[{"id": "score", "name": "evaluate", "evaluators": evaluators}]))
+    [file] = run.path.glob("stages/score/predictions/val-*.jsonl")
+    rows = list(map(json.loads, file.read_text("utf-8").split("\n")[:-1]))
+    assert [row["reward"] for row in rows] == [len(row["output"].strip()) for row in rows]
+    scores = run.results["score"]
+    assert scores["val/reward"] == pytest.approx(sum(row["reward"] for row in rows) / 7)
+    assert scores["cut/reward"] == pytest.approx(
+        sum(r["reward"] if r["finished"] else -1 for r in rows) / 7
+    )
+
+
+USERS_OWN = """
+import typing, fw
+
+class Reward(typing.Protocol):
+    def score(self, text): ...
+
+fw.declare_kind("reward", Reward)
+
+@fw.register("reward", "length")
+class Length:
+    def score(self, text):
+        return len(text)
+
+@fw.register("algorithm", "grpo")
+class Mine:
+    def __init__(self, training, reward: Reward):
+        self.reward = reward
+
+    def step(self, step, data):
+        return {"reward": self.reward.score("four")}
+"""
+
+
+def test_a_users_own_kind_and_names_win():
+    Path("mine.py").write_text(USERS_OWN)
+    config = write_config(experiment(algorithm={"name": "grpo", "reward": "length"}, max_steps=2))
+    command = [*FW, "train", "--config", config, "--logdir", "runs", "--plugin", "mine.py"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert fw.Run("runs/exp").metrics[-1]["train/reward"] == 4
