@@ -88,6 +88,7 @@ setup(
     entry_points={
         "console_scripts": ["fw = fw.cli:main"],
         "fw.chat": ["persona = fw_persona.command"],
+        "fw.generate": ["database = fw_parsing.asking"],
         "fw.commands": ["compose = fw_music.command"],
         "fw.plugins": [
             *(f"fw.{package} = fw.{package}" for package in BUILT_IN),

@@ -3,9 +3,10 @@
 //   --config-args "{task: 'cogs'}"    Conklin, Wang, Smith and Titov (2021)
 // The baselines: add method: 'supervised', or 'first_order'.
 //
-// It uses our parser and schedulers in place of the published ones. For Spider those were
-// relation-aware layers, a tree decoder, and spaCy's word vectors for the domains' similarity.
-// For COGS, neighbours were chosen by a tree kernel, where this uses edit distance.
+// For Spider, the encoder and the sizes are the published ones. The decoder is our Transformer with its
+// own grammar, in place of an LSTM, and the domains' similarity comes from ELECTRA, in place of spaCy.
+// With Spider's databases at hand, give both data sets databases: 'database/' for value linking.
+// It has not been checked that ELECTRA's repository has safetensors. If fw refuses it, pass --trust-model.
 local cogs = import '../lib/cogs.libsonnet';
 local spider = import '../lib/spider.libsonnet';
 local by_method = import 'methods.libsonnet';
@@ -14,17 +15,17 @@ local electra = 'google/electra-base-discriminator';
 local common = { objective: { name: 'likelihood', per: 'sequence' }, report_every_n: 100, eval_every_n: 1000, save_every_n: 500 };
 
 local on_spider(method) = {
-  model: { name: 'parser', pretrained: electra, encoder_layers: 6, heads: 8 },
+  model: { name: 'sql_parser', pretrained: electra, relation_layers: 6, width: 768, heads: 8, feed_forward: 3072 },
   data: {
     train: { name: 'spider', path: spider.train, tables: spider.tables, question: 'SpiderQuestion', max_columns: 200 },
     val: { name: 'spider', path: spider.dev, tables: spider.tables },
   },
   stages: [
-    { id: 'vocabulary', name: 'parser_vocabulary', min_count: 3 },
     by_method(
       method,
       common {
         local stage = self,
+        id: 'train',
         max_steps: 20000,
         optimizer: { name: 'adamw', lr: 5e-4 },
         lr_scheduler: { name: 'polynomial', warmup_steps: 2500, power: 0.5 },
@@ -43,7 +44,7 @@ local on_spider(method) = {
     {
       id: 'test',
       name: 'evaluate',
-      evaluators: [{ name: 'spider', decoder: { name: 'beam', num_beams: 3, max_new_tokens: 200 } }],
+      evaluators: [{ name: 'spider', decoder: { name: 'beam', num_beams: 3 } }],
     },
   ],
 };
@@ -68,7 +69,7 @@ local on_cogs(method) = {
       },
       meta={
         meta_learner: { name: 'maml', inner_lr: 1e-3 },
-        data_scheduler: { name: 'edit_distance', top_k: 1000, temperature: 4, uniform: 0.5 },
+        data_scheduler: { name: 'tree_kernel', kernel: 'pt', normalize: true, top_k: 1000, temperature: 4, uniform: 0.5 },
       },
     ),
     {

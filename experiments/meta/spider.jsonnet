@@ -1,5 +1,5 @@
-// DG-MAML on Spider with a tiny BERT, at a size for a CPU, then exact set match on the development set.
-// The baselines: --config-args "{method: 'supervised'}", or 'first_order'.
+// The SQL parser on Spider with a tiny BERT, at a size for a CPU, then exact set match on the development set.
+// DG-MAML is the default. The baselines: --config-args "{method: 'supervised'}", or 'first_order'.
 local spider = import '../lib/spider.libsonnet';
 local by_method = import 'methods.libsonnet';
 
@@ -10,18 +10,18 @@ local train = { name: 'spider', path: spider.train, tables: spider.tables, quest
 
 function(args={}) {
   seed: 0,
-  model: { name: 'parser', pretrained: bert, width: 128, feed_forward: 256, encoder_layers: 1, dropout: 0 },
+  model: { name: 'sql_parser', pretrained: bert },
   data: {
     train: train { without: held_out, max_columns: 200 },
     val: train { only: held_out },
     dev: { name: 'spider', path: spider.dev, tables: spider.tables },
   },
   stages: [
-    { id: 'vocabulary', name: 'parser_vocabulary', min_count: 3 },
     by_method(
       std.get(args, 'method', 'second_order'),
       {
-        max_steps: 2000,
+        id: 'train',
+        max_steps: 3000,
         objective: { name: 'likelihood', per: 'sequence' },
         optimizer: { name: 'adamw', lr: 2e-3, betas: [0.9, 0.98] },
         lr_scheduler: { name: 'linear', warmup_steps: 100 },
@@ -34,9 +34,9 @@ function(args={}) {
           lr_scheduler: { name: 'linear', warmup_steps: 200 },
           clip_grad: 10,
         }],
-        evaluators: ['loss', { name: 'spider', decoder: { max_new_tokens: 120 } }],
+        evaluators: ['loss', 'spider'],
         report_every_n: 100,
-        eval_every_n: 500,
+        eval_every_n: 1000,
         save_every_n: 500,
       },
       // A step sees 24 examples either way.
@@ -51,7 +51,7 @@ function(args={}) {
     {
       id: 'test',
       name: 'evaluate',
-      evaluators: [{ name: 'spider', data: 'dev', decoder: { name: 'beam', num_beams: 3, max_new_tokens: 120 } }],
+      evaluators: [{ name: 'spider', data: 'dev', decoder: { name: 'beam', num_beams: 3 } }],
     },
   ],
 }

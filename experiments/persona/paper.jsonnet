@@ -3,6 +3,7 @@
 //
 // We have neither the full training split nor the authors' action examples, so this trains on 1,000
 // dialogues and the keyword stand-in. For ConvAI2's own file, set data.train.path and data.stand_in_actions.path.
+// It has not been checked that DialoGPT's repository has safetensors. If fw refuses it, pass --trust-model.
 local files = import '../lib/personachat.libsonnet';
 local persona = import 'fw_persona/persona.libsonnet';
 

@@ -1,5 +1,14 @@
-"""Semantic parsing: a parser that can copy, and the Spider, COGS and Overnight benchmarks."""
+"""Semantic parsing: two parsers, and the Spider, COGS and Overnight benchmarks."""
 
-from fw_parsing import cogs, overnight, parser, spider, vocabulary  # noqa: F401 (registers them)
+from fw_parsing import (  # noqa: F401 (registers their components)
+    cogs,
+    overnight,
+    parser,
+    spider,
+    sql,
+    tree_kernel,
+    vocabulary,
+)
+from fw_parsing.asking import Database
 
-__all__: list[str] = []
+__all__ = ["Database"]

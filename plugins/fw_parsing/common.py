@@ -26,16 +26,23 @@ class Pairs:
             raise UserError("there are no rows to read.")
 
     def examples(self, model: Model) -> list[Example]:
-        pairs = self.pairs
-        # A causal model reads both as one text, so it needs a mark between them.
-        mark, space = (" =>", " ") if model.text.joined else ("", "")
-        encoded = model.text.encode(
-            [pair.prompt + mark for pair in pairs], [space + pair.target for pair in pairs]
-        )
-        return [
-            attrs.evolve(example, domain=pair.domain, extra=pair.extra)
-            for example, pair in zip(encoded, pairs, strict=True)
-        ]
+        return encode_pairs(model, self.pairs)
+
+
+def marked(model: Model, prompt: str) -> str:
+    """A causal model reads prompt and target as one text, so it needs a mark between them."""
+    return f"{prompt} =>" if model.text.joined else prompt
+
+
+def encode_pairs(model: Model, pairs: Sequence[Pair]) -> list[Example]:
+    space = " " if model.text.joined else ""
+    encoded = model.text.encode(
+        [marked(model, pair.prompt) for pair in pairs], [space + pair.target for pair in pairs]
+    )
+    return [
+        attrs.evolve(example, domain=pair.domain, extra={**example.extra, **pair.extra})
+        for example, pair in zip(encoded, pairs, strict=True)
+    ]
 
 
 def read_tsv(

@@ -1,4 +1,4 @@
-"""The parser's layers. States are [tokens, width], and are padded only where tokens meet."""
+"""The parsers' layers. States are [tokens, width], and are padded only where tokens meet."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,20 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fw import UserError
 from fw.core import to_tensor
 
 Cache = dict[str, torch.Tensor]
+
+IMPOSSIBLE = -1e9
+"""As a score. It is finite, since derivatives through an infinity are not numbers."""
+
+
+def check_encoder(pretrained: str | None, revision: str | None, width: int, heads: int) -> None:
+    if width % (2 * heads):
+        raise UserError(f"expected a multiple of twice the {heads} heads.", ".width")
+    if revision and not pretrained:
+        raise UserError("this is for a pretrained encoder. Name one, or remove it.", ".revision")
 
 
 class Layout:
@@ -66,7 +77,7 @@ class Attention(nn.Module):
         return self.output(layout.unpad(mixed.transpose(1, 2)).flatten(1))
 
 
-def _feed_forward(width: int, inner: int) -> nn.Module:
+def feed_forward(width: int, inner: int) -> nn.Module:
     return nn.Sequential(
         nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
     )
@@ -76,7 +87,7 @@ class TransformerLayer(nn.Module):
     def __init__(self, width: int, heads: int, inner: int, dropout: float) -> None:
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(width), Attention(width, heads)
-        self.feed_forward, self.dropout = _feed_forward(width, inner), nn.Dropout(dropout)
+        self.feed_forward, self.dropout = feed_forward(width, inner), nn.Dropout(dropout)
 
     def forward(self, states: torch.Tensor, layout: Layout) -> torch.Tensor:
         normed = self.norm(states)
@@ -114,7 +125,7 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(width), Attention(width, heads)
         self.cross_norm, self.cross_attention = nn.LayerNorm(width), Attention(width, heads)
-        self.feed_forward, self.dropout = _feed_forward(width, inner), nn.Dropout(dropout)
+        self.feed_forward, self.dropout = feed_forward(width, inner), nn.Dropout(dropout)
 
     def forward(
         self,

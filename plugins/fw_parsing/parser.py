@@ -14,17 +14,18 @@ from fw.config import Count, Fraction, HubName, Natural
 from fw.core import Continuation, Tokens
 from fw.models import PretrainedEncoder
 from fw_parsing.layers import (
+    IMPOSSIBLE,
     Cache,
     DecoderLayer,
     Layout,
     LSTMLayer,
     TransformerLayer,
     add_positions,
+    check_encoder,
 )
 from fw_parsing.words import END, Vocabulary, WordFormat, split_prompt
 
 _MAX_LENGTH = 512
-_IMPOSSIBLE = -1e9  # finite, since derivatives through an infinity are not numbers
 
 
 @attrs.define
@@ -61,12 +62,7 @@ class Parser(Model):
         dropout: Fraction = 0.1,
     ) -> None:
         super().__init__()
-        if width % (2 * heads):
-            raise UserError(f"expected a multiple of twice the {heads} heads.", ".width")
-        if revision and not pretrained:
-            raise UserError(
-                "this is for a pretrained encoder. Name one, or remove it.", ".revision"
-            )
+        check_encoder(pretrained, revision, width, heads)
         self.bert = PretrainedEncoder(pretrained, revision) if pretrained else None
         limit = self.bert.max_length - 1 if self.bert else _MAX_LENGTH  # one is for its start token
         self.text = WordFormat(Vocabulary(limit), False, limit, self.bert and self.bert.tokenizer)
@@ -161,7 +157,7 @@ class Parser(Model):
         query = layout.pad(self.copy_query(states) * self.width**-0.5)
         precise = torch.promote_types(states.dtype, torch.float32)
         copy = (query @ memory.states.mT).to(precise)
-        copy = copy.masked_fill(~memory.mask[:, None], _IMPOSSIBLE)
+        copy = copy.masked_fill(~memory.mask[:, None], IMPOSSIBLE)
         outputs = layout.unpad(memory.outputs[:, None].expand(copy.shape))
         return merge_scores(self.generator(states).to(precise), layout.unpad(copy), outputs)
 
@@ -194,7 +190,7 @@ class Parser(Model):
 
 def merge_scores(generate: torch.Tensor, copy: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
     """A word's logit is the log-sum-exp of all the ways to write it."""
-    own = functional.pad(generate, (0, copy.shape[1]), value=_IMPOSSIBLE)
+    own = functional.pad(generate, (0, copy.shape[1]), value=IMPOSSIBLE)
     top = own.detach().scatter_reduce(1, outputs, copy.detach(), "amax")
     sums = (own - top).exp().scatter_add(1, outputs, (copy - top.gather(1, outputs)).exp())
     return top + sums.log()
@@ -220,4 +216,4 @@ class _Continuation:
         # One width for every batch, since what a sampler draws depends on it.
         words = self._parser.text.tokenizer
         missing = words.first_slot + words.slots - logits.shape[1]
-        self.logits = functional.pad(logits, (0, missing), value=_IMPOSSIBLE)
+        self.logits = functional.pad(logits, (0, missing), value=IMPOSSIBLE)

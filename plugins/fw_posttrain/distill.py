@@ -9,7 +9,7 @@ import torch
 
 from fw import Batch, Example, Lazy, Model, Training, UserError, register
 from fw.config import NonNegative, Positive, located
-from fw.core import Decoder, ReadsText
+from fw.core import Decoder, ReadsText, has_no_targets
 from fw_posttrain import means
 from fw_posttrain.frozen import check_lengths
 
@@ -40,17 +40,20 @@ class Distill:
     def setup(self, training: Training) -> None:
         self._training = training
         with located(".teacher"):
-            self._teacher = training.frozen(self.teacher, same_tokens=True)
+            self._teacher = training.frozen(self.teacher, comparable=True)
         if isinstance(training.model, ReadsText):
-            self._vocabulary = max(training.model.text.get_vocab().values()) + 1
+            text = training.model.text
+            self._vocabulary = max(text.get_vocab().values()) + 1
+            if not self.decoder and has_no_targets(text, training.examples):
+                raise UserError("the data has prompts alone. Give it targets, or give a decoder.")
 
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         if self.decoder:
             groups = self._training.sample_examples(self.decoder, batch)
             samples = [sample for group in groups for sample in group]
             batch = attrs.evolve(batch, examples=samples, whole=samples, rows=())
-        for example in (each for each in batch.examples if not each.target):
-            raise UserError(f"{example.where} has no target text, and distill compares tokens.")
+        for example in (each for each in batch.examples if not each.scored):
+            raise UserError(f"{example.where} has no target or label at which to compare the two.")
         check_lengths(self._teacher, batch, "teacher")
         with torch.no_grad():
             teacher = self._teacher.target_logits(batch)

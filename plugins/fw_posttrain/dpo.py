@@ -41,7 +41,7 @@ class DPO:
             training.turn_off_dropout()
         if self.loss != "simpo":
             with located(".reference"):
-                self._frozen = training.frozen(self.reference, same_tokens=True)
+                self._frozen = training.frozen(self.reference, comparable=True)
 
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         answers = both_sides(batch)

@@ -43,6 +43,7 @@ class GRPO:
     ) -> None:
         self.training, self.advantage, self.updates = training, advantage, updates
         self.reward = CheckedReward(reward, training.runtime.device, cut_off_reward)
+        self.reward.check(training.examples)
         self.decoder = settings.group_decoder(decoder, group_size)
         self.records = sample_records.SampleRecords(training, group_size, save_samples_every_n)
         self.loss = PolicyLoss(

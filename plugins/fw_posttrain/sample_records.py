@@ -13,24 +13,34 @@ from fw.data import micro_batches
 log = logging.getLogger("fw.posttrain")
 
 _SAVED_GROUPS = 2
+_STEPS_BEFORE_WARNING = 5
 
 
-@attrs.frozen
+@attrs.define
 class SampleRecords:
     training: Training
     group_size: int
     save_every_n: int | None
+    _steps_without_signal: int = 0
 
     def note(self, step: int, samples: Sequence[Example]) -> dict[str, float]:
         """`samples` are those of all ranks, group after group."""
         groups = micro_batches(samples, self.group_size)
         rewards = [[sample.extra["reward"] for sample in group] for group in groups]
+        without_signal = fmean(len(set(group)) == 1 for group in rewards)
+        self._steps_without_signal = self._steps_without_signal + 1 if without_signal == 1 else 0
+        if self._steps_without_signal == _STEPS_BEFORE_WARNING:
+            log.warning(
+                "For %d steps, each group's rewards have all been equal, so they teach nothing. "
+                "Read the stage's samples, and try a larger group or a more graded reward.",
+                _STEPS_BEFORE_WARNING,
+            )
         if self.save_every_n and (step == 0 or (step + 1) % self.save_every_n == 0):
             self._save(step + 1, groups[:_SAVED_GROUPS])
         return {
             "reward": fmean(map(fmean, rewards)),
             "reward_std": fmean(map(stdev, rewards)),
-            "without_signal": fmean(len(set(group)) == 1 for group in rewards),
+            "without_signal": without_signal,
             "length": fmean(len(sample.target) for sample in samples),
             "finished": fmean(sample.extra["finished"] for sample in samples),
         }

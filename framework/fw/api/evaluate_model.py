@@ -1,4 +1,4 @@
-"""Scoring any model on data that no run names."""
+"""Scoring an export or a model from the hub, and reading data that no run names."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fw.api.inference import placed_model, training_data
+from fw.api.inference import placed_model
 from fw.base.paths import SearchPath
 from fw.base.text_files import uncompressed_suffix
 from fw.config import Lazy, UserError
@@ -41,12 +41,7 @@ def evaluate_model(
         raise UserError(
             f"{path} is not a run, so it has no data. Give --data a file, or as in {_EXAMPLE}."
         )
-    if not isinstance(data, Mapping):
-        trained = training_data(path, stage, checkpoint)
-        data = _reading(SearchPath().find(os.fspath(data)), chat, trained)
-    elif chat is not None and chat != (data.get("name") == "chat"):
-        raise UserError("the data set's name says how it is read. Remove this.", "--chat")
-    datasets = Datasets({_KEY: Lazy[Dataset]("dataset", data, "--data").check()}, seed=0)
+    datasets = Datasets({_KEY: given_dataset(data, chat, trained={})}, seed=0)
     datasets.read([_KEY])
     with (
         placed_model(path, stage, checkpoint, device, precision) as (model, runtime),
@@ -58,10 +53,21 @@ def evaluate_model(
         return score(default_evaluators(context, _KEY), context)
 
 
+def given_dataset(
+    data: str | os.PathLike[str] | Mapping[str, Any], chat: bool | None, trained: Mapping[str, Any]
+) -> Lazy[Dataset]:
+    """From a file or a config. `trained` is the config of the data that the model trained on."""
+    if not isinstance(data, Mapping):
+        data = _reading(SearchPath().find(os.fspath(data)), chat, trained)
+    elif chat is not None and chat != (data.get("name") == "chat"):
+        raise UserError("the data set's name says how it is read. Remove this.", "--chat")
+    return Lazy[Dataset]("dataset", data, "--data").check()
+
+
 def _reading(file: Path, chat: bool | None, trained: Mapping[str, Any]) -> dict[str, Any]:
     """As training read its own file, or else by the file's columns."""
     own = {"path": str(file.absolute())}
-    if trained.get("name") in ("table", "chat", "conll", "text") and chat in (
+    if trained.get("name") in ("preferences", "table", "chat", "conll", "text") and chat in (
         None,
         trained["name"] == "chat",
     ):

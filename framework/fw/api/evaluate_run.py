@@ -4,12 +4,13 @@ import functools
 import logging
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fw.api.evaluate_model import evaluate_model
-from fw.api.inference import runtime_of
+from fw.api.evaluate_model import evaluate_model, given_dataset
+from fw.api.inference import runtime_of, training_data
 from fw.base.errors import suggest
 from fw.base.paths import SearchPath
 from fw.config import Lazy, UserError
@@ -54,9 +55,13 @@ def evaluate(
     `precision` defaults to the run's.
     """
     show_messages()
-    if not (is_run(run) and (data is None or _is_key(run, data))):
+    if not is_run(run):
         return evaluate_model(run, data, chat, stage, checkpoint, device, task, precision)
-    if chat is not None:
+    given: dict[str, Lazy[Dataset]] = {}
+    if data is not None and not _is_key(run, data):
+        given["val"] = given_dataset(data, chat, training_data(run, stage, checkpoint))
+        data = "val"
+    elif chat is not None:
         raise UserError("the run's data sets say how they are read. Give --data a file.", "--chat")
     data = None if data is None else str(data)
     run = Run(run)
@@ -64,29 +69,35 @@ def evaluate(
     chosen = run.checkpoint(stage, checkpoint)
     search = SearchPath.recorded(run.info.get("search", []), run.path)
     stages = _configs_of(run, [folder.id] if stage else _stages_of_last_model(run))
-    has_val = bool((run.config.get("data") or {}).get("val"))
-    evaluators = _choose_evaluators(stages, data, has_val, search)
+    held_out = stages[0][1].get("val_data") or "val"
+    has_val = bool((run.config.get("data") or {}).get(held_out))
+    evaluators = _choose_evaluators(
+        [] if given else stages, data, held_out if has_val else None, search
+    )
     for evaluator in evaluators:
         restore(evaluator.config, evaluator.place)  # for its warning
     for file in code_record.changed_files(folder):
         log.warning('%s has changed since stage "%s" ran, and so may the scores.', file, folder.id)
     seeds = Seeds(**folder.record["settings"]["seed"])
-    datasets = _read_datasets(run, evaluators, search, seeds)
+    datasets = _read_datasets(run, evaluators, search, seeds, given)
 
     def examples(key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
         then = folder.record["data"].get(key)
-        if then and datasets.difference(key, then):
+        if then and key not in given and datasets.difference(key, then):
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 
-    with runtime_of(run, stage, checkpoint, device, precision) as runtime:
+    with (
+        runtime_of(run, stage, checkpoint, device, precision) as runtime,
+        _outputs_folder(run, folder.id, is_kept=not given) as outputs,
+    ):
         model = chosen.load_model().to(runtime.device)
         context = Context(
             model=model,
             examples=functools.cache(examples),
             data_keys=datasets.configs.keys(),
-            folder=_outputs_folder(run, folder.id),
+            folder=outputs,
             runtime=runtime,
             seeds=seeds.for_stage(folder.id),
             step=chosen.step,
@@ -96,10 +107,8 @@ def evaluate(
         if size := trainer.get("micro_batch_size") or trainer.get("batch_size"):
             context.batch_size = size
         with model.on_task(task):
-            return {
-                "step": chosen.step,
-                **score(_build(evaluators, context, data or "val"), context),
-            }
+            scores = score(_build(evaluators, context, data or held_out), context)
+        return scores if given else {"step": chosen.step, **scores}
 
 
 def _is_key(run: str | os.PathLike[str], data: object) -> bool:
@@ -140,7 +149,11 @@ def _configs_of(run: Run, stage_ids: Sequence[str]) -> list[tuple[str, dict[str,
 
 
 def _read_datasets(
-    run: Run, evaluators: Sequence[Lazy[Evaluator]], search: SearchPath, seeds: Seeds
+    run: Run,
+    evaluators: Sequence[Lazy[Evaluator]],
+    search: SearchPath,
+    seeds: Seeds,
+    given: Mapping[str, Lazy[Dataset]],
 ) -> Datasets:
     # Stages record the data that they read, which includes the outputs of earlier stages.
     configs = {
@@ -152,6 +165,7 @@ def _read_datasets(
         for key, config in configs.items()
         if config
     }
+    known |= given
     datasets = Datasets(known, seeds.data)
     datasets.follow(run.stages())
     for key in (reference.value for reference in data_references(evaluators)):
@@ -165,12 +179,18 @@ def _read_datasets(
     return datasets
 
 
-def _outputs_folder(run: Run, stage_id: str) -> Path:
-    if os.access(run.path, os.W_OK):
-        return run.path / "eval" / stage_id
-    folder = Path(tempfile.mkdtemp(prefix="fw-eval-"))
-    log.info("The run is read-only, so any predictions go to %s.", folder)
-    return folder
+@contextmanager
+def _outputs_folder(run: Run, stage_id: str, is_kept: bool) -> Iterator[Path]:
+    """Predictions for data that the run does not name would pass for those of its own."""
+    if not is_kept:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+    elif os.access(run.path, os.W_OK):
+        yield run.path / "eval" / stage_id
+    else:
+        folder = Path(tempfile.mkdtemp(prefix="fw-eval-"))
+        log.info("The run is read-only, so any predictions go to %s.", folder)
+        yield folder
 
 
 def _stages_of_last_model(run: Run) -> list[str]:
@@ -182,7 +202,7 @@ def _stages_of_last_model(run: Run) -> list[str]:
 def _choose_evaluators(
     stages: Sequence[tuple[str, dict[str, Any]]],
     data: str | None,
-    has_val: bool,
+    held_out: str | None,
     search: SearchPath,
 ) -> list[Lazy[Evaluator]]:
     """With `data`, those that score that set. If none does, all are pointed at it."""
@@ -191,8 +211,8 @@ def _choose_evaluators(
         for place, stage in stages
         for number, config in enumerate(stage.get("evaluators") or [])
     ]
-    if not found or (has_val and not stages[0][1].get("evaluators")):
-        found.insert(0, Lazy("evaluator", "loss", _DEFAULT))
+    if not found or (held_out and not stages[0][1].get("evaluators")):
+        found.insert(0, Lazy("evaluator", {"name": "loss", "data": held_out or "val"}, _DEFAULT))
     if data:
         own = [each for each in found if data in [r.value for r in data_references(each)]]
         # A label names the set that it was written for.

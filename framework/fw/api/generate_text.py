@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from fw.api.inference import placed_model, training_data
 from fw.api.rows import check_output, read_input, save_rows
@@ -27,6 +27,19 @@ from fw.tracking.console import show_messages
 log = logging.getLogger(__name__)
 
 
+class PromptWrapper(Protocol):
+    """Puts each typed prompt into a context, such as a database, and reads the outputs in it."""
+
+    def prompts(self, model: Model, texts: Sequence[str], data: Mapping[str, Any]) -> Sequence[str]:
+        """What the model is to read. `data` is the config of its training data, or is empty."""
+
+    def columns(self, model: Model, output: str) -> Mapping[str, Any]:
+        """What to add to an output's row, or to replace in it."""
+
+    def show(self, row: Mapping[str, Any]) -> str:
+        """A row as the command prints it."""
+
+
 def generate(
     run: str | os.PathLike[str],
     prompts: Sequence[str | Mapping[str, Any]] | Path,
@@ -43,6 +56,7 @@ def generate(
     precision: Precision | None = None,
     chat: bool | None = None,
     system: str | None = None,
+    wrapper: PromptWrapper | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each output, with `prompt`, `output` and `finished`.
 
@@ -52,6 +66,7 @@ def generate(
     `precision` defaults to the run's.
     With `chat`, the default for a run that trained on conversations, each prompt is a user's
     message, after any `system` prompt. A row may also hold `messages`.
+    A `wrapper`, such as `fw_parsing.Database`, gives each prompt its context.
     """
     show_messages()
     path = Path(run)
@@ -64,23 +79,36 @@ def generate(
         raise UserError("a system prompt needs the chat template. Remove --no-chat.", "--system")
     conversations = [_conversation(row, chat, system) for row in rows]
 
-    def merged(groups: Outputs) -> list[dict[str, Any]]:
-        pairs = zip(rows, groups, strict=True)
+    if wrapper and any(conversations):
+        raise UserError("these prompts must be plain texts. Give --no-chat, and no messages.")
+    merged: list[dict[str, Any]] = []
+
+    def merge(groups: Outputs) -> list[dict[str, Any]]:
         # The prompt stays as it was typed, without the template.
-        return [
-            {**row.cells, **_without_prompt(each.row())} for row, group in pairs for each in group
-        ]
+        for row, group in zip(rows, groups, strict=True):
+            for each in group:
+                added = wrapper.columns(model, each.text) if wrapper else {}
+                merged.append({**row.cells, **_without_prompt(each.row()), **added})
+        return merged
 
     with placed_model(path, stage, checkpoint, device, precision) as (model, runtime):
         check_generates(model)
         if chat is None and not all(conversations) and _has_template(model):
             log.info("The model has a chat template, which is not applied. --chat applies it.")
+        read = rows
+        if wrapper:
+            typed = [row["prompt"] for row in rows]
+            texts = wrapper.prompts(model, typed, training_data(run, stage, checkpoint))
+            read = [
+                Row({"prompt": text}, row.origin) for text, row in zip(texts, rows, strict=True)
+            ]
         with model.on_task(task):
-            asked = [_prompt(model, *pair, task) for pair in zip(rows, conversations, strict=True)]
+            asked = [_prompt(model, *pair, task) for pair in zip(read, conversations, strict=True)]
         generation = Generation(model, lazy, asked, runtime, seed, batch_size)
         if output is None:
-            return merged(generation.run("generate"))
-        return merged(generation.write("generate", Path(output), merged, save=save_rows))
+            return merge(generation.run("generate"))
+        outputs = generation.write("generate", Path(output), merge, save=save_rows)
+        return merged or merge(outputs)  # only the main rank has written them
 
 
 def _without_prompt(row: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +140,8 @@ def _conversation(row: Row, chat: bool | None, system: str | None) -> Conversati
 def _prompt(model: Model, row: Row, conversation: Conversation | None, task: str | None) -> Prompt:
     if conversation is None:
         text = row.cells["prompt"]
-        return Prompt(text, model.text.encode_prompts([text])[0], row.origin, task=task)
+        with located(row.origin):
+            return Prompt(text, model.text.encode_prompts([text])[0], row.origin, task=task)
     with located(row.origin):
         tokens = chat_template(model.text).prompt(conversation.messages, conversation.tools)
     return Prompt(model.text.decode(tokens), tokens, row.origin, task=task)

@@ -5,13 +5,9 @@ and `open_terminal(arguments, model, runtime)`, which gives a `Terminal` or None
 """
 
 import argparse
-import functools
-import sys
-from importlib import metadata
-from types import ModuleType
 
-from fw.base.errors import summarize
 from fw.cli import options
+from fw.cli.extensions import extensions
 from fw.cli.terminal import Terminal
 
 
@@ -28,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_task(parser)
     options.add_device(parser)
     options.add_precision(parser)
-    for extension in _extensions():
+    for extension in extensions("fw.chat"):
         extension.add_arguments(parser)
 
 
@@ -38,21 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
     from fw.api.chatting import Conversation
 
     with options.chosen_model(arguments) as (model, runtime), model.on_task(arguments.task):
-        theirs = (each.open_terminal(arguments, model, runtime) for each in _extensions())
+        theirs = (each.open_terminal(arguments, model, runtime) for each in extensions("fw.chat"))
         terminal = next(filter(None, theirs), None) or Terminal(
             Conversation(
                 model, arguments.system, decoder, arguments.max_length, arguments.seed, runtime
             )
         )
         terminal.run()
-
-
-@functools.cache
-def _extensions() -> list[ModuleType]:
-    modules = []
-    for point in metadata.entry_points(group="fw.chat"):
-        try:
-            modules.append(point.load())
-        except Exception as error:  # a broken plugin must not stop a chat that does not need it
-            print(f"{point.value} failed to load: {summarize(error)}", file=sys.stderr)
-    return modules

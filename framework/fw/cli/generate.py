@@ -1,10 +1,15 @@
-"""Continue prompts, or answer messages, with a model."""
+"""Continue prompts, or answer messages, with a model.
+
+A plugin extends it by a module in the entry-point group `fw.generate`, with `add_arguments(parser)`
+and `prompt_wrapper(arguments)`, which gives a `PromptWrapper` or None.
+"""
 
 import argparse
 from pathlib import Path
 
 import fw
 from fw.cli import options
+from fw.cli.extensions import extensions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_task(parser)
     options.add_device(parser)
     options.add_precision(parser)
+    for extension in extensions("fw.generate"):
+        extension.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,6 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
     options.load_plugins(arguments)
     from fw.data.readers.values import as_json
 
+    wrappers = (each.prompt_wrapper(arguments) for each in extensions("fw.generate"))
+    wrapper = next(filter(None, wrappers), None)
     rows = fw.generate(
         arguments.folder,
         arguments.input or arguments.prompt,
@@ -47,14 +56,13 @@ def run(arguments: argparse.Namespace) -> None:
         encoding=arguments.encoding,
         chat=arguments.chat,
         system=arguments.system,
+        wrapper=wrapper,
     )
     if arguments.output:
         print(f"Wrote {len(rows)} outputs to {arguments.output}")
-    else:
-        print(
-            *(
-                as_json(row) if arguments.input or "log_probs" in row else row["output"]
-                for row in rows
-            ),
-            sep="\n",
-        )
+        return
+    for row in rows:
+        if arguments.input or "log_probs" in row:
+            print(as_json(row))
+        else:
+            print(wrapper.show(row) if wrapper else row["output"])

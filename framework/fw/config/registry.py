@@ -143,7 +143,9 @@ class Registry:
                 f'It may come from the plugin "{plugin}", which failed to load: {error}'
                 for plugin, error in self._broken.items()
             ]
-            if not self._broken and not lines[0].endswith("?"):
+            if others := [other for other, known in self._components.items() if name in known]:
+                lines.append(f'"{name}" is the name of a component of kind {" or ".join(others)}.')
+            elif not self._broken and not lines[0].endswith("?"):
                 lines.append("If it is your own, load it with --plugin FILE_OR_MODULE.")
             raise UserError("\n".join(lines))
         providers = self._components[kind][name]
@@ -199,6 +201,11 @@ def _as_factory(given: Callable[..., Any], kind: Kind) -> Callable[..., Any]:
     _, *called_with = inspect.signature(kind.protocol.__call__).parameters
     parameters = list(inspect.signature(given).parameters.values())
     if [each.name for each in parameters[: len(called_with)]] != called_with:
+        if len(parameters) >= len(called_with) and parameters[0].annotation is parameters[0].empty:
+            raise UserError(
+                f"the arguments of the {kind.name} {given.__name__} must begin with "
+                f"({', '.join(called_with)}). Rename them."
+            )
         return given
 
     @functools.wraps(given)

@@ -31,7 +31,7 @@ from fw.core.runs.stored_models import wrap_model
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import derive_seed
 from fw.core.tensors import pad_rows, to_tensor
-from fw.core.text_format import TextFormat
+from fw.core.text_format import TextFormat, has_no_targets
 from fw.core.text_protocol import TextProtocol
 
 __all__ = [
@@ -73,6 +73,7 @@ __all__ = [
     "TextProtocol",
     "Tokens",
     "derive_seed",
+    "has_no_targets",
     "pad_rows",
     "select",
     "to_tensor",

@@ -110,6 +110,13 @@ class ChoosesEvaluators(Protocol):
 
 
 @runtime_checkable
+class ChecksExamples(Protocol):
+    """A reward that can refuse an example before training, as for a missing answer."""
+
+    def check_example(self, example: Example, /) -> object: ...
+
+
+@runtime_checkable
 class MovesToDevice(Protocol):
     """A reward that computes with tensors."""
 

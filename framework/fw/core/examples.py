@@ -18,6 +18,7 @@ Tokens = tuple[int, ...]
 Label = int | float | str
 """A class by its number or by its name, or a number to predict."""
 
+_NO_VARIANTS = "It has none. The data set 'preferences' gives chosen and rejected."
 _TRUTHS = {"true": 1, "false": 0}
 
 
@@ -175,7 +176,7 @@ class Batch:
         """The batch of each example's variant of that name."""
         for example in self.whole:
             if name not in example.variants:
-                hint = suggest(name, example.variants) if example.variants else "It has none."
+                hint = suggest(name, example.variants) if example.variants else _NO_VARIANTS
                 raise UserError(f'{example.where} has no variant "{name}". {hint}')
         own, whole = ([e.variants[name] for e in part] for part in (self.examples, self.whole))
         return attrs.evolve(self, examples=own, whole=whole, rows=self.rows)

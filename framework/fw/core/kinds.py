@@ -195,7 +195,12 @@ declare_kind("adapter", Adapter)
 declare_kind("guide", Guide)
 declare_kind("decoder", Decoder)
 declare_kind("metric", Metric, abilities=[abilities.MayOmitReferences])
-declare_kind("reward", Reward, abilities=[abilities.MovesToDevice], takes_functions=True)
+declare_kind(
+    "reward",
+    Reward,
+    abilities=[abilities.ChecksExamples, abilities.MovesToDevice],
+    takes_functions=True,
+)
 declare_kind("dataset", Dataset)
 declare_kind("data_scheduler", DataScheduler, ["feed"])
 declare_kind("optimizer", torch.optim.Optimizer, ["params"], [abilities.MayRefuseShards])

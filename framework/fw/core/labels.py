@@ -78,8 +78,9 @@ class LabelModel(Model):
         for example in examples:
             if example.labels is None and example.variants:
                 raise UserError(
-                    f"{example.where} has variants, and no label. For a reward model, give the "
-                    "model regression: true, and the trainer objective: 'pairwise'."
+                    f"{example.where} has variants, and no label. A reward model needs regression: "
+                    "true and objective: 'pairwise'. To score it on such data, give its trainer "
+                    "val_data in place of evaluators."
                 )
             if example.labels is None:
                 raise UserError(

@@ -192,6 +192,7 @@ def encode_targets(
 
 
 def has_no_targets(text: TextProtocol, examples: Sequence[Example]) -> bool:
+    """Whether they are prompts alone, whose targets are just the marks round an empty text."""
     before, after = target_marks(text)
     return all(example.target == before + after for example in examples)
 

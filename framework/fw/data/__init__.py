@@ -8,12 +8,14 @@ from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import Row
 from fw.data.schedulers import Cursor, Feed, Stream, micro_batches
 from fw.data.schedulers.episodes import EpisodeCursor
+from fw.data.schedulers.kernels import KernelEpisodes
 
 __all__ = [
     "Cursor",
     "EpisodeCursor",
     "Feed",
     "Format",
+    "KernelEpisodes",
     "Row",
     "Stream",
     "by_first_rules",

@@ -74,6 +74,7 @@ def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
         text = context.model.text
         references = [each.target_text or text.decode(each.target[:-1]) for _, each in group]
         origin, rows = f"data.{key}, example {row + 1}", [row for row, _ in group]
+        origin += f" ({example.origin})" if example.origin else ""
         tokens = example.uncut_prompt or example.prompt
         prompts.append(Prompt(example.prompt_text, tokens, origin, references, rows, example.task))
     return prompts

@@ -49,6 +49,8 @@ def _warn_of_overlap(plan: Plan, sets: Mapping[str, Sequence[Example]]) -> None:
     for planned in plan.stages:
         parts = (p for p in walk(planned.config) if isinstance(p, Lazy) and p.kind == "evaluator")
         own = {each.value for each in data_references(list(parts))}
+        if isinstance(planned.stage, Trainer) and planned.stage.val_data:
+            own.add(planned.stage.val_data)
         held_out |= own & sets.keys()
         if isinstance(planned.stage, Trainer):
             trained |= (set(planned.data_keys) - own | {planned.stage.data}) & sets.keys()

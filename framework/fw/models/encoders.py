@@ -8,7 +8,10 @@ import transformers
 
 from fw.config import UserError
 from fw.core import Batch, pad_rows, to_tensor
+from fw.core.prefixes import PrefixTree
 from fw.models import configs, loading
+from fw.models.fast import layers, packing
+from fw.models.fast.trial import Verdict, enable_packing
 
 _TEXTS_AT_ONCE = 64
 
@@ -52,7 +55,9 @@ class PretrainedClassifier(torch.nn.Module):
 class PretrainedEncoder(torch.nn.Module):
     """A `transformers` encoder without a head, by hub name or folder."""
 
-    def __init__(self, pretrained: str, revision: str | None = None) -> None:
+    def __init__(
+        self, pretrained: str, revision: str | None = None, fast_path: bool = False
+    ) -> None:
         super().__init__()
         config, self.commit = loading.pretrained_config(pretrained, revision)
         if (
@@ -72,16 +77,36 @@ class PretrainedEncoder(torch.nn.Module):
         """The weights that came from the file, for `Model.mark_pretrained`."""
         self.width: int = config.hidden_size
         self.max_length: int = config.max_position_embeddings - configs.first_position(self.network)
+        self._is_packed = False
+        if fast_path:
+            layers.speed_up(self.network)
+            verdict = enable_packing(self.network.eval(), causal=False, predicts_next=False)
+            self._is_packed = verdict == Verdict()
 
-    def forward(self, batch: Batch, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+    def forward(
+        self, batch: Batch, rows: Sequence[Sequence[int]], first_lengths: Sequence[int] = ()
+    ) -> torch.Tensor:
         """The last layer's state of every token, row after row: [tokens, width].
 
-        Rows of very different lengths go through in separate passes, since attention over padding
-        would be most of the work.
+        Off the fast path, rows of very different lengths go through in separate passes, since
+        attention over padding would be most of the work.
+        For pairs, `first_lengths` says where each second text begins.
         """
-        return self._states(rows, batch.device)
+        if getattr(self.network.config, "type_vocab_size", 1) < 2:
+            first_lengths = ()
+        if not self._is_packed:
+            return self._states(rows, batch.device, first_lengths)
+        first = configs.first_position(self.network)
+        inputs = packing.packed_inputs(PrefixTree.unshared(rows), batch.device, False, first)
+        if first_lengths:
+            pairs = zip(rows, first_lengths, strict=True)
+            types = [int(place >= length) for row, length in pairs for place in range(len(row))]
+            inputs["token_type_ids"] = batch.tensor([types])
+        return self.network(**inputs)[0][0]
 
-    def _states(self, rows: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
+    def _states(
+        self, rows: Sequence[Sequence[int]], device: torch.device, first_lengths: Sequence[int] = ()
+    ) -> torch.Tensor:
         groups: list[list[int]] = []
         for row in sorted(range(len(rows)), key=lambda row: -len(rows[row])):
             if groups and 1.5 * len(rows[row]) >= len(rows[groups[-1][0]]):
@@ -92,7 +117,13 @@ class PretrainedEncoder(torch.nn.Module):
         states, filled = [], 0
         for group in groups:
             ids, mask = pad_rows([rows[row] for row in group], device)
-            states.append(self.network(input_ids=ids, attention_mask=mask)[0].flatten(0, 1))
+            inputs = {"input_ids": ids, "attention_mask": mask}
+            if first_lengths:
+                firsts = to_tensor([[first_lengths[row]] for row in group], device)
+                inputs["token_type_ids"] = (
+                    torch.arange(ids.shape[1], device=device) >= firsts
+                ).long()
+            states.append(self.network(**inputs)[0].flatten(0, 1))
             starts |= {row: filled + place * ids.shape[1] for place, row in enumerate(group)}
             filled += ids.numel()
         real = [starts[row] + place for row, ids in enumerate(rows) for place in range(len(ids))]

@@ -33,7 +33,12 @@ from fw.optim import Updater, UpdateRule
 from fw.train import on_policy
 from fw.train.blocks import plain_blocks
 from fw.train.engines import Engine, widen_trained
-from fw.train.frozen_models import FrozenModels, check_tokens, model_at_start
+from fw.train.frozen_models import (
+    FrozenModels,
+    check_comparable,
+    model_at_start,
+    warn_of_other_tokens,
+)
 from fw.train.objective_parts import ObjectiveParts
 
 Kept = TypeVar("Kept", bound=Stateful)
@@ -49,6 +54,8 @@ class Training:
     """Whatever is declared here is scheduled, logged and checkpointed by the trainer."""
 
     max_steps: int
+    examples: Sequence[Example]
+    """Those of the trainer's `data`, for a method to check before it trains."""
 
     def __init__(
         self, context: StageContext, engine: Engine, objective: Objective, feed: Feed
@@ -110,11 +117,11 @@ class Training:
                     totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
         return totals
 
-    def frozen(self, model: Model | Lazy[Model] | None = None, same_tokens: bool = False) -> Model:
+    def frozen(self, model: Model | Lazy[Model] | None = None, comparable: bool = False) -> Model:
         """A teacher, or by default a reference: the model as it was when this stage began.
 
         Use the model that this returns. It is placed, in evaluation mode, and in no checkpoint.
-        With `same_tokens`, one that cannot read the token ids of a batch is refused.
+        If it must be `comparable`, one with other tokens or classes is refused.
         """
         if model is None or model is self.model:
             # While the stage is set up, each caller gets its own, which it is free to change.
@@ -122,7 +129,10 @@ class Training:
                 self._reference = self.frozen(model_at_start(self.engine.unsharded, self.context))
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model
-        check_tokens(given, self.model, refuse=same_tokens)
+        if comparable:
+            check_comparable(given, self.model)
+        else:
+            warn_of_other_tokens(given, self.model)
         self._frozen.add(given)
         self._parts.leave_out(given)
         self._parts.given_models = [each for each in self._parts.given_models if each is not given]
@@ -250,7 +260,7 @@ class Training:
             parts.to(device)
         for model in parts.given_models:
             log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
-            check_tokens(model, self.model)
+            warn_of_other_tokens(model, self.model)
             model.to(device)
 
     def state_dict(self) -> dict[str, Any]:

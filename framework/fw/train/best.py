@@ -28,11 +28,12 @@ class Best:
     def __attrs_post_init__(self) -> None:
         cost_sign(self.metric, self.mode)
 
-    def following(self, scores: Collection[str]) -> "Best":
-        """With its default decided, by the scores that are reported."""
-        if isinstance(self.metric, _Default) and OBJECTIVE in scores:
-            return attrs.evolve(self, metric=OBJECTIVE)
-        return self
+    def following(self, scores: Collection[str], data: str = "val") -> "Best":
+        """With its default decided, by the scores that are reported for the held-out `data`."""
+        if not isinstance(self.metric, _Default):
+            return self
+        objective = f"{data}/objective"
+        return attrs.evolve(self, metric=objective if objective in scores else f"{data}/loss")
 
 
 class BestSoFar:

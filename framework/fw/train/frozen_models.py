@@ -3,17 +3,21 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 from fw.config import UserError
-from fw.core import Model, ReadsText, StageContext
+from fw.core import Model, ReadsText, StageContext, TextFormat
 from fw.core.building import conditions
+from fw.core.labels import LabelModel
 from fw.core.model import fingerprints
 from fw.core.text_format import vocabulary_of
 from fw.core.weights import HALF_TYPES, structural_copy
 
 log = logging.getLogger(__name__)
+
+_NUMBER = "a number"
 
 
 class FrozenModels:
@@ -58,22 +62,50 @@ def model_at_start(model: Model, context: StageContext) -> Model:
     return reference
 
 
-def check_tokens(frozen: object, model: Model, refuse: bool = False) -> None:
-    """By default only a warning, since a reward model is given texts, which it tokenises itself."""
+def warn_of_other_tokens(frozen: object, model: Model) -> None:
+    """No error, since a reward model is given texts, which it tokenises itself."""
+    if _token_difference(frozen, model):
+        log.warning(
+            "The frozen %s has another vocabulary than the model that trains, so the token ids of "
+            "a batch mean nothing to it. Use one with the same tokenizer, or give it texts.",
+            type(frozen).__name__,
+        )
+
+
+def check_comparable(frozen: Model, model: Model) -> None:
+    """Refuses a model whose probabilities for a batch mean something else."""
+    if difference := _token_difference(frozen, model):
+        raise UserError(
+            f"it has other tokens than the model that trains ({difference}), so their "
+            "probabilities cannot be compared. Use one with the same tokenizer and added tokens."
+        )
+    theirs, ours = map(_predicted, (frozen, model))
+    if theirs != ours or ours == _NUMBER:
+        raise UserError(
+            f"it predicts {theirs}, and the model that trains predicts {ours}. Use two that "
+            "predict tokens, or the same classes."
+        )
+    if _prompt_prefix(frozen) not in ("", _prompt_prefix(model)):
+        problem = "it reads the very tokens that the model that trains reads. Remove it."
+        raise UserError(problem, ".prompt_prefix")
+
+
+def _token_difference(frozen: object, model: Model) -> str | None:
     if not (isinstance(frozen, ReadsText) and isinstance(model, ReadsText)):
-        return
+        return None
     theirs, ours = vocabulary_of(frozen.text), vocabulary_of(model.text)
     if theirs == ours:
-        return
-    if refuse:
-        token, _ = min(theirs.items() ^ ours.items(), key=lambda pair: (pair[1], pair[0]))
-        raise UserError(
-            f"it has other tokens than the model that trains ({len(theirs):,} against "
-            f"{len(ours):,}; the first to differ is {token!r}), so their probabilities cannot be "
-            "compared. Use a model with the same tokenizer, and the same added tokens."
-        )
-    log.warning(
-        "The frozen %s has another vocabulary than the model that trains, so the token ids of "
-        "a batch mean nothing to it. Use one with the same tokenizer, or give it texts.",
-        type(frozen).__name__,
-    )
+        return None
+    token, _ = min(theirs.items() ^ ours.items(), key=lambda pair: (pair[1], pair[0]))
+    return f"{len(theirs):,} against {len(ours):,}; the first to differ is {token!r}"
+
+
+def _predicted(model: Model) -> str:
+    if not isinstance(model, LabelModel):
+        return "tokens"
+    return _NUMBER if model.regression else f"the classes {list(model.labels)}"
+
+
+def _prompt_prefix(model: Model) -> str:
+    has_format = isinstance(model, ReadsText) and isinstance(model.text, TextFormat)
+    return cast(TextFormat, model.text).prompt_prefix if has_format else ""

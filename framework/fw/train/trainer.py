@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -36,7 +36,7 @@ from fw.evaluation.loss_evaluator import Loss
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
 from fw.train.algorithm_context import MAIN, Training
-from fw.train.best import OBJECTIVE, Best
+from fw.train.best import Best
 from fw.train.engines import Engine, Sharded, choose_engine, uses_engine
 from fw.train.heaviest_step import try_heaviest_step
 from fw.train.loop import Loop, LoopSettings
@@ -55,6 +55,7 @@ class Trainer(UpdateRule, Stage):
     max_steps: Count | None = None
     epochs: Count | None = None
     data: DataKey = DataKey("train")
+    val_data: DataKey | None = None
     batch_size: Count = 16
     micro_batch_size: Count | None = None
     trainable: Sequence[str] | None = None
@@ -83,17 +84,17 @@ class Trainer(UpdateRule, Stage):
             algorithm.validate(self)
         # The model and the objective decide the rest, which is checked when they are known.
         scores = score_names(self.evaluators or ())
-        if "val" in data_keys and self.evaluators is None:
+        if self._held_out in data_keys and self.evaluators is None:
             scores = self._possible_scores()
-        if not self._has_likelihood and any(name.startswith("val/") for name in scores):
-            scores += [name for name in self._watched_scores().values() if name.startswith("val/")]
-            scores += [OBJECTIVE]
+        if not self._has_likelihood and (self.val_data or self._of_held_out(scores)):
+            scores += self._of_held_out(self._watched_scores().values())
+            scores += [f"{self._held_out}/objective"]
         self._check_watched(scores)
 
     def adjustable(self, finished: bool) -> Collection[str]:
         always = ["micro_batch_size", "report_every_n", "save_every_n", "keep_last", "keep_every_n"]
         always += ["activation_checkpointing", "compile"]
-        evaluation = ["evaluators", "eval_every_n", "eval_at_start"]
+        evaluation = ["evaluators", "val_data", "eval_every_n", "eval_at_start"]
         return always if self._watched_scores() else always + evaluation
 
     def extendable(self) -> Collection[str]:
@@ -148,13 +149,20 @@ class Trainer(UpdateRule, Stage):
     def _validates_objective(self) -> bool:
         return not self._has_likelihood
 
+    @property
+    def _held_out(self) -> DataKey:
+        return self.val_data or DataKey("val")
+
+    def _of_held_out(self, scores: Iterable[str]) -> list[str]:
+        return [name for name in scores if name.startswith(f"{self._held_out}/")]
+
     def _possible_scores(self) -> list[str]:
         """Those that a default evaluator may report."""
-        if chosen := self._evaluators_of_algorithm("val"):
+        if chosen := self._evaluators_of_algorithm(self._held_out):
             return score_names(chosen)
-        return [*Loss().scores, *Classification().scores[1:]]
+        return [*Loss(self._held_out).scores, *Classification(data=self._held_out).scores[1:]]
 
-    def _default_evaluators(self, context: Context, data: str = "val") -> list[Evaluator]:
+    def _default_evaluators(self, context: Context, data: str) -> list[Evaluator]:
         chosen = self._evaluators_of_algorithm(data)
         return chosen or default_evaluators(context, data, self._has_likelihood)
 
@@ -179,9 +187,11 @@ class Trainer(UpdateRule, Stage):
         return f"{self.batch_size} examples"
 
     def _set_up(self, context: StageContext) -> Loop:
-        has_default = self.evaluators is None and "val" in context.data_keys
+        has_default = self.evaluators is None and self._held_out in context.data_keys
         evaluators = (
-            self._default_evaluators(context) if has_default else list(self.evaluators or ())
+            self._default_evaluators(context, self._held_out)
+            if has_default
+            else list(self.evaluators or ())
         )
         per_rank = math.ceil(self.batch_size / context.runtime.ranks.size)
         context.batch_size = min(per_rank, self.micro_batch_size or per_rank)
@@ -195,9 +205,9 @@ class Trainer(UpdateRule, Stage):
             parameter_counts += f", and {own_count:,} of the objective's,"
         algorithm = self._add_algorithm(training)
         scores = reported_scores(evaluators, context)
-        has_val = has_default or any(name.startswith("val/") for name in scores)
-        if has_val and "val" in context.data_keys and self._validates_objective:
-            own = ObjectiveScores(training, "val", scores)
+        has_val = has_default or self.val_data or self._of_held_out(scores)
+        if has_val and self._held_out in context.data_keys and self._validates_objective:
+            own = ObjectiveScores(training, self._held_out, scores)
             own.find_scores(context)
             scores = [*scores, *own.scores]
             evaluators += [own] if own.scores else []
@@ -212,7 +222,7 @@ class Trainer(UpdateRule, Stage):
             _describe_runtime(context.runtime),
         )
         settings = {name: getattr(self, name) for name in attrs.fields_dict(LoopSettings)}
-        settings["best"] = self.best and self.best.following(scores)
+        settings["best"] = self.best and self.best.following(scores, self._held_out)
         loop = Loop(LoopSettings(**settings), training, algorithm, evaluators)
         watched = {*self._watched_scores().values(), loop.best.rule and loop.best.rule.metric}
         for each in evaluators:
@@ -251,6 +261,7 @@ class Trainer(UpdateRule, Stage):
                 check_learnable(
                     training.model, examples, bool(yields_episodes(self.data_scheduler))
                 )
+        training.examples = training.context.examples(self.data)
         training.add_data(MAIN, self.data, self.data_scheduler)
         training.max_steps = (
             self.max_steps or (self.epochs or 0) * training.data[MAIN].steps_per_epoch
@@ -270,7 +281,11 @@ class Trainer(UpdateRule, Stage):
 
     def _watched_scores(self, reported: Collection[str] = ()) -> dict[str, str]:
         """The scores that steer training, by the place that names each."""
-        watched = {".best.metric": self.best.following(reported).metric} if self.best else {}
+        watched = (
+            {".best.metric": self.best.following(reported, self._held_out).metric}
+            if self.best
+            else {}
+        )
         for part in walk([*self.schedules(), self.algorithm]):
             if isinstance(part, Lazy) and part.kind == "lr_scheduler":
                 schedule = part.build(sys.maxsize)

@@ -1,16 +1,19 @@
 """Reading Spider's questions and queries."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
-from fw import UserError, register
+import attrs
+
+from fw import Example, Model, UserError, register
 from fw.config import Count, suggest
 from fw.data import Row, read_rows
-from fw_parsing.common import Pair, Pairs, text_of
-from fw_parsing.spider import spelling
+from fw_parsing.common import Pair, Pairs, encode_pairs, text_of
+from fw_parsing.spider import execution, spelling
+from fw_parsing.spider.prompts import has_grammar, parser_prompts
 from fw_parsing.spider.schema import Schema, read_schemas
 from fw_parsing.spider.syntax import Unparsable
 
@@ -23,7 +26,8 @@ class Spider(Pairs):
 
     `question` is the key of the questions. `only` keeps the given databases, `without` leaves them
     out, and `max_columns` leaves out larger ones. `links` marks the names that a question mentions.
-    `encoding` is the text encoding of both files.
+    `types` and `keys` add those to a text prompt. With the folder of `databases`, a `sql_parser`
+    links words to the columns whose cells have them. `encoding` is the text encoding of both files.
     """
 
     def __init__(
@@ -37,7 +41,12 @@ class Spider(Pairs):
         max_columns: Count | None = None,
         limit: Count | None = None,
         encoding: str | None = None,
+        types: bool = False,
+        keys: bool = False,
+        databases: Path | None = None,
     ) -> None:
+        self._links, self._databases = links, databases
+        self._questions: list[str] = []
         schemas = read_schemas(tables, encoding)
         rows = list(read_rows(path, "json", encoding=encoding))
         questions = Counter(text_of(row, "db_id") for row in rows)
@@ -61,10 +70,61 @@ class Spider(Pairs):
                 targets[query] = targets.get(query) or spelling.target(query)
             except Unparsable as reason:
                 raise gold_error(row.origin, query, reason) from reason
-            prompt = spelling.prompt(_question_of(row, question), schema, links)
+            self._questions.append(_question_of(row, question))
+            prompt = spelling.prompt(self._questions[-1], schema, links, types, keys)
             extra = {"query": query, "schema": schema, "origin": row.origin}
             pairs.append(Pair(prompt, targets[query], schema.database, extra))
         super().__init__(pairs)
+
+    def examples(self, model: Model) -> list[Example]:
+        if not has_grammar(model):
+            if self._databases:
+                raise UserError(
+                    "only the model 'sql_parser' links values. Remove it.", ".databases"
+                )
+            return super().examples(model)
+        if not self._links:
+            raise UserError("for a sql_parser, give the model linking: false instead.", ".links")
+        pairs = [
+            attrs.evolve(pair, prompt=prompt, target=pair.extra["query"])
+            for pair, prompt in zip(self.pairs, self._parser_prompts(), strict=True)
+        ]
+        examples = encode_pairs(model, pairs)
+        if lacking := [each.extra for each in examples if "inexpressible" in each.extra]:
+            log.warning(
+                "The grammar cannot express %d of %d queries, so those are not trained on. "
+                "The first is %s: %s.",
+                len(lacking),
+                len(examples),
+                lacking[0]["origin"],
+                lacking[0]["inexpressible"],
+            )
+        return examples
+
+    def _parser_prompts(self) -> list[str]:
+        rows_of: dict[Schema, list[int]] = defaultdict(list)
+        for row, pair in enumerate(self.pairs):
+            rows_of[pair.extra["schema"]].append(row)
+        files = self._database_files([schema.database for schema in rows_of])
+        prompts: dict[int, str] = {}
+        for schema, rows in rows_of.items():
+            questions = [self._questions[row] for row in rows]
+            own = parser_prompts(questions, schema, files.get(schema.database))
+            prompts.update(zip(rows, own, strict=True))
+        return [prompts[row] for row in range(len(self.pairs))]
+
+    def _database_files(self, names: Sequence[str]) -> dict[str, Path]:
+        if self._databases is None:
+            return {}
+        files = {name: execution.database_path(self._databases, name) for name in names}
+        if missing := [name for name, file in files.items() if not file.is_file()]:
+            log.warning(
+                "%d of %d databases are missing, such as %s, so their values are not linked.",
+                len(missing),
+                len(names),
+                files[missing[0]],
+            )
+        return {name: file for name, file in files.items() if name not in missing}
 
 
 def _chosen_databases(

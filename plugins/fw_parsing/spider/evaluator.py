@@ -10,9 +10,10 @@ from fw.config import Positive
 from fw.core import Context
 from fw.evaluation import DecodingEvaluator
 from fw_parsing.common import percentages
-from fw_parsing.spider import execution, spelling
+from fw_parsing.spider import execution
 from fw_parsing.spider.dataset import gold_error
 from fw_parsing.spider.matching import exact_set_match, hardness
+from fw_parsing.spider.prompts import sql_of
 from fw_parsing.spider.query import Query, parse
 from fw_parsing.spider.schema import Schema
 from fw_parsing.spider.syntax import Unparsable
@@ -82,7 +83,9 @@ class SpiderAccuracy(DecodingEvaluator):
                 gold.rows(self.databases, self.time_limit)
 
     def __call__(self, context: Context) -> dict[str, float]:
-        pairs = [(self._gold(each), spelling.as_sql(text)) for each, text in self.predict(context)]
+        pairs = [
+            (self._gold(each), sql_of(context.model, text)) for each, text in self.predict(context)
+        ]
         if context.runtime.ranks.is_main:
             lines = "".join(f"{sql or 'select'}\n" for _, sql in pairs)  # none may be blank
             self.file(context).with_suffix(".sql").write_text(lines, encoding="utf-8")

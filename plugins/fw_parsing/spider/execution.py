@@ -18,8 +18,12 @@ _INSTRUCTIONS_BETWEEN_CHECKS = 10_000
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION)
 
 
+def database_path(folder: Path, name: str) -> Path:
+    return folder / name / f"{name}.sqlite"
+
+
 def database_file(folder: Path, name: str) -> Path:
-    if not (file := folder / name / f"{name}.sqlite").is_file():
+    if not (file := database_path(folder, name)).is_file():
         raise UserError(
             f'the database "{name}" is not at {file}. Add it, or leave databases out to score '
             "exact match alone.",
@@ -28,10 +32,14 @@ def database_file(folder: Path, name: str) -> Path:
     return file
 
 
+def connect(file: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{file.resolve().as_uri()}?mode=ro", uri=True)
+
+
 def execute(file: Path, query: str, seconds: float, most: int | None = None) -> Rows:
     """At most `most` rows. Raises `sqlite3.Error`, also when the time is up."""
     deadline = time.monotonic() + seconds
-    with closing(sqlite3.connect(f"{file.resolve().as_uri()}?mode=ro", uri=True)) as connection:
+    with closing(connect(file)) as connection:
         connection.text_factory = bytes  # some published databases hold text that is not UTF-8
         # A read-only connection could still create files, with ATTACH or VACUUM INTO.
         connection.set_authorizer(

@@ -7,28 +7,45 @@ from typing import Any
 from fw_parsing.spider import syntax
 from fw_parsing.spider.schema import Schema
 
-_WORD = re.compile(r"\w+(?:[-./:@]\w+)*|\S")
+WORD = re.compile(r"\w+(?:[-./:@]\w+)*|\S")
 _FILLERS = {"the", "of", "in", "a", "an", "is", "to", "and", "or", "id", "by", "for", "has"}
 
 
-def prompt(question: str, schema: Schema, links: bool) -> str:
-    """`question | table : column column | ...`; with `links`, # and ~ mark mentioned names."""
-    words = _WORD.findall(question)
-    stems = [_stem(word) for word in words]
+def prompt(
+    question: str, schema: Schema, links: bool, types: bool = False, keys: bool = False
+) -> str:
+    """`question | table : column column | ...`; with `links`, # and ~ mark mentioned names.
+
+    `types` and `keys` follow a column in brackets, as in `owner ( number references person . id )`.
+    """
+    words = WORD.findall(question)
+    stems = [stem(word) for word in words]
 
     def name(key: str, spelled: str) -> list[str]:
-        own = [_stem(word) for word in schema.readable[key].split()]
+        own = [stem(word) for word in schema.readable[key].split()]
         if links and f" {' '.join(own)} " in f" {' '.join(stems)} ":
             return ["#", spelled]
         return ["~", spelled] if links and set(own) & set(stems) - _FILLERS else [spelled]
 
     for table, columns in schema.tables.items():
         words += ["|", *name(table, table), ":"]
-        words += [word for column in columns for word in name(f"{table}.{column}", column)]
+        for column in columns:
+            key = f"{table}.{column}"
+            notes = [*([schema.types[key]] if types else []), *(_keys(key, schema) if keys else [])]
+            words += [*name(key, column), *(["(", *notes, ")"] if notes else [])]
     return " ".join(words)
 
 
-def _stem(word: str) -> str:
+def _keys(column: str, schema: Schema) -> list[str]:
+    words = ["primary"] if column in schema.primary_keys else []
+    for source, target in schema.foreign_keys:
+        if source == column:
+            table = schema.columns[target]
+            words += ["references", table, ".", target.removeprefix(f"{table}.")]
+    return words
+
+
+def stem(word: str) -> str:
     """Just enough for a plural to meet its singular."""
     word = word.lower()
     return re.sub(r"(?<=\w{3})(ies|es|s|e|y)$", "", word) if word not in _FILLERS else word

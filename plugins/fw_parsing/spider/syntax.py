@@ -3,14 +3,17 @@
 import functools
 import re
 import sqlite3
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
 from fw.config import import_extra
 
 _STRING = r"""'(?:[^']|'')*'|"(?:[^"]|"")*\""""
+_QUOTED_NAME = r"`(?:[^`]|``)*`"
 _SPLIT_OPERATOR = r"[!<>]\s+="
 _AWKWARD_NAME = r"(?<![\w`])(?:\d+_\w+|(?i:cast)(?=\.))"
+_JOIN_WORDS = {"JOIN", "INNER", "LEFT", "RIGHT", "FULL", "OUTER", "CROSS", "NATURAL"}
 
 
 class Unparsable(ValueError):
@@ -22,16 +25,20 @@ def sqlglot() -> Any:
     return import_extra("sqlglot", "parsing")
 
 
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
 def runnable(query: str) -> str:
     """With `! =` closed up, and the names 18_49_share and cast quoted, for SQLite to read."""
 
     def fix(match: re.Match[str]) -> str:
         text = match[0]
-        if text[0] in "'\"":
+        if text[0] in "'\"`":
             return text
         return f"`{text}`" if text[0].isalnum() else f"{text[0]}="
 
-    return re.sub(f"{_STRING}|{_SPLIT_OPERATOR}|{_AWKWARD_NAME}", fix, query)
+    return re.sub(f"{_STRING}|{_QUOTED_NAME}|{_SPLIT_OPERATOR}|{_AWKWARD_NAME}", fix, query)
 
 
 def standard(query: str) -> str:
@@ -41,7 +48,7 @@ def standard(query: str) -> str:
         inside = match[0][1:-1].replace('""', '"').replace("'", "''")
         return f"'{inside}'" if match[0][0] == '"' else match[0]
 
-    return re.sub(_STRING, requote, runnable(query))
+    return re.sub(f"{_STRING}|{_QUOTED_NAME}", requote, runnable(query))
 
 
 def tree(query: str) -> Any:
@@ -49,7 +56,9 @@ def tree(query: str) -> Any:
     if not re.match(r"[\s(]*select\b", query, re.IGNORECASE):
         raise Unparsable("it does not begin with SELECT")
     try:
-        statements = [each for each in sqlglot().parse(query, read="sqlite") if each]
+        dialect = sqlglot().Dialect.get_or_raise("sqlite")
+        tokens = list(_with_join_conditions(dialect.tokenize(query)))
+        statements = [each for each in dialect.parser().parse(tokens, query) if each]
     except sqlglot().errors.SqlglotError as error:
         details = error.errors if isinstance(error, sqlglot().errors.ParseError) else None
         where = f'near "{details[0]["highlight"]}"' if details else "perhaps for an unclosed quote"
@@ -60,6 +69,22 @@ def tree(query: str) -> Any:
         raise Unparsable("it is more than one statement")
     _check_with_sqlite(query)
     return statements[0]
+
+
+def _with_join_conditions(tokens: Iterable[Any]) -> Iterator[Any]:
+    """sqlglot takes time exponential in a chain of joins without ON, so each gets ON TRUE."""
+    kinds, lacks_condition = sqlglot().TokenType, [False]  # one for each open bracket
+    for token in tokens:
+        kind = token.token_type.name
+        if kind in _JOIN_WORDS and lacks_condition[-1]:
+            yield from (sqlglot().tokens.Token(kinds[word], word) for word in ("ON", "TRUE"))
+        if kind in _JOIN_WORDS or kind in ("ON", "USING", "COMMA", "FROM"):
+            lacks_condition[-1] = kind == "JOIN"
+        elif kind == "L_PAREN":
+            lacks_condition.append(False)
+        elif kind == "R_PAREN" and lacks_condition[1:]:
+            lacks_condition.pop()
+        yield token
 
 
 def _check_with_sqlite(query: str) -> None:

@@ -71,8 +71,15 @@ def test_conversations_get_the_tokens_of_the_chat_template(row):
 
 def test_chat_makes_a_conversation_of_plain_texts():
     model, listed = chat_model(), {"prompt": said("Hi"), "chosen": [RED], "rejected": [NO]}
-    plain = {"question": "Hi", "chosen": "Red", "rejected": "No"}
+    listed["system"] = "Be brief."
+    plain = {"system": "Be brief.", "question": "Hi", "chosen": "Red", "rejected": "No"}
     assert read([plain], model, prompt="{question}", chat=True) == read([listed], model)
+
+
+def test_what_two_answers_begin_with_is_their_prompt_if_there_is_no_other():
+    model = tiny_model()
+    [pair] = read([{"chosen": "Q: a? yes", "rejected": "Q: a? no"}], model, prompt="")
+    assert [model.text.decode(side.target[:-1]) for side in sides(pair)] == ["yes", "no"]
 
 
 def test_cut_pairs_keep_one_prompt_and_identical_ones_are_counted(messages):

@@ -94,3 +94,29 @@ def test_a_teacher_with_too_few_positions_is_refused():
     teacher = {"name": "causal_lm", "config": LLAMA | {"max_position_embeddings": 9}}
     with pytest.raises(fw.UserError, match=r"train.csv:2 has 10 tokens, and the teacher only 9"):
         with_fw(model_config(), ROWS, objective={"name": "distill", "teacher": teacher})
+
+
+CLASSIFIER = model_config("llama") | {"name": "classifier", "labels": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("teacher", "data", "message"),
+    [
+        (CLASSIFIER, ROWS, "it predicts the classes"),
+        (model_config(prompt_prefix="Hint: "), ROWS, "teacher.prompt_prefix: it reads the very"),
+        (model_config(), ROWS | {"target": ""}, "prompts alone"),
+    ],
+)
+def test_what_could_only_mislead_is_refused(teacher, data, message):
+    with pytest.raises(fw.UserError, match=message):
+        with_fw(model_config(), data, objective={"name": "distill", "teacher": teacher})
+
+
+def test_a_classifier_learns_a_teachers_classes():
+    teacher = CLASSIFIER | {"config": LLAMA | {"initializer_range": 0.3}}
+    objective = {"name": "distill", "teacher": teacher}
+    data = ROWS | {"target": "", "label": "a"}
+    first, *_, last = with_fw(
+        CLASSIFIER, data, objective=objective, max_steps=4, optimizer={"lr": 3e-4}
+    ).metrics
+    assert last["train/kl"] < first["train/kl"]

@@ -9,7 +9,7 @@ import transformers
 import trl
 
 import fw
-from tests.helpers import load_plain, model_config, saved_steps, tiny_model, train
+from tests.helpers import experiment, load_plain, model_config, tiny_model, train
 from tests.plugins.posttrain.oracles import (
     RATE,
     assert_same_steps,
@@ -65,8 +65,7 @@ def test_simpo_is_that_of_trl():
 
     model = saved_model()
     objective = {"name": "dpo", "loss": "simpo", "beta": 2, "gamma": 0.5}
-    # This trainer always begins with a start token.
-    run = with_fw(model, pairs(prompt="<|endoftext|>{prompt}"), objective=objective, batch_size=3)
+    run = with_fw(model, pairs(), objective=objective, batch_size=3)
     settings = trl_settings(max_steps=1, per_device_train_batch_size=3, remove_unused_columns=False)
     trainer = CPOTrainer(
         load_plain("base"),
@@ -132,7 +131,7 @@ def test_with_an_adapter_the_reference_is_the_network_without_it(family):
     with model.adapters.using(None):
         without = gap()
     assert run.results["train"]["val/margin"] == pytest.approx(0.1 * (gap() - without), abs=1e-5)
-    assert run.results["train"]["val/accuracy"] == 100 and saved_steps(run) == [3]
+    assert run.results["train"]["best/val/objective"] < math.log(2)
 
 
 def test_a_weight_of_two_is_the_pair_given_twice():
@@ -158,3 +157,20 @@ CLASSIFIER = model_config() | {"name": "classifier"}
 def test_a_wrong_combination_is_refused(model, objective, message):
     with pytest.raises(fw.UserError, match=message):
         with_fw(model, pairs(), objective=objective)
+
+
+def test_a_reward_model_has_its_own_held_out_set_between_fine_tuning_and_grpo():
+    judge = {"id": "judge", "model": CLASSIFIER | {"regression": True}, "objective": "pairwise"}
+    judge |= {"data": "pairs", "val_data": "pairs", "max_steps": 2, "best": {}}
+    reward = {"name": "model", "model": {"name": "saved", "stage": "judge"}}
+    grpo = {"name": "grpo", "reward": reward, "group_size": 2, "decoder": {"max_new_tokens": 2}}
+    last = {"id": "grpo", "model": {"name": "saved", "stage": "sft"}, "algorithm": grpo}
+    config = experiment(stages=[{"id": "sft", "max_steps": 1}, judge, last | {"max_steps": 1}])
+    config["data"]["pairs"] = pairs()
+    run = train(config)
+    scores = run.results["judge"]
+    assert scores["best/pairs/objective"] == scores["pairs/objective"]
+    assert fw.evaluate(run, stage="judge")["pairs/margin"] == pytest.approx(scores["pairs/margin"])
+    of_file = fw.evaluate(run, "pairs.jsonl", stage="judge")
+    assert of_file["val/margin"] == pytest.approx(scores["pairs/margin"])
+    assert "val/reward" in run.results["grpo"]

@@ -135,7 +135,9 @@ def test_the_expected_update_is_the_gradient_of_the_expected_reward():
     weights = list(network.parameters())
     expected = torch.autograd.grad((chances * rewards).sum(), weights)
 
-    training = SimpleNamespace(runtime=fw.core.Runtime(), turn_off_dropout=lambda: None)
+    training = SimpleNamespace(
+        runtime=fw.core.Runtime(), examples=[], turn_off_dropout=lambda: None
+    )
     settings = {"name": "grpo", "reward": "length", "advantage": "leave_one_out", "per": "sequence"}
     grpo = fw.build("algorithm", settings | {"group_size": 2}, training)
     for pair in map(list, itertools.product(range(len(outputs)), repeat=2)):
@@ -168,7 +170,8 @@ def test_the_held_out_reward_rises_and_samples_are_saved():
     config["train"]["best"] = {"metric": "val/reward", "mode": "max"}
     run = train(config)
     assert run.metrics[0]["val/reward"] < 0.5 < 0.8 < run.results["train"]["val/reward"]
-    assert fw.evaluate(run)["val/reward"] == run.results["train"]["val/reward"]
+    for data in (None, "val.csv"):
+        assert fw.evaluate(run, data)["val/reward"] == run.results["train"]["val/reward"]
     lines = (
         (run.path / "stages/train/samples/step-00000020.jsonl").read_text("utf-8").split("\n")[:-1]
     )
@@ -177,9 +180,10 @@ def test_the_held_out_reward_rises_and_samples_are_saved():
     assert len(rows) == 16
 
 
-def test_groups_without_signal_are_counted_and_change_nothing():
+def test_groups_without_signal_are_counted_and_change_nothing(messages):
     config = letters(cut_off_reward=3, decoder={"max_new_tokens": 2, "min_new_tokens": 2})
-    run = train(config | {"train": config["train"] | {"max_steps": 1}})
+    run = train(config | {"train": config["train"] | {"max_steps": 5}})
+    assert "each group's rewards have all been equal" in messages.text
     record = run.metrics[-1]
     assert [
         record[f"train/{name}"] for name in ("without_signal", "reward", "finished", "grad_norm")
@@ -279,6 +283,12 @@ def test_conversations_are_prompts_unless_they_have_several_replies():
     [
         ({"decoder": "greedy"}, {}, "algorithm.decoder: a group needs a decoder that draws"),
         ({"decoder": {"num_samples": 2}}, {}, "group_size says how many"),
+        (
+            {"reward": {"name": "sum", "rewards": [{"name": "final_answer", "column": "n"}]}},
+            {"evaluators": []},
+            "cannot judge answers to .*train.csv:2",
+        ),
+        ({"name": "dpo"}, {}, "component of kind objective"),
         ({"group_size": 1}, {}, "group_size: expected"),
         ({}, {"objective": "dpo"}, "has a loss of its own"),
     ],

@@ -10,6 +10,7 @@ from fw.config import UserError
 from fw.core import Example, Model, TextProtocol
 from fw.core.answers import Answered, encode_answered
 from fw.core.labels import LabelModel
+from fw.core.prefixes import common_length
 from fw.core.text_format import chat_template, encode_targets
 from fw.data.datasets.chat_examples import without_oldest_exchange
 from fw.data.readers.conversations import Message
@@ -60,6 +61,9 @@ def _sides(model: Model, pair: Preference, max_length: int | None) -> list[Examp
         return _conversations(text, pair, pair.prompt, limit)
     [prompt] = text.encode_prompts([pair.prompt])
     targets = encode_targets(text, [pair.prompt] * 2, pair.answers)
+    if not pair.prompt and text.joined:  # each answer begins with it, and it must not be scored
+        shared = min(common_length(*targets), *(len(ids) - 1 for ids in targets))
+        prompt, targets = prompt + targets[0][:shared], [ids[shared:] for ids in targets]
     sides = zip(targets, pair.answers, strict=True)
     return _fit(text, [Example(prompt, ids, pair.prompt, said) for ids, said in sides], limit)
 

@@ -22,6 +22,8 @@ from fw.data.readers.preferences import SIDES, Preference, has_messages, read_co
 from fw.data.readers.rows import Row
 
 _PROMPT = "{prompt}"
+_CONTEXT = ("system", "system_prompt", "tools")
+"""Columns that belong to a conversation, unless a template has placed them."""
 
 
 @register("dataset", "preferences")
@@ -102,7 +104,12 @@ class _Reader:
         answers = [self._answer(row, *each) for each in zip(SIDES, self.answers, strict=True)]
         has_own_prompt = self.prompt != _PROMPT
         # A prompt template of the user's own says how to write the row, so no layout is sought.
-        asked = Row({"prompt": self._prompt(row)}, row.origin) if has_own_prompt else row
+        context = {
+            name: row.cells[name]
+            for name in _CONTEXT
+            if name in row.cells and name not in self.columns
+        }
+        asked = Row(context | {"prompt": self._prompt(row)}, row.origin) if has_own_prompt else row
         if self.chat or (self.chat is None and has_messages(asked, answers)):
             return read_conversations(asked, answers)
         prompt = self._prompt(row)

@@ -159,7 +159,9 @@ def encode(model: Model, rows: Sequence[Texts], max_length: int | None) -> Itera
     if isinstance(model, LabelModel):
         if rows[0].target:
             raise UserError(
-                "this model predicts labels, and no text. Rename it to label.", ".target"
+                "this model predicts labels, and no text. Rename it to label. If the data is for "
+                "another model, give the stage its own model, or its own val_data.",
+                ".target",
             )
         labelled = [Labelled(r.words or r.prompt, r.pair, r.label, r.origin) for r in rows]
         encoded = model.encode_labelled(labelled, max_length)

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from fw.base.errors import located, summarize
 from fw.config import Lazy, UserError
 from fw.core import Example, Reward
-from fw.core.abilities import MovesToDevice
+from fw.core.abilities import ChecksExamples, MovesToDevice
 
 _brief = reprlib.Repr()
 _brief.maxstring = 200
@@ -37,6 +37,16 @@ class CheckedReward:
                 pairs = zip(values, finished, strict=True)
                 values = [value if has_end else self._cut_off_reward for value, has_end in pairs]
             return [_finite(*each) for each in zip(values, examples, texts, strict=True)]
+
+    def check(self, examples: Iterable[Example]) -> None:
+        """Now, since a run cannot go on once its data has been corrected."""
+        if isinstance(self._reward, ChecksExamples):
+            for example in examples:
+                try:
+                    self._reward.check_example(example)
+                except UserError as error:
+                    problem = f"it cannot judge answers to {example.where}: {error.message}"
+                    raise UserError(problem, self._place) from error
 
     def _ask(self, examples: Sequence[Example], texts: Sequence[str]) -> list[Any]:
         try:

@@ -34,7 +34,7 @@ class RewardEvaluator(DecodingEvaluator):
     def dry_run(self, context: Context) -> None:
         super().dry_run(context)
         if not conditions().weightless:
-            self.reward.build()
+            CheckedReward(self.reward, context.runtime.device).check(context.examples(self.data))
 
     def __call__(self, context: Context) -> dict[str, float]:
         outputs, runtime = self.outputs(context), context.runtime

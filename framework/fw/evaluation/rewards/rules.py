@@ -10,7 +10,7 @@ import torch
 
 from fw.config import Natural, UserError, register
 from fw.core import Example, Metric, Reward
-from fw.core.abilities import MayOmitReferences, MovesToDevice
+from fw.core.abilities import ChecksExamples, MayOmitReferences, MovesToDevice
 from fw.evaluation.metrics.bleu import SelfBleu
 from fw.evaluation.metrics.cider import Cider
 from fw.evaluation.rewards.calling import values_of
@@ -35,12 +35,16 @@ class MetricReward:
             raise UserError(f"{problem} Use bleu or rouge.", ".metric")
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
-        metric = self.metric
-        is_needed = not isinstance(metric, MayOmitReferences) or metric.needs_references
         return [
-            self.metric([text.strip()], [[_reference(example) if is_needed else ""]])
+            self.metric([text.strip()], [[self.check_example(example)]])
             for example, text in zip(examples, texts, strict=True)
         ]
+
+    def check_example(self, example: Example) -> str:
+        """Returns its reference."""
+        metric = self.metric
+        is_needed = not isinstance(metric, MayOmitReferences) or metric.needs_references
+        return _reference(example) if is_needed else ""
 
 
 @register("reward", "regex")
@@ -86,11 +90,12 @@ class FinalAnswer:
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
         return [
-            float(self._expected(example) == _final_number(text, self.marker))
+            float(self.check_example(example) == _final_number(text, self.marker))
             for example, text in zip(examples, texts, strict=True)
         ]
 
-    def _expected(self, example: Example) -> Fraction:
+    def check_example(self, example: Example) -> Fraction:
+        """Returns the number that it expects."""
         if self.column and self.column not in example.extra:
             advice = f"In its data set, give keep: ['{self.column}']."
             raise UserError(f'the example has no column "{self.column}". {advice}')
@@ -117,6 +122,11 @@ class Sum:
             raise UserError("give at least one.", ".rewards")
         if self.weights is not None and len(self.weights) != len(self.rewards):
             raise UserError(f"give one for each of the {len(self.rewards)} rewards.", ".weights")
+
+    def check_example(self, example: Example) -> None:
+        for reward in self.rewards:
+            if isinstance(reward, ChecksExamples):
+                reward.check_example(example)
 
     def to(self, device: torch.device) -> None:
         for reward in self.rewards:

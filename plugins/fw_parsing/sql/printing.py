@@ -1,0 +1,148 @@
+"""From the grammar's actions to SQL, with the joins that the foreign keys give."""
+
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from fw_parsing.spider.syntax import quoted
+from fw_parsing.sql import grammar
+from fw_parsing.sql.grammar import ALL_COLUMNS, COLUMN, COUNT_ALL, NONE, STOP
+from fw_parsing.sql.question import Question, is_number
+
+Step = str | int
+"""A rule by its name, or a node by its number."""
+
+_UNKNOWN_VALUE = "1"
+
+
+def to_sql(actions: Iterable[int], question: Question) -> str:
+    """Actions that stop short are completed."""
+    return _Printer(grammar.completed(actions, question.nodes), question).query()
+
+
+class _Printer:
+    def __init__(self, actions: Iterable[int], question: Question) -> None:
+        self.question, self.schema = question, question.schema
+        self._actions = iter(actions)
+        self._columns = dict(zip(question.nodes.columns, self.schema.columns, strict=True))
+        self._tables = dict(zip(question.nodes.tables, self.schema.tables, strict=True))
+        self._aliases = (f"t{n}" for n in count(1) if f"t{n}" not in self.schema.tables)
+        self._used: list[list[str]] = []
+        """For each query that is open, the tables whose columns it has named."""
+
+    def query(self) -> str:
+        self._used.append([])
+        select = "SELECT DISTINCT" if self._next() == "distinct" else "SELECT"
+        items, where = ", ".join(self._list(self._expression)), self._conditions()
+        group = ", ".join(self._list(self._column))
+        having = self._conditions() if group else ""
+        direction = self._rule()
+        keys = [] if direction == NONE else self._list(self._expression)
+        order = ", ".join(f"{key} {direction.upper()}" for key in keys)
+        limit = self._rule().partition(" ")[2]
+        clauses = {
+            select: items,
+            "FROM": self._from(),
+            "WHERE": where,
+            "GROUP BY": group,
+            "HAVING": having,
+            "ORDER BY": order,
+            "LIMIT": limit,
+        }
+        self._used.pop()
+        if (operator := self._rule()) != NONE:
+            clauses[operator.upper()] = self.query()
+        return " ".join(f"{keyword} {text}" for keyword, text in clauses.items() if text)
+
+    def _next(self) -> Step:
+        action = next(self._actions)
+        return grammar.RULES[action] if action < grammar.FIRST_NODE else action - grammar.FIRST_NODE
+
+    def _rule(self) -> str:
+        return str(self._next())
+
+    def _list(self, print_one: Callable[[Step], str]) -> list[str]:
+        return [print_one(step) for step in iter(self._next, STOP)]
+
+    def _column(self, node: Step) -> str:
+        column = self._columns[int(node)]
+        self._used[-1].append(table := self.schema.columns[column])
+        return f"{self._name(table)}.{self._name(column)}"
+
+    def _name(self, key: str) -> str:
+        return quoted(self.schema.original[key])
+
+    def _expression(self, step: Step) -> str:
+        rule = str(step)
+        if rule in (COUNT_ALL, ALL_COLUMNS):
+            return rule
+        if rule in grammar.ARITHMETIC:
+            left, right = self._expression(self._next()), self._expression(self._next())
+            return f"{left} {grammar.ARITHMETIC[rule]} {right}"
+        column = self._column(self._next())
+        aggregate, _, distinct = rule.partition(" ")
+        return (
+            column if rule == COLUMN else f"{aggregate}({'DISTINCT ' if distinct else ''}{column})"
+        )
+
+    def _conditions(self) -> str:
+        if (operator := self._rule()) == NONE:
+            return ""
+        text = self._condition(operator)
+        for connector in iter(self._rule, STOP):
+            text += f" {connector.upper()} {self._condition(self._rule())}"
+        return text
+
+    def _condition(self, operator: str) -> str:
+        subject = self._expression(self._next())
+        if operator in ("in", "not in"):
+            operand = f"({self.query()})"
+        elif operator == "between":
+            operand = f"{self._operand()} AND {self._operand()}"
+        else:
+            operand = self._operand(is_pattern=operator.endswith("like"))
+        return f"{subject} {grammar.COMPARISONS.get(operator, operator.upper())} {operand}"
+
+    def _operand(self, is_pattern: bool = False) -> str:
+        match self._next():
+            case "subquery":
+                return f"({self.query()})"
+            case "expression":
+                return self._expression(self._next())
+            case "span":
+                text = self.question.span(int(self._next()), int(self._next()))
+                if is_number(text) and not is_pattern:
+                    return text
+                escaped = text.replace("'", "''")
+                return f"'%{escaped}%'" if is_pattern else f"'{escaped}'"
+        return _UNKNOWN_VALUE
+
+    def _from(self) -> str:
+        """The tables that were pointed at, and then any others whose columns were."""
+        sources = [
+            (self._tables[step], "") if isinstance(step, int) else ("", f"({self.query()})")
+            for step in iter(self._next, STOP)
+        ]
+        named = {table for table, _ in sources}
+        sources += [(table, "") for table in dict.fromkeys(self._used[-1]) if table not in named]
+        parts: list[str] = []
+        earlier: list[tuple[str, str]] = []
+        for table, subquery in sources:
+            if subquery:
+                parts.append(subquery)
+                continue
+            is_repeat = any(table == other for other, _ in earlier)
+            name = quoted(next(self._aliases)) if is_repeat else self._name(table)
+            source = f"{self._name(table)} AS {name}" if is_repeat else name
+            parts.append(source + self._join_condition(table, name, earlier))
+            earlier.append((table, name))
+        return " JOIN ".join(parts)
+
+    def _join_condition(self, table: str, name: str, earlier: list[tuple[str, str]]) -> str:
+        """By the first key that it shares with the nearest table before it that shares one."""
+        table_of = self.schema.columns
+        for other, other_name in reversed(earlier):
+            for key in self.schema.foreign_keys:
+                for theirs, ours in (key, key[::-1]):
+                    if (table_of[theirs], table_of[ours]) == (other, table):
+                        return f" ON {other_name}.{self._name(theirs)} = {name}.{self._name(ours)}"
+        return ""

@@ -1,0 +1,68 @@
+"""A question on a database, and the prompt text that carries both."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from fw import UserError
+from fw_parsing.spider.schema import Schema
+from fw_parsing.spider.spelling import WORD
+from fw_parsing.sql.grammar import Nodes
+
+# With a leading zero it is a code, which a number would not find.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.replace("\0", " ").split())
+
+
+@attrs.frozen(slots=False)
+class Question:
+    text: str = attrs.field(converter=_on_one_line)
+    schema: Schema
+    cells: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
+    """For some of its words, in lower case, the columns that have them in a cell."""
+
+    @functools.cached_property
+    def words(self) -> list[re.Match[str]]:
+        return list(WORD.finditer(self.text))
+
+    @functools.cached_property
+    def nodes(self) -> Nodes:
+        return Nodes.counted(len(self.words), self.schema.size, len(self.schema.tables))
+
+    def span(self, first: int, last: int) -> str:
+        return self.text[self.words[first].start() : self.words[last].end()]
+
+    def as_prompt(self) -> str:
+        """Three lines: the question, and as JSON its cells and its schema."""
+        return "\n".join([self.text, json.dumps(self.cells), _schema_line(self.schema)])
+
+    @classmethod
+    def from_prompt(cls, prompt: str) -> "Question":
+        try:
+            text, cells, schema = prompt.split("\n")
+            return cls(text, _read_schema(schema), json.loads(cells))
+        except (ValueError, TypeError):
+            raise UserError(
+                "this parser answers a question about a database, and the prompt has no schema. "
+                "Give fw generate --database FILE, or read the data with name: 'spider'."
+            ) from None
+
+
+@functools.lru_cache(256)
+def _schema_line(schema: Schema) -> str:
+    return json.dumps(attrs.asdict(schema) | {"stand_ins": {}}, ensure_ascii=False)
+
+
+@functools.lru_cache(256)
+def _read_schema(line: str) -> Schema:
+    return Schema(**json.loads(line))

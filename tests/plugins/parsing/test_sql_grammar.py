@@ -1,0 +1,185 @@
+import random
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fw
+from fw_parsing.spider.database import read_schema
+from fw_parsing.spider.matching import exact_set_match
+from fw_parsing.spider.query import parse
+from fw_parsing.spider.schema import read_schemas
+from fw_parsing.sql import grammar
+from fw_parsing.sql.actions import to_actions
+from fw_parsing.sql.graph import Graph
+from fw_parsing.sql.printing import to_sql
+from fw_parsing.sql.question import Question
+from fw_parsing.sql.relations import TYPES, relation_types
+from tests.plugins.parsing.databases import music, sql_parser
+
+ASKED = "Which songs' names aren't 100% \"Ode\" `x` ; -- or 007, -5 and 2.5?"
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "expressible", "matching", "longest"),
+    [
+        ("dev.json", "question", 1034, 1022, 47),
+        pytest.param(
+            "spider_syn/train_spider.json", "SpiderQuestion", 6995, 6979, 65, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_gold_queries_come_back_from_their_actions(
+    real_data, file, key, expressible, matching, longest
+):
+    folder, model = real_data / "spider", sql_parser()
+    config = {
+        "name": "spider",
+        "path": folder / file,
+        "tables": folder / "tables.json",
+        "question": key,
+    }
+    examples = [each for each in fw.build("dataset", config).examples(model) if each.weight]
+
+    def comes_back(example):
+        schema = example.extra["schema"]
+        texts = model.text.decode(example.target, example.prompt_text), example.target_text
+        return exact_set_match(*(parse(text, schema) for text in texts), schema)
+
+    assert (len(examples), sum(map(comes_back, examples))) == (expressible, matching)
+    assert max(len(each.target) for each in examples) <= longest + 1  # END
+
+
+def random_actions(question, generator):
+    state, actions = grammar.START, []
+    for _ in range(generator.randrange(60)):
+        rules = [grammar.RULE_IDS[r] for r in grammar.legal_rules(state.symbol, state.may_nest)]
+        pointers = [grammar.FIRST_NODE + node for node in state.pointers(question.nodes)]
+        actions.append(generator.choice(generator.choice(list(filter(None, [rules, pointers])))))
+        state = state.after(actions[-1])
+    return actions
+
+
+def test_random_actions_cut_anywhere_parse_on_every_schema(real_data):
+    generator = random.Random(0)
+    for schema in read_schemas(real_data / "spider/tables.json").values():
+        for _ in range(3):
+            question = Question(ASKED, schema)
+            assert parse(to_sql(random_actions(question, generator), question), schema).select
+
+
+def test_awkward_names_parse_and_are_the_databases_own():
+    with closing(sqlite3.connect("odd.db")) as connection:
+        connection.executescript(
+            """
+            CREATE TABLE "select" ("it's", "a ""b"" `c`", "Émile", "x ! = 1_a", "a.b" PRIMARY KEY);
+            CREATE TABLE t1 (id PRIMARY KEY REFERENCES t1, "from" REFERENCES "select")"""
+        )
+        question, generator = Question(ASKED, read_schema(Path("odd.db"))), random.Random(0)
+        for _ in range(200):
+            parse(sql := to_sql(random_actions(question, generator), question), question.schema)
+            try:
+                connection.execute(f"EXPLAIN {sql}")
+            except sqlite3.Error as error:  # an aggregate may be out of place, for one
+                assert not any(word in str(error) for word in ("no such", "ambiguous", "syntax")), (
+                    sql
+                )
+
+
+def test_a_long_chain_of_joins_without_conditions_parses():
+    query = parse(f"select count(*) from song{' join song' * 60}", read_schema(music()))
+    assert (len(query.tables), query.joins.items) == (61, ())
+
+
+def test_subqueries_stop_nesting():
+    question = Question("a", read_schema(music()))
+    level = [grammar.RULE_IDS[rule] for rule in ("plain", "count(*)", "stop", "in", "count(*)")]
+    sql = to_sql(level * 40, question)
+    assert sql.count("(SELECT") == grammar.MAX_DEPTH and parse(sql, question.schema)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gold", "printed"),
+    [
+        (
+            "Songs by O'Neil with a title like love, from 1990 on",
+            'select song_name from song join singer where singer_name = "o\'neil" and '
+            "song_name like '%Love%' and released >= 1990.0 or released < 5",
+            "SELECT Song.Song_Name FROM Song JOIN Singer ON Song.SingerId = Singer.Id WHERE "
+            "Singer.Singer_Name = 'O''Neil' AND Song.Song_Name LIKE '%love%' AND "
+            "Song.Released >= 1990 OR Song.Released < 1",
+        ),
+        (
+            "?",
+            "select a.id from singer as a join singer as b group by a.id having count(*) > "
+            "a.id order by a.id desc limit 99",
+            "SELECT Singer.Id FROM Singer JOIN Singer AS t1 ON Singer.Mentor = t1.Id GROUP BY"
+            " Singer.Id HAVING count(*) > Singer.Id ORDER BY Singer.Id DESC LIMIT 10",
+        ),
+    ],
+)
+def test_values_joins_and_clauses_are_printed_so_that_they_run(asked, gold, printed):
+    question = Question(asked, read_schema(music()))
+    sql = to_sql(to_actions(parse(gold, question.schema), question), question)
+    assert sql.replace("`", "") == printed
+    with closing(sqlite3.connect(music())) as connection:
+        connection.execute(sql)
+
+
+def relations_of(asked, cells=None, **settings):
+    """A function from the names of two nodes to that of their relation, and the whole table."""
+    question = Question(asked, read_schema(music()), cells or {})
+    [prompt] = sql_parser(**settings).text.encode_prompts([question.as_prompt()])
+    table = relation_types(Graph.from_tokens(prompt), settings.get("schema_relations", True))
+    names = [
+        *(word[0] for word in question.words),
+        *question.schema.columns,
+        *question.schema.tables,
+    ]
+    return lambda a, b: TYPES[table[names.index(a), names.index(b)]].partition(": ")[2], table
+
+
+def test_links_by_name_and_by_value():
+    between, _ = relations_of("Song names of Ann in 1990", {"ann": ["singer.singer_name"]})
+    assert [between(word, "song.song_name") for word in ("Song", "names", "of")] == [
+        "exact",
+        "exact",
+        "none",
+    ]
+    assert [between(word, "singer.singer_name") for word in ("Song", "names", "Ann")] == [
+        "none",
+        "partial",
+        "cell",
+    ]
+    assert between("Song", "song") == between("song", "Song") == "exact"
+    assert [
+        between("1990", column) for column in ("singer.id", "song.released", "song.song_name")
+    ] == ["number", "time", "none"]
+    assert [between("names", word) for word in ("Song", "names", "of", "in")] == [
+        "-1",
+        "0",
+        "1",
+        "2",
+    ]
+    assert relations_of("Song names", linking=False)[0]("Song", "song") == "none"
+
+
+def test_keys_and_the_converse_of_each_relation():
+    between, table = relations_of("Song names in 1990")
+    assert between("song.singerid", "singer.id") == between("song", "singer") == "refers to"
+    assert between("song.singerid", "singer") == "foreign key into"
+    assert [between(c, "singer") for c in ("singer.id", "singer.singer_name", "song.released")] == [
+        "primary key",
+        "other column",
+        "default",
+    ]
+    assert between("song.released", "song.song_name") == "same table"
+    swapped = {"refers to": "is referred to by", "1": "-1", "2": "-2"}
+    swapped |= {value: key for key, value in swapped.items()}
+    for (first, second), number in np.ndenumerate(table):
+        pair, name = TYPES[number].split(": ")
+        converse = f"{', '.join(reversed(pair.split(', ')))}: {swapped.get(name, name)}"
+        assert TYPES[table[second, first]] == converse
+    assert relations_of("a", schema_relations=False)[0]("song", "singer") == "default"
