@@ -124,13 +124,26 @@ def agrees_with_cpu(
 
 
 def never_waits(file: Path, device: str, folder: Path) -> str:
-    def in_mode(mode: str, call: Callable[[], Any], *_: Any) -> Any:
-        before = torch.cuda.get_sync_debug_mode()
+    modes = ["default"]
+
+    @contextmanager
+    def in_mode(mode: str) -> Iterator[None]:
+        modes.append(mode)
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            return call()
+            yield
         finally:
-            torch.cuda.set_sync_debug_mode(before)
+            modes.pop()
+            torch.cuda.set_sync_debug_mode(modes[-1])
+
+    def watched(call: Callable[[], None], *_: Any) -> None:
+        with in_mode("warn"):
+            call()
+
+    def unwatched(call: Callable[[], Any], *_: Any) -> Any:
+        """Decoding must read its tokens."""
+        with in_mode("default"):
+            return call()
 
     # The kernel's self-test waits, but only once in a process.
     runtime = Runtime.start(device)
@@ -138,8 +151,8 @@ def never_waits(file: Path, device: str, folder: Path) -> str:
         for causal in (True, False):
             varlen.available(runtime.device, causal)
     with (
-        around(Loop, "take_step", partial(in_mode, "warn")),
-        around(on_policy, "sample", partial(in_mode, "default")),  # decoding must read its tokens
+        around(Loop, "take_step", watched),
+        around(on_policy, "sample", unwatched),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

@@ -3,7 +3,11 @@
 import pytest
 import torch
 
+import fw
+from fw.core import Runtime
 from fw.meta import MetaTrainer
+from tests.models import encoders
+from tests.plugins.parsing.databases import QUESTIONS, sql_parser
 from tools import gpu_check
 
 pytestmark = pytest.mark.cuda
@@ -43,3 +47,13 @@ def test_variable_length_attention_has_the_gradient_of_padding(tmp_path):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs flash attention")
     gpu_check.variable_length_attention("cuda", tmp_path)
+
+
+def test_the_sql_parser_reads_with_bert_as_on_the_cpu():
+    model = sql_parser(pretrained=encoders.pretrained())
+    examples = fw.build("dataset", QUESTIONS).examples(model)
+    expected, runtime = model.target_log_probs(fw.Batch(examples)), Runtime.start("cuda", "bf16")
+    with runtime.autocast():
+        found = model.to(runtime.device).target_log_probs(fw.Batch(examples, runtime.device))
+    found.sum().backward()
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=0.1)

@@ -1,14 +1,18 @@
-"""Making tensors on a device from Python's lists, without waiting for that device."""
+"""Making tensors on a device from lists and arrays, without waiting for that device."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 
 def to_tensor(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
     pinned = device.type == "cuda"  # only then can the copy overlap the GPU's work
-    on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+    if pinned and isinstance(values, np.ndarray):  # torch pins those only in a second step
+        on_host = torch.tensor(values, dtype=dtype, device="cpu").pin_memory()
+    else:
+        on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
     return on_host.to(device, non_blocking=pinned)
 
 

@@ -45,7 +45,7 @@ def read_schema(file: Path) -> Schema:
     """Of its tables and views. A readable name is the SQL name, parted at _ and at capitals."""
     with _reading(file) as connection:
         tables = [name for (name,) in connection.execute(_RELATIONS)]
-        columns = [
+        columns: list[Any] = [
             (number, *column)
             for number, table in enumerate(tables)
             for column in connection.execute(_COLUMNS, [table])

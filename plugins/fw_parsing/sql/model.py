@@ -64,7 +64,7 @@ class SqlParser(Model):
         self.bert = bert = (
             PretrainedEncoder(pretrained, revision, fast_path=True) if pretrained else None
         )
-        self.text = SqlFormat(bert and bert.tokenizer, bert and bert.max_length, linking)
+        self.text = SqlFormat(bert and bert.tokenizer, bert.max_length if bert else None, linking)
         if bert:
             self.mark_pretrained({f"bert.{name}" for name in bert.loaded})
             self.projection = nn.Linear(bert.width, width)
