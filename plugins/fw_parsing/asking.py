@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import os
 import sqlite3
 from collections.abc import Mapping, Sequence
@@ -24,30 +25,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--database", type=Path, metavar="FILE", help="a SQLite file to write SQL for"
     )
     parser.add_argument("--execute", action="store_true", help="run that SQL, read-only")
+    parser.add_argument(
+        "--link-values",
+        action="store_true",
+        help="for the export of a parser that trained with databases",
+    )
 
 
 def prompt_wrapper(arguments: argparse.Namespace) -> "Database | None":
-    if arguments.execute and not arguments.database:
-        raise UserError("there is nothing to run it on. Give --database FILE.", "--execute")
-    return Database(arguments.database, arguments.execute) if arguments.database else None
+    if (arguments.execute or arguments.link_values) and not arguments.database:
+        raise UserError("--execute and --link-values need --database FILE.")
+    return (
+        Database(arguments.database, arguments.execute, arguments.link_values)
+        if arguments.database
+        else None
+    )
 
 
 class Database:
     """For `fw.generate(..., wrapper=)`: each prompt is a question about this SQLite file.
 
     With `execute`, a row gains `rows` and `more_rows`, or SQLite's `error`.
+    `link_values` is for the export of a parser that trained with `databases`.
     """
 
-    def __init__(self, file: str | os.PathLike[str], execute: bool = False) -> None:
+    def __init__(
+        self, file: str | os.PathLike[str], execute: bool = False, link_values: bool = False
+    ) -> None:
         self._file, self._execute = Path(file), execute
-        self._schema = read_schema(self._file)
+        self.added = ("rows", "more_rows", "error") if execute else ()
+        self._link_values, self._schema = link_values, read_schema(self._file)
 
     def prompts(self, model: Model, texts: Sequence[str], data: Mapping[str, Any]) -> list[str]:
         """In the form that the model was trained on."""
         if has_grammar(model):
-            return parser_prompts(
-                texts, self._schema, self._file if data.get("databases") else None
-            )
+            if not (data or self._link_values):
+                log.info("If this parser trained with databases, give --link-values.")
+            links_values = self._link_values or data.get("databases")
+            return parser_prompts(texts, self._schema, self._file if links_values else None)
+        if self._link_values:
+            raise UserError("only the model 'sql_parser' links values. Remove it.", "--link-values")
         if data.get("name") != "spider":
             log.warning(
                 "Nothing says that this model was trained on the data set 'spider', or with which "
@@ -58,6 +75,8 @@ class Database:
 
     def columns(self, model: Model, output: str) -> dict[str, Any]:
         sql = sql_of(model, output)
+        if self._execute and not sql:
+            return {"output": sql, "error": "it is empty"}
         if not self._execute:
             return {"output": sql}
         try:
@@ -83,6 +102,8 @@ class Database:
 
 
 def _as_json(cell: Any) -> Any:
+    if isinstance(cell, float) and math.isinf(cell):
+        return str(cell)
     return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell
 
 

@@ -52,9 +52,9 @@ class TreeKernelEpisodes(KernelEpisodes):
 
 
 def _trees_of(example: Example, column: str | None) -> list[Tree]:
-    if column and column not in example.extra:
-        raise UserError(f"{example.where} has no such column. Give keep: ['{column}'].", ".column")
-    text = str(example.extra[column]) if column else example.target_text
+    if column and not isinstance(example.extra.get(column), str):
+        raise UserError(f"{example.where} has no such text. Give keep: ['{column}'].", ".column")
+    text = example.extra[column] if column else example.target_text
     try:
         return from_brackets(text) if column else from_cogs(example.prompt_text, text)
     except ValueError as error:

@@ -34,7 +34,7 @@ def from_brackets(text: str) -> list[Tree]:
 def from_cogs(sentence: str, form: str) -> list[Tree]:
     """Each relation makes its second argument a child of its first. The last head holds."""
     words = sentence.removesuffix(" =>").split()
-    if len(words) == 1:
+    if len(words) == 1 and (form.split() == words or form.strip().startswith("LAMBDA ")):
         return [Tree(words[0].lower())]
     labels: dict[str, str] = {}
     heads: dict[str, str] = {}

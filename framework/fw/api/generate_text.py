@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 
 class PromptWrapper(Protocol):
     """Puts each typed prompt into a context, such as a database, and reads the outputs in it."""
+
+    @property
+    def added(self) -> Collection[str]:
+        """The names of the columns that it may add."""
 
     def prompts(self, model: Model, texts: Sequence[str], data: Mapping[str, Any]) -> Sequence[str]:
         """What the model is to read. `data` is the config of its training data, or is empty."""
@@ -72,7 +76,7 @@ def generate(
     path = Path(run)
     lazy = Lazy[Decoder]("decoder", decoder, search=SearchPath(run=path)).check()
     check_output(output, batch_size)
-    rows = _read_prompts(prompts, encoding)
+    rows = _read_prompts(prompts, encoding, wrapper.added if wrapper else ())
     if chat is None and (system or training_data(run, stage, checkpoint).get("name") == "chat"):
         chat = True
     if system and not chat:
@@ -148,7 +152,7 @@ def _prompt(model: Model, row: Row, conversation: Conversation | None, task: str
 
 
 def _read_prompts(
-    prompts: Sequence[str | Mapping[str, Any]] | Path, encoding: str | None
+    prompts: Sequence[str | Mapping[str, Any]] | Path, encoding: str | None, added: Collection[str]
 ) -> list[Row]:
     if isinstance(prompts, Path):
         rows = read_input(
@@ -181,7 +185,7 @@ def _read_prompts(
             )
         if isinstance(prompt, str) and not prompt.strip():
             raise UserError("the prompt is empty. Give the model a text to go on from.", row.origin)
-        if taken := {"output", "finished"} & row.cells.keys():
+        if taken := {"output", "finished", *added} & row.cells.keys():
             raise UserError(
                 f'its "{min(taken)}" would be replaced. Rename that column.', row.origin
             )

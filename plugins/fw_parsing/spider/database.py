@@ -3,7 +3,7 @@
 import logging
 import re
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any
 from fw import UserError
 from fw_parsing.spider.execution import connect
 from fw_parsing.spider.schema import Schema, schema_of
-from fw_parsing.spider.spelling import WORD
 from fw_parsing.spider.syntax import quoted
+from fw_parsing.sql.question import WORD
 
 log = logging.getLogger("fw.parsing")
 
@@ -24,10 +24,12 @@ _TYPES = {
     "number": "INT|REAL|FLOA|DOUB|NUM|DEC",
 }
 _BETWEEN_WORDS = re.compile(r"_|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-_RELATIONS = r"""SELECT name FROM sqlite_master
+_RELATIONS = r"""SELECT name, type FROM sqlite_master
 WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"""
 _COLUMNS = "SELECT name, type, pk FROM pragma_table_xinfo(?) WHERE hidden != 1"
-_FOREIGN_KEYS = 'SELECT "from", "table", "to", seq FROM pragma_foreign_key_list(?) ORDER BY id DESC'
+_FOREIGN_KEYS = (
+    'SELECT "from", "table", "to", seq, id FROM pragma_foreign_key_list(?) ORDER BY id DESC'
+)
 
 
 @contextmanager
@@ -44,15 +46,18 @@ def _reading(file: Path) -> Iterator[sqlite3.Connection]:
 def read_schema(file: Path) -> Schema:
     """Of its tables and views. A readable name is the SQL name, parted at _ and at capitals."""
     with _reading(file) as connection:
-        tables = [name for (name,) in connection.execute(_RELATIONS)]
-        columns: list[Any] = [
-            (number, *column)
-            for number, table in enumerate(tables)
-            for column in connection.execute(_COLUMNS, [table])
-        ]
+        by_table = dict(_columns_by_table(file, connection))
         references = [
-            (table, *key) for table in tables for key in connection.execute(_FOREIGN_KEYS, [table])
+            (table, *key)
+            for table in by_table
+            for key in connection.execute(_FOREIGN_KEYS, [table])
         ]
+    tables = list(by_table)
+    columns: list[Any] = [(n, *column) for n, own in enumerate(by_table.values()) for column in own]
+    names = Counter(f"{tables[table]}.{name}".lower() for table, name, _, _ in columns)
+    for name in (name for name, count in names.items() if count > 1):
+        raise UserError(f'{file} has two columns that are "{name}" in lower case. Rename one.')
+    keys = _foreign_keys(file, tables, columns, references)
     if not columns:
         raise UserError(f"{file} has no tables to ask about.")
     return schema_of(
@@ -64,40 +69,64 @@ def read_schema(file: Path) -> Schema:
             "column_names": [(table, _readable(name)) for table, name, _, _ in columns],
             "column_types": [_type(declared) for _, _, declared, _ in columns],
             "primary_keys": [index for index, (*_, is_key) in enumerate(columns) if is_key],
-            "foreign_keys": list(_foreign_keys(file, tables, columns, references)),
+            "foreign_keys": [pair for key in keys for pair in key],
+            "composite_keys": [key for key in keys if len(key) > 1],
         }
     )
 
 
 def columns_with_words(file: Path, schema: Schema, wanted: Collection[str]) -> dict[str, list[str]]:
-    """For each of the `wanted` words, in lower case, the columns with a text cell that has it."""
+    """For each of the `wanted` words, in lower case, the columns with a text cell that has it.
+
+    Views are not searched, since one may take any time to compute.
+    """
     found: dict[str, list[str]] = defaultdict(list)
     with _reading(file) as connection:
         connection.text_factory = lambda cell: cell.decode(errors="replace")
+        views = {name.lower() for name, kind in connection.execute(_RELATIONS) if kind == "view"}
         for column, table in schema.columns.items():
+            if table in views:
+                continue
             name, source = quoted(schema.original[column]), quoted(schema.original[table])
             cells = connection.execute(f"SELECT {name} FROM {source} WHERE typeof({name}) = 'text'")
-            words = (word for (cell,) in cells for word in WORD.findall(cell.lower()))
+            words = (word.lower() for (cell,) in cells for word in WORD.findall(cell))
             for word in {word for word in words if word in wanted}:
                 found[word].append(column)
     return dict(found)
 
 
+def _columns_by_table(
+    file: Path, connection: sqlite3.Connection
+) -> Iterator[tuple[str, list[Any]]]:
+    """Without the tables in which an index, such as a full-text one, keeps its own data."""
+    inner = {row[1] for row in connection.execute("PRAGMA table_list") if row[2] == "shadow"}
+    for name, kind in connection.execute(_RELATIONS).fetchall():
+        try:
+            if name not in inner:
+                yield name, connection.execute(_COLUMNS, [name]).fetchall()
+        except sqlite3.OperationalError as error:
+            log.warning(
+                "%s: the %s %s cannot be read (%s), so it is left out.", file, kind, name, error
+            )
+
+
 def _foreign_keys(
     file: Path, tables: list[str], columns: list[Any], references: list[Any]
-) -> Iterator[tuple[int, int]]:
-    """One that names no column refers to the primary key's column at the same place."""
+) -> list[list[tuple[int, int]]]:
+    """Each one's pairs of columns. One that names no column refers to the primary key."""
     indices: dict[tuple[str, str | int], int] = {}
     for index, (table, name, _, place_in_key) in enumerate(columns):
         indices[tables[table].lower(), name.lower()] = index
         if place_in_key:
             indices[tables[table].lower(), place_in_key - 1] = index
-    for table, column, parent, parent_column, place in references:
+    keys = defaultdict(list)
+    for table, column, parent, parent_column, place, number in references:
         target = parent.lower(), parent_column.lower() if parent_column else place
         if target in indices:
-            yield indices[table.lower(), column.lower()], indices[target]
+            keys[table, number].append((indices[table.lower(), column.lower()], indices[target]))
         else:
             log.warning("%s: %s.%s refers to a key that %s lacks.", file, table, column, parent)
+    return list(keys.values())
 
 
 def _readable(name: str) -> str:

@@ -46,7 +46,6 @@ class Spider(Pairs):
         databases: Path | None = None,
     ) -> None:
         self._links, self._databases = links, databases
-        self._questions: list[str] = []
         schemas = read_schemas(tables, encoding)
         rows = list(read_rows(path, "json", encoding=encoding))
         questions = Counter(text_of(row, "db_id") for row in rows)
@@ -70,9 +69,10 @@ class Spider(Pairs):
                 targets[query] = targets.get(query) or spelling.target(query)
             except Unparsable as reason:
                 raise gold_error(row.origin, query, reason) from reason
-            self._questions.append(_question_of(row, question))
-            prompt = spelling.prompt(self._questions[-1], schema, links, types, keys)
+            asked = _question_of(row, question)
+            prompt = spelling.prompt(asked, schema, links, types, keys)
             extra = {"query": query, "schema": schema, "origin": row.origin}
+            extra["question"] = asked
             pairs.append(Pair(prompt, targets[query], schema.database, extra))
         super().__init__(pairs)
 
@@ -108,7 +108,7 @@ class Spider(Pairs):
         files = self._database_files([schema.database for schema in rows_of])
         prompts: dict[int, str] = {}
         for schema, rows in rows_of.items():
-            questions = [self._questions[row] for row in rows]
+            questions = [self.pairs[row].extra["question"] for row in rows]
             own = parser_prompts(questions, schema, files.get(schema.database))
             prompts.update(zip(rows, own, strict=True))
         return [prompts[row] for row in range(len(self.pairs))]

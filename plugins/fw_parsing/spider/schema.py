@@ -29,6 +29,8 @@ class Schema:
     primary_keys: Sequence[str]
     foreign_keys: Sequence[Sequence[str]]
     """Pairs of columns, of which the first refers to the second."""
+    composite_keys: Sequence[Sequence[Sequence[str]]] = ()
+    """The groups of those pairs that are one key. Spider's own schemas do not say."""
 
     @cached_property
     def columns(self) -> dict[str, str]:
@@ -80,4 +82,10 @@ def schema_of(entry: Mapping[str, Any]) -> Schema:
     primary = [columns[index] for key in keys for index in key]
     foreign = [(columns[source], columns[target]) for source, target in entry["foreign_keys"]]
     unique = list(dict.fromkeys(foreign))
-    return Schema(entry["db_id"], tables, readable, stand_ins, original, types, primary, unique)
+    composite = [
+        [(columns[source], columns[target]) for source, target in key]
+        for key in entry.get("composite_keys", ())
+    ]
+    return Schema(
+        entry["db_id"], tables, readable, stand_ins, original, types, primary, unique, composite
+    )

@@ -118,7 +118,7 @@ class _Writer:
         for first in range(count):
             for last in range(first, count):
                 text = self.question.span(first, last).casefold()
-                if text == wanted or (is_number(text) and float(text) == value):
+                if text == wanted or (is_number(text) and float(text.replace(",", "")) == value):
                     yield from ("span", first, last)
                     return
                 if len(text) > len(wanted):

@@ -12,6 +12,7 @@ from fw_parsing.sql.relations import TYPES
 
 _SIZE_RATIO = 1.3
 """Attention is quadratic, so a row is padded to at most this many times its nodes."""
+_PAIRS_AT_ONCE = 2**21
 
 
 class Group:
@@ -22,14 +23,16 @@ class Group:
         grid = np.zeros((len(relations), layout.width, layout.width), np.int8)
         for row, own in enumerate(relations):
             grid[row, : len(own), : len(own)] = own
-        self.relations = to_tensor(grid, device, torch.int8).long()
+        self.relations = to_tensor(grid, device, torch.int8)
 
 
 def in_groups(relations: Sequence[np.ndarray], device: torch.device) -> list[Group]:
     """For rows in order of falling size."""
     groups: list[list[np.ndarray]] = []
     for own in relations:
-        if groups and _SIZE_RATIO * len(own) >= len(groups[-1][0]):
+        last = groups[-1] if groups else []
+        is_alike = bool(last) and _SIZE_RATIO * len(own) >= len(last[0])
+        if is_alike and len(last) * last[0].size < _PAIRS_AT_ONCE:
             groups[-1].append(own)
         else:
             groups.append([own])
@@ -55,7 +58,7 @@ class RelationAttention(nn.Module):
         grid = layout.pad(projected).unflatten(2, (3, self.heads, -1))
         query, key, value = grid.permute(2, 0, 3, 1, 4)  # each [rows, heads, nodes, size]
         query = query * query.shape[-1] ** -0.5
-        relations = group.relations[:, None].expand(-1, self.heads, -1, -1)
+        relations = group.relations.long()[:, None].expand(-1, self.heads, -1, -1)
         precise = torch.promote_types(query.dtype, torch.float32)
         by_type = (query @ self.relation_keys.T).to(precise)
         scores = (query @ key.mT).to(precise) + by_type.gather(3, relations)

@@ -1,6 +1,6 @@
 """From the grammar's actions to SQL, with the joins that the foreign keys give."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from fw_parsing.spider.syntax import quoted
@@ -111,7 +111,7 @@ class _Printer:
             case "span":
                 text = self.question.span(int(self._next()), int(self._next()))
                 if is_number(text) and not is_pattern:
-                    return text
+                    return text.replace(",", "")
                 escaped = text.replace("'", "''")
                 return f"'%{escaped}%'" if is_pattern else f"'{escaped}'"
         return _UNKNOWN_VALUE
@@ -139,10 +139,21 @@ class _Printer:
 
     def _join_condition(self, table: str, name: str, earlier: list[tuple[str, str]]) -> str:
         """By the first key that it shares with the nearest table before it that shares one."""
-        table_of = self.schema.columns
         for other, other_name in reversed(earlier):
-            for key in self.schema.foreign_keys:
-                for theirs, ours in (key, key[::-1]):
-                    if (table_of[theirs], table_of[ours]) == (other, table):
-                        return f" ON {other_name}.{self._name(theirs)} = {name}.{self._name(ours)}"
+            if pairs := self._first_key(other, table):
+                return " ON " + " AND ".join(
+                    f"{other_name}.{self._name(theirs)} = {name}.{self._name(ours)}"
+                    for theirs, ours in pairs
+                )
         return ""
+
+    def _first_key(self, left: str, right: str) -> list[Sequence[str]]:
+        """Its pairs of columns, each with that of `left` first."""
+        for key in self.schema.foreign_keys:
+            pairs = next((each for each in self.schema.composite_keys if key in each), [key])
+            tables = [self.schema.columns[column] for column in key]
+            if tables == [left, right]:
+                return list(pairs)
+            if tables == [right, left]:
+                return [pair[::-1] for pair in pairs]
+        return []

@@ -8,12 +8,17 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from fw import UserError
+from fw_parsing.spider import spelling
 from fw_parsing.spider.schema import Schema
-from fw_parsing.spider.spelling import WORD
 from fw_parsing.sql.grammar import Nodes
 
+_THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+"
 # With a leading zero it is a code, which a number would not find.
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
+_NUMBER = re.compile(rf"-?(?:(?:{_THOUSANDS}|0|[1-9][0-9]{{0,17}})(?:\.[0-9]+)?|\.[0-9]+)")
+WORD = re.compile(
+    rf"(?<![\w.,-]){_NUMBER.pattern}(?![-./:@]?\w)|[A-Z]'[A-Z]\w+|{spelling.WORD.pattern}"
+)
+"""It keeps -5, 10,000 and O'Brien whole, since a value is a span of whole words."""
 
 
 def is_number(text: str) -> bool:

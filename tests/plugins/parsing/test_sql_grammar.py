@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fw
-from fw_parsing.spider.database import read_schema
+from fw_parsing.spider.database import columns_with_words, read_schema
+from fw_parsing.spider.execution import execute
 from fw_parsing.spider.matching import exact_set_match
 from fw_parsing.spider.query import parse
 from fw_parsing.spider.schema import read_schemas
@@ -183,3 +184,50 @@ def test_keys_and_the_converse_of_each_relation():
         converse = f"{', '.join(reversed(pair.split(', ')))}: {swapped.get(name, name)}"
         assert TYPES[table[second, first]] == converse
     assert relations_of("a", schema_relations=False)[0]("song", "singer") == "default"
+
+
+def database(script):
+    with closing(sqlite3.connect("own.db")) as connection:
+        connection.executescript(script)
+    return Path("own.db")
+
+
+def test_a_composite_key_is_joined_on_all_its_columns():
+    schema = read_schema(
+        database(
+            "CREATE TABLE course (dept, num, PRIMARY KEY (dept, num));"
+            "CREATE TABLE class (d, n, FOREIGN KEY (d, n) REFERENCES course)"
+        )
+    )
+    question = Question.from_prompt(Question("a", schema).as_prompt())
+    sql = to_sql(to_actions(parse("select * from course join class", schema), question), question)
+    assert sql.replace("`", "").endswith("ON course.dept = class.d AND course.num = class.n")
+
+
+def test_a_number_or_a_name_is_one_word():
+    question = Question("O'Neil's -5, .5 or 10,000.25 in 1990,1991 (3-4)", read_schema(music()))
+    words = " ".join(word[0] for word in question.words)
+    assert words == "O'Neil ' s -5 , .5 or 10,000.25 in 1990 , 1991 ( 3-4 )"
+    gold = parse("select id from singer where id between -5 and 10000.25", question.schema)
+    assert to_sql(to_actions(gold, question), question).endswith("BETWEEN -5 AND 10000.25")
+
+
+def test_views_and_virtual_tables_do_not_stand_in_the_way(messages):
+    file = database(
+        """
+        CREATE VIRTUAL TABLE notes USING fts5(body); INSERT INTO notes VALUES ('a cat');
+        CREATE TABLE old (a); CREATE VIEW broken AS SELECT a FROM old; DROP TABLE old;
+        CREATE VIEW endless AS WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r)
+            SELECT n FROM r;
+        """
+    )
+    schema = read_schema(file)
+    assert list(schema.tables) == ["notes", "endless"] and "the view broken" in messages.text
+    assert columns_with_words(file, schema, {"cat"}) == {"cat": ["notes.body"]}
+    for source in ("notes", "(select n from endless limit 1)"):
+        assert execute(file, f"select count(*) from {source}", 60) == [(1,)]
+
+
+def test_columns_that_cannot_be_told_apart_are_named():
+    with pytest.raises(fw.UserError, match=r'two columns that are "t.é"'):
+        read_schema(database('CREATE TABLE t ("É", "é")'))

@@ -179,10 +179,10 @@ def test_a_query_outside_the_grammar_is_not_trained_on_but_is_scored(messages):
 
 
 def test_values_are_linked_where_a_database_is_given(messages):
-    found = columns_with_words(music(), read_schema(music()), {"ann", "neil", "1990", "'); --"})
+    found = columns_with_words(music(), read_schema(music()), {"ann", "o'neil", "1990", "'); --"})
     assert found == {
         "ann": ["singer.singer_name", "song.song_name"],
-        "neil": ["singer.singer_name"],
+        "o'neil": ["singer.singer_name"],
     }
     Path("databases/town").mkdir(parents=True)
     with closing(sqlite3.connect("databases/town/town.sqlite")) as connection:
@@ -217,6 +217,10 @@ def test_fw_generate_answers_about_a_sqlite_file_and_runs_only_on_request(capsys
         "--database", "train.csv", status=2
     )
     assert "there is no file" in printed("--database", "absent.db", status=2)
+    with pytest.raises(fw.UserError, match='its "rows" would be replaced'):
+        fw.generate(
+            run.path, [{"prompt": "a", "rows": 1}], wrapper=fw_parsing.Database(music(), True)
+        )
     fw.export(run, "exported")
     [row] = fw.generate("exported", [command[-1]], wrapper=fw_parsing.Database(music(), True))
     assert row == {

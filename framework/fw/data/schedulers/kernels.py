@@ -1,6 +1,7 @@
 """Episodes whose outer examples are near the inner ones under a kernel (Conklin et al., 2021)."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import combinations
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from fw.config import Count, Positive, Range, UserError, register
+from fw.core import Example
 from fw.data.disk_cache import cached_arrays
 from fw.data.schedulers.feed import Feed
 from fw.data.schedulers.neighbours import NeighbourEpisodes, lowest_costs
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 Features = Mapping[Hashable, float]
 
 _CACHE_VERSION = 1
+_FINAL_FULL_STOP = re.compile(r"\.(?=\W*$)")
 _MOST_SUBSEQUENCES = 2**25
 
 
@@ -48,6 +51,8 @@ class KernelEpisodes(NeighbourEpisodes):
         key = [_CACHE_VERSION, settings, count, normalize, items]
         found = self.feed.runtime.ranks.on_main(lambda: cached_arrays("neighbours", key, search))
         self._nearest, self._similarities = found["rows"], found["similarities"]
+        if not self._similarities.any():
+            log.warning("No two examples have anything in common, so neighbours are arbitrary.")
 
 
 @register("data_scheduler", "string_kernel")
@@ -55,6 +60,7 @@ class StringKernelEpisodes(KernelEpisodes):
     """As `edit_distance`, by the subsequences of words that two prompts share.
 
     Each has at most `max_words` words, and counts `decay` to the power of its two spans.
+    A kept `column` can take the prompt's place.
     """
 
     def __init__(
@@ -67,16 +73,15 @@ class StringKernelEpisodes(KernelEpisodes):
         decay: Annotated[float, Range(0, 1, open_low=True)] = 1.0,
         max_words: Count = 4,
         normalize: bool = True,
+        column: str | None = None,
     ) -> None:
         super().__init__(feed, outer_batches, temperature, uniform)
-        prompts = [
-            e.prompt_text.strip().removesuffix(".").split() or e.prompt for e in feed.examples
-        ]
+        prompts = [_words(example, column) for example in feed.examples]
         total = sum(comb(len(words), n + 1) for words in prompts for n in range(max_words))
         if total > _MOST_SUBSEQUENCES:
             raise UserError(
                 f"the prompts have {total:,} subsequences, and {_MOST_SUBSEQUENCES:,} is the most. "
-                "Lower max_words, or use edit_distance."
+                "Lower max_words, or name a shorter column."
             )
         self.find_neighbours(
             prompts,
@@ -85,6 +90,13 @@ class StringKernelEpisodes(KernelEpisodes):
             top_k,
             normalize,
         )
+
+
+def _words(example: Example, column: str | None) -> Sequence[Hashable]:
+    if column and not isinstance(example.extra.get(column), str):
+        raise UserError(f"{example.where} has no such text. Give keep: ['{column}'].", ".column")
+    text = example.extra[column] if column else example.prompt_text
+    return _FINAL_FULL_STOP.sub("", text).split() or example.prompt
 
 
 def subsequences(words: Sequence[Hashable], max_words: int, decay: float) -> Features:
