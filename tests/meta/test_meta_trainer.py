@@ -134,7 +134,7 @@ def test_settings_that_make_no_sense(options, message):
 @pytest.mark.parametrize("name", ["smoke", "cpu", "spider", "paper"])
 def test_a_baseline_is_one_argument_away(name, method):
     file = ROOT / "experiments" / "meta" / f"{name}.jsonnet"
-    stage = fw.Experiment.load(file, args={"method": method}).config["stages"][1]
+    stage = fw.Experiment.load(file, args={"method": method}).config["stages"][-2]
     assert ("meta_learner" in stage) == (method != "supervised")
     assert stage.get("meta_learner", {}).get("first_order", False) == (method == "first_order")
 

@@ -301,7 +301,9 @@ def test_generation_gets_the_whole_prompt_whatever_the_target():
 
     config["data"]["val"]["target"] = ""
     Path("val.csv").write_text(f"question\n{'p' * 99}\n")
-    with pytest.raises(fw.UserError, match=r"data\.val, example 1: the prompt has 101 tokens"):
+    with pytest.raises(
+        fw.UserError, match=r"data\.val, example 1 .*val.csv:2.: the prompt has 101 tokens"
+    ):
         train(config, "long")
 
 
