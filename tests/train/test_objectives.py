@@ -96,7 +96,7 @@ def test_a_stage_of_the_first_release_goes_on_as_it_began(messages, monkeypatch)
     config = experiment(objective="test_scaled", best={})
     with monkeypatch.context() as released:
         released.setattr("fw.train.objective_parts.ObjectiveParts.parameters", lambda _: {})
-        released.setattr("fw.train.best.Best.following", lambda best, _: best)
+        released.setattr("fw.train.best.Best.following", lambda best, *_: best)
         expected = train(config, "expected")
         interrupt(config, 6)
     newest = fw.Run("runs/run").stage().checkpoints.all()[-1]
