@@ -10,7 +10,6 @@ import torch
 from fw.config import UserError, register
 from fw.core import Batch, Continuation, Example, SoftContinuation
 from fw.core.building import conditions
-from fw.core.prefixes import PrefixTree
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
 from fw.models.fast import packing
@@ -25,8 +24,7 @@ class CausalLM(LanguageModel):
 
     encoder_decoder = False
     _logged_window = False
-    _shares_prompts = False
-    """Whether decoding can read its prompts as a prefix tree."""
+    _decodes_fast = False
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         self._check_tokens(each.tokens for each in batch.examples)
@@ -54,7 +52,10 @@ class CausalLM(LanguageModel):
     def _study(self, fast_path: bool) -> None:
         super()._study(fast_path)
         if self.packed and self._has_room_for_trials and not conditions().weightless:
-            self._shares_prompts = stepping.can_share_prompts(self.network, super().forward)
+            self._decodes_fast = stepping.can_decode_fast(self.network, super().forward)
+            if not self._decodes_fast:
+                name = self.network.config.model_type
+                log.info("%s decodes with its own cache, and reads each prompt separately.", name)
 
     @cached_property
     def _position_limit(self) -> int | None:
@@ -72,11 +73,8 @@ class CausalLM(LanguageModel):
         if self._position_limit:
             return stepping.PaddedUpTo(self.network, prompts, self._position_limit)
         width = max(map(len, prompts))
-        if self.packed and self._shares_prompts and width <= (self._longest_packed or width):
-            tree = PrefixTree.of(prompts)
-            if tree.is_shared:
-                return continuations.CausalContinuation(self.network, prompts, tree=tree)
-        return continuations.CausalContinuation(self.network, prompts)
+        fast = self.packed and self._decodes_fast and width <= (self._longest_packed or width)
+        return continuations.CausalContinuation(self.network, prompts, fast=fast)
 
     def begin_soft(self, prefix: torch.Tensor, memory: int | None = None) -> SoftContinuation:
         if memory is not None:

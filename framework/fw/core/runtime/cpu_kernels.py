@@ -1,4 +1,4 @@
-"""Faster forms of three operations, for where torch's own are slow on a CPU."""
+"""Faster forms of a few operations, for where torch's own are slow on a CPU."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ from fw.core.runtime import torch_internals
 
 # Below these sizes, the call costs more than it saves.
 _MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
+_FEW_ROWS = 64
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -26,9 +27,18 @@ def prefers_onednn() -> bool:
     The choice rests on the hardware and not on a timing, so that a resumed run makes it again.
     """
     capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch has none
-    is_amd = "AMD" in capabilities.get("cpu_name", "")
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd and has_avx512 and torch_internals.onednn_works()
+    return "AMD" in capabilities.get("cpu_name", "") and has_wide_onednn()
+
+
+@functools.cache
+def has_wide_onednn() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch_internals.onednn_works()
+
+
+def _is_decoding_step(rows: torch.Tensor, matrix: torch.Tensor) -> bool:
+    """For a few rows, MKL spends most of its time on rearranging a transposed matrix."""
+    has_few_rows = rows.numel() <= _FEW_ROWS * len(matrix)
+    return has_few_rows and not matrix.is_contiguous() and not torch.is_grad_enabled()
 
 
 class _Product(torch.autograd.Function):
@@ -61,9 +71,12 @@ def linear(
 ) -> torch.Tensor:
     """rows @ matrix + bias."""
     large = matrix.numel() >= _MIN_WEIGHTS and rows.numel() >= _MIN_ROWS * len(matrix)
-    if large and _is_plain(rows) and torch.backends.mkldnn.enabled and prefers_onednn():
-        result: torch.Tensor = _Product.apply(rows, matrix, bias)
-        return result
+    if large and _is_plain(rows) and torch.backends.mkldnn.enabled:
+        if _is_decoding_step(rows, matrix) and has_wide_onednn():
+            return torch_internals.onednn_linear(rows, matrix, bias)
+        if prefers_onednn():
+            result: torch.Tensor = _Product.apply(rows, matrix, bias)
+            return result
     return torch.nn.functional.linear(rows, matrix.T, bias)
 
 
@@ -112,3 +125,42 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     losses: torch.Tensor = _TokenLosses.apply(logits, targets)[0]
     return losses
+
+
+class _RMSNorm(torch.autograd.Function):
+    """torch has no fused form of it for a CPU, but its gradient is nearly a layer norm's."""
+
+    twice_differentiable = True
+
+    @staticmethod
+    def forward(ctx: Any, states: Any, weight: Any, epsilon: float) -> torch.Tensor:
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+        scale = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(states, weight, scale)
+        ctx.epsilon = epsilon
+        result: torch.Tensor = (states * scale).mul_(weight)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        states, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # in steps that autograd can differentiate again
+            scale = (states.square().mean(-1, keepdim=True) + ctx.epsilon).rsqrt()
+            unit, weighted = states * scale, upstream * weight
+            along = (weighted * unit).mean(-1, keepdim=True)
+            return scale * (weighted - unit * along), (upstream * unit).flatten(0, -2).sum(0), None
+        wanted = [True, ctx.needs_input_grad[1], False]
+        for_states, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, states, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        # A layer norm's gradient is centred, and this one is not.
+        mean = (upstream @ weight)[..., None] / len(weight)
+        return for_states.add_(mean * scale), for_weight, None
+
+
+def rms_norm(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor | None:
+    """None where the layer's own code is as good."""
+    if states.numel() < _MIN_ELEMENTS or not (_is_plain(states) and _is_plain(weight)):
+        return None
+    result: torch.Tensor = _RMSNorm.apply(states.contiguous(), weight, epsilon)
+    return result

@@ -14,10 +14,12 @@ from fw.core import Continuation, pad_rows, to_tensor
 from fw.core.prefixes import PrefixTree, common_length, count_tokens
 from fw.core.runtime.devices import set_autocast
 from fw.models import casting
+from fw.models.decoding.growing_cache import GrowingLayer, give_room
 from fw.models.fast import packing
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 """transformers gave them one name within version 5."""
+_PLAIN_LAYERS = {DynamicLayer, GrowingLayer}
 _IMPOSSIBLE = -1e9
 """Finite, since a guide's logits may be multiplied by any weight."""
 
@@ -99,7 +101,7 @@ class Cached:
     def lengthen(self, tokens: int) -> None:
         """For `fw estimate`: the cache becomes as large as after that many more steps."""
         for layer in getattr(self._cache, "self_attention_cache", self._cache).layers:
-            if type(layer) is DynamicLayer:
+            if type(layer) in _PLAIN_LAYERS:
                 layer.keys = torch.nn.functional.pad(layer.keys, (0, 0, 0, max(tokens, 0)))
                 layer.values = torch.nn.functional.pad(layer.values, (0, 0, 0, max(tokens, 0)))
 
@@ -136,18 +138,19 @@ class CausalContinuation(Cached):
         prompts: Sequence[Sequence[int]],
         use_cache: bool = True,
         own_positions: bool = False,
-        tree: PrefixTree | None = None,
+        fast: bool = False,
     ) -> None:
         """With `own_positions`, the network counts them, so the prompts must have one length.
 
-        With the prompts' `tree`, a network on the fast path reads what they share once.
+        `fast` reads what the prompts share once, and keeps spare room in the cache. It needs a
+        network on the fast path.
         """
         super().__init__(network, use_cache)
         ids, mask = pad_rows([prompt[::-1] for prompt in prompts], network.device)
         self._mask = mask.flip(1)  # padded on the left, so that every row ends in the last column
         self._ids = ids.flip(1)
-        self._own_positions = own_positions
-        if tree:
+        self._own_positions, self._is_fast = own_positions, fast
+        if fast and (tree := PrefixTree.of(prompts)).is_shared:
             self._read_tree(tree)
         else:
             count_tokens(given := sum(map(len, prompts)), given)
@@ -168,7 +171,7 @@ class CausalContinuation(Cached):
         shared = common_length(old, prompt[:-1])
         # A sliding window cannot go back, and a recurrent state goes on only token by token.
         kinds = {type(layer) for layer in self._cache.layers}
-        usable = {DynamicLayer} if shared < len(old) else {DynamicLayer, DynamicSlidingWindowLayer}
+        usable = _PLAIN_LAYERS | (set() if shared < len(old) else {DynamicSlidingWindowLayer})
         if not shared or not kinds <= usable:
             self._cache, shared = None, 0
         elif shared < len(old):
@@ -179,6 +182,8 @@ class CausalContinuation(Cached):
         self._feed(self.width - shared)
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        if self._is_fast:
+            give_room(self._cache)
         if rows is not None:
             self._reorder(rows)
             self._ids, self._mask = self._ids[rows], self._mask[rows]

@@ -10,7 +10,6 @@ import torch
 
 from fw.config import UserError
 from fw.core import Batch, Continuation, Example, to_tensor
-from fw.core.prefixes import PrefixTree
 from fw.models.decoding.continuations import CausalContinuation
 
 log = logging.getLogger(__name__)
@@ -110,11 +109,10 @@ def choose_way(
 
 
 @torch.no_grad()
-def can_share_prompts(network: Any, forward: Callable[[Batch], torch.Tensor]) -> bool:
-    """Whether its cache can be filled from one pass over the prompts' prefix tree."""
-    tree = PrefixTree.of(_ALIKE_PROMPTS)
+def can_decode_fast(network: Any, forward: Callable[[Batch], torch.Tensor]) -> bool:
+    """Whether its cache can be filled from the prompts' prefix tree, and can have spare room."""
     expected = _full_pass(forward, _ALIKE_PROMPTS, network.device)
-    return _steps_give(expected, partial(CausalContinuation, network, _ALIKE_PROMPTS, tree=tree))
+    return _steps_give(expected, partial(CausalContinuation, network, _ALIKE_PROMPTS, fast=True))
 
 
 def _full_pass(

@@ -144,6 +144,9 @@ def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, options: Any
     # Among the fused kernels only flash attention shares keys between heads. Without it, as in
     # fp32 or on a T4, torch would take the kernel whose memory is quadratic.
     groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.shape[2] == 1 and query.is_cpu and mask is None:
+        # Given a mask, transformers reads each key once for all the heads that share it.
+        mask = query.new_zeros(1, 1, 1, key.shape[2])
     is_shared = groups > 1 and query.shape[2] > 1 and use_gqa_in_sdpa(mask, key, value)
     if is_shared and query.is_cuda and not _has_flash(query.device):
         key, value = repeat_kv(key, groups), repeat_kv(value, groups)
@@ -167,7 +170,12 @@ def _causal(module: Any, query: Any, key: Any, value: Any, options: Any) -> torc
     future = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu_(earlier + 1)
     if has_slow_dropout:
         return _with_dropout(query, key, value, future, options)
-    return _sdpa(module, query, key, value, future[None, None], options)
+    if options.get("dropout") or key.shape[-1] != value.shape[-1]:
+        return _sdpa(module, query, key, value, future[None, None], options)
+    # Given a mask, transformers repeats shared keys for each head, which a CPU does not need.
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, future, scale=options.get("scaling"), enable_gqa=True
+    ).transpose(1, 2)
 
 
 def _both_ways(
