@@ -9,6 +9,7 @@ import attrs
 
 from fw import Example, Model, UserError
 from fw.data import Row, by_first_rules, read_rows
+from fw.evaluation import mean_score
 
 
 @attrs.frozen
@@ -67,4 +68,6 @@ def percentages(name: str, marks: Iterable[tuple[bool, Sequence[str]]]) -> dict[
     for right, own_groups in marks:
         for key in (name, *(f"{name}/{group}" for group in own_groups)):
             groups[key].append(right)
-    return {key: 100 * sum(each) / len(each) for key, each in sorted(groups.items())}
+    return {
+        key: mean_score([100 * right for right in each]) for key, each in sorted(groups.items())
+    }

@@ -1,7 +1,6 @@
 """Scoring generated turns: against the real reply, and against the action that was asked for."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 import attrs
 
@@ -9,7 +8,7 @@ import fw
 from fw import UserError, register
 from fw.config import suggest
 from fw.core import Context
-from fw.evaluation import DecodingEvaluator
+from fw.evaluation import DecodingEvaluator, mean_score
 from fw_persona.actions import actions_in
 from fw_persona.rules import Rule, chosen_rules
 
@@ -45,8 +44,8 @@ class StandInFollowing(DecodingEvaluator):
 
     def __call__(self, context: Context) -> dict[str, float]:
         rules, turns = self._rules(context), self.predict(context)
-        followed = fmean(rules[example.extra["action"]].matches(text) for example, text in turns)
-        return {self.scores[0]: 100 * followed}
+        followed = [rules[example.extra["action"]].matches(text) for example, text in turns]
+        return {self.scores[0]: mean_score([100 * each for each in followed])}
 
     def _rules(self, context: Context) -> dict[str, Rule]:
         rules = {rule.action: rule for rule in chosen_rules(self.rules)}

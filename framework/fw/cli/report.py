@@ -23,13 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[STAGE:]SCORE",
-        help="show only these; may have * and be repeated",
+        help="show only these; may have * and be repeated; HEADING=SCORE names the column",
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="ROW",
+        help="add each score's difference from this row, with 95%% intervals",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from fw.core.runs.run import find_runs
     from fw.report import files, formats, tables
+    from fw.report.comparison import compare
     from fw.tracking.console import show_messages
 
     show_messages()
@@ -40,12 +46,15 @@ def run(arguments: argparse.Namespace) -> None:
         files.check_replaceable(file)
     groups = tables.grouped(find_runs(arguments.folders))
     table = tables.scores(groups, arguments.metric)
-    print(formats.terminal(table))
+    comparison = None
+    if arguments.baseline is not None:
+        comparison = compare(groups, arguments.baseline, tables.columns(groups, arguments.metric))
+    print(formats.terminal(table, comparison))
     for file in arguments.out:
         if write := writers.get(file.suffix.lower()):
-            files.write_report(file, write(table))
+            files.write_report(file, write(table, comparison))
         else:
             from fw.report import page  # matplotlib is slow to import
 
-            files.write_report(file, page.render(groups, table))
+            files.write_report(file, page.render(groups, table, comparison))
         print(f"Wrote {file}")

@@ -102,6 +102,19 @@ class ValidatesTrainer(Protocol):
 
 
 @runtime_checkable
+class ChecksExperiment(Protocol):
+    """The class of any component of a stage that can refuse other parts of the experiment.
+
+    It gets its own `Lazy`, and the configs of its stage and of the whole experiment.
+    """
+
+    @staticmethod
+    def check_experiment(
+        own: Any, stage: Mapping[str, Any], experiment: Mapping[str, Any], /
+    ) -> None: ...
+
+
+@runtime_checkable
 class ChoosesEvaluators(Protocol):
     """The class of an algorithm that says how to score `data` if no evaluators are named."""
 

@@ -1,5 +1,6 @@
 """Evaluators and metrics."""
 
+from fw.core.example_scores import mean_score
 from fw.evaluation import (
     classification,  # noqa: F401 (registers their components)
     loss_evaluator,  # noqa: F401 (registers their components)
@@ -19,6 +20,7 @@ __all__ = [
     "Output",
     "Prompt",
     "dry_run",
+    "mean_score",
     "rehearse",
     "score",
 ]

@@ -2,8 +2,10 @@
 
 import heapq
 import logging
+import operator
 from collections.abc import Sequence
 from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import attrs
@@ -12,9 +14,10 @@ from fw.base.errors import located
 from fw.config import Count, DataKey, register
 from fw.core import Batch, Context, Example, Model
 from fw.core.building import conditions
+from fw.core.example_scores import PooledScore
 from fw.core.labels import LabelModel
 from fw.core.runs import storage
-from fw.evaluation.metrics.entities import entity_f1, marks_entities
+from fw.evaluation.metrics.entities import entity_counts, entity_f1, marks_entities
 from fw.evaluation.predicting import label_model, predict_labels
 from fw.evaluation.scoring import check_label, predictions_file
 
@@ -105,11 +108,23 @@ def _accuracy_and_f1(
 
     by_word = isinstance(outputs[0], list)
     truth, ours = (list(chain(*each)) if by_word else each for each in (references, outputs))
+    pairs = list(zip(outputs, references, strict=True))
+    rights = [list(map(operator.eq, *pair)) if by_word else [pair[0] == pair[1]] for pair in pairs]
+    accuracy = PooledScore(
+        100 * metrics.accuracy_score(truth, ours),
+        "mean",
+        lambda: [(100 * fmean(each), len(each)) for each in rights if each],
+    )
     if by_word and marks_entities(labels):
-        f1 = entity_f1(outputs, references)
-    else:
-        f1 = metrics.f1_score(truth, ours, average="macro", zero_division=0)
-    return [100 * metrics.accuracy_score(truth, ours), 100 * f1]
+        counts = entity_counts(outputs, references)
+        rows = [(200 * right / both if both else 0, both) for right, both in counts]
+        return [accuracy, PooledScore(100 * entity_f1(outputs, references), "mean", lambda: rows)]
+    f1 = 100 * metrics.f1_score(truth, ours, average="macro", zero_division=0)
+    if by_word:  # a sentence has many classes, which no row can hold
+        return [accuracy, f1]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys([*truth, *ours]))}
+    classes = [(numbers[output], numbers[reference]) for output, reference in pairs]
+    return [accuracy, PooledScore(f1, "macro_f1", lambda: classes)]
 
 
 def _correlations(outputs: list[float], references: list[float], prefix: str) -> list[float]:
@@ -120,4 +135,8 @@ def _correlations(outputs: list[float], references: list[float], prefix: str) ->
             "%s: the outputs or the labels are all equal, so correlations count as 0.", prefix
         )
         return [0.0, 0.0]
-    return [each(outputs, references).statistic for each in (stats.pearsonr, stats.spearmanr)]
+    rows = list(zip(outputs, references, strict=True))
+    return [
+        PooledScore(stats.pearsonr(outputs, references).statistic, "pearson", lambda: rows),
+        PooledScore(stats.spearmanr(outputs, references).statistic, "spearman", lambda: rows),
+    ]

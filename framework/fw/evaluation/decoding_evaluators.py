@@ -40,6 +40,10 @@ class DecodingEvaluator:
     def prefix(self) -> str:
         return self.label or self.data
 
+    @property
+    def outputs_per_prompt(self) -> int:
+        return int(self.decoder.config.get("num_samples", 1))
+
     def file(self, context: Context) -> Path:
         return predictions_file(context, self.prefix)
 

@@ -1,18 +1,31 @@
 """Running evaluators without leaving a trace on training."""
 
+import hashlib
 import inspect
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from fw.config import UserError
-from fw.core import Context, Evaluator, derive_seed
+from fw.core import Context, Evaluator, Example, derive_seed
 from fw.core.abilities import DryRunnable, Rehearsable
+from fw.core.example_scores import PooledScore, scores_file
+from fw.core.runs import storage
 from fw.core.runtime.randomness import private_random
 from fw.evaluation.batch_decoding import JOURNAL
+
+
+@runtime_checkable
+class SamplesOutputs(Protocol):
+    """An evaluator that may score several outputs for each prompt, one after another."""
+
+    @property
+    def outputs_per_prompt(self) -> int: ...
 
 
 def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
@@ -35,14 +48,62 @@ def predictions_file(context: Context, label: str) -> Path:
 
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
     scores: dict[str, float] = {}
+    by_example: dict[str, Any] = {}
     for evaluator in evaluators:
-        with evaluation_mode(context):
-            scores |= {name: float(value) for name, value in evaluator(context).items()}
+        with evaluation_mode(context), _noting_data(context) as keys:
+            own = evaluator(context)
+        scores |= {name: float(value) for name, value in own.items()}
+        pooled = {name: value for name, value in own.items() if isinstance(value, PooledScore)}
+        if pooled and context.runtime.ranks.is_main:
+            by_example |= _example_scores(pooled, evaluator, [context.examples(k) for k in keys])
     if context.runtime.ranks.is_main:
+        if by_example:
+            file = scores_file(context.folder, context.step)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            storage.write_text(file, json.dumps(by_example))
         for journal in context.folder.glob(f"predictions/*{JOURNAL}"):
             journal.unlink()
     # All ranks must draw the same conclusions, whatever an evaluator does.
     return context.runtime.ranks.gather(scores)[0]
+
+
+@contextmanager
+def _noting_data(context: Context) -> Iterator[list[str]]:
+    """Collects the keys of the data sets that are read."""
+    keys: list[str] = []
+    read = context.examples
+
+    def noting(key: str) -> Sequence[Example]:
+        if key not in keys:
+            keys.append(key)
+        return read(key)
+
+    context.examples = noting
+    try:
+        yield keys
+    finally:
+        context.examples = read
+
+
+def _example_scores(
+    pooled: dict[str, PooledScore], evaluator: object, data: Sequence[Sequence[Example]]
+) -> dict[str, Any]:
+    """The fingerprint is of the references, since two runs may word their prompts differently."""
+    references = [
+        each.target_text or str(each.labels or each.prompt_text) for d in data for each in d
+    ]
+    shared = {
+        "examples": hashlib.sha256(
+            ascii([text.strip() for text in references]).encode()
+        ).hexdigest(),
+        "outputs_per_prompt": evaluator.outputs_per_prompt
+        if isinstance(evaluator, SamplesOutputs)
+        else 1,
+    }
+    return {
+        name: shared | {"formula": score.formula, "rows": score.rows()}
+        for name, score in pooled.items()
+    }
 
 
 def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:

@@ -11,10 +11,19 @@ from typing import Any
 from rich.cells import cell_len
 from tabulate import tabulate
 
+from fw.report.comparison import Comparison, Difference
 from fw.report.tables import Score, Table
 
 MARK = "Written by fw report"
 _CSV_START = "run,seeds,status"
+_DIFFERENCE_COLUMNS = (
+    "difference",
+    "seeds low",
+    "seeds high",
+    "examples low",
+    "examples high",
+    "seeds",
+)
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # after \\, these are arguments
@@ -36,13 +45,13 @@ def is_report(file: Path) -> bool:
     return MARK in start or start.startswith(_CSV_START)
 
 
-def _cells(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:
+def _visible(text: str) -> str:
     """A line break or a control character is spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
-    def visible(text: str) -> str:
-        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
-    return [[escape(visible(str(cell))) for cell in row] for row in [table.header, *table.rows]]
+def _cells(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:
+    return [[escape(_visible(str(cell))) for cell in row] for row in [table.header, *table.rows]]
 
 
 def _tabulated(cells: Sequence[Sequence[str]], style: str, **options: Any) -> str:
@@ -50,7 +59,13 @@ def _tabulated(cells: Sequence[Sequence[str]], style: str, **options: Any) -> st
     return str(tabulate(rows, header, style, disable_numparse=True, **options))
 
 
-def terminal(table: Table) -> str:
+def terminal(table: Table, comparison: Comparison | None = None) -> str:
+    if comparison is None:
+        return _in_blocks(table)
+    return f"{_in_blocks(table)}\n\n{_visible(comparison.title)}\n{_in_blocks(comparison.table())}"
+
+
+def _in_blocks(table: Table) -> str:
     """Columns that do not fit go on below, after the runs' names again."""
 
     def text(columns: Sequence[Sequence[str]]) -> str:
@@ -66,18 +81,30 @@ def terminal(table: Table) -> str:
     return "\n\n".join(map(text, blocks))
 
 
-def markdown(table: Table) -> str:
-    cells = _cells(table, lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
-    return f"<!-- {MARK} -->\n\n{_tabulated(cells, 'github')}\n"
+def markdown(table: Table, comparison: Comparison | None = None) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+    parts = [f"<!-- {MARK} -->", _tabulated(_cells(table, escape), "github")]
+    if comparison:
+        parts.append(f"{escape(_visible(comparison.title))}:")
+        parts.append(_tabulated(_cells(comparison.table(), escape), "github"))
+    return "\n\n".join(parts) + "\n"
 
 
-def latex(table: Table) -> str:
-    cells = _cells(table, lambda text: text.translate(str.maketrans(_LATEX)))
+def latex(table: Table, comparison: Comparison | None = None) -> str:
+    def escape(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
     sides = ["right" if isinstance(cell, Score) else "left" for cell in table.rows[0]]
-    return f"% {MARK}\n{_tabulated(cells, 'latex_raw', colalign=sides)}\n"
+    parts = [f"% {MARK}\n{_tabulated(_cells(table, escape), 'latex_raw', colalign=sides)}"]
+    if comparison:
+        parts.append(f"{escape(_visible(comparison.title))}:")
+        parts.append(_tabulated(_cells(comparison.table(), escape), "latex_raw"))
+    return "\n\n".join(parts) + "\n"
 
 
-def comma_separated(table: Table) -> str:
+def comma_separated(table: Table, comparison: Comparison | None = None) -> str:
     """A score is three columns of plain numbers. Text that a spreadsheet would run gets a '."""
 
     def text(cell: str) -> str:
@@ -94,5 +121,19 @@ def comma_separated(table: Table) -> str:
     ]
     output = io.StringIO()
     rows = [[part for cell in row for part in spread(cell)] for row in table.rows]
+    if comparison:
+        pairs = zip(table.header, table.rows[0], strict=True)
+        for name in (name for name, cell in pairs if isinstance(cell, Score)):
+            header += [text(f"{name} {suffix}") for suffix in _DIFFERENCE_COLUMNS]
+            for cells, row in zip(rows, table.rows, strict=True):
+                cells += _difference_cells(comparison.differences.get((str(row[0]), name)))
     csv.writer(output).writerows([header, *rows])
     return output.getvalue()
+
+
+def _difference_cells(difference: Difference | None) -> list[object]:
+    if difference is None:
+        return [None] * len(_DIFFERENCE_COLUMNS)
+    intervals = difference.over_seeds, difference.over_examples
+    ends = [end for interval in intervals for end in interval or (None, None)]
+    return [difference.value, *ends, difference.seeds]

@@ -14,6 +14,7 @@ import jinja2
 from fw.core.runs.run import StageFolder
 from fw.report import tables
 from fw.report.charts import Line, chart, colour
+from fw.report.comparison import Comparison
 from fw.report.confusion import Confusion
 from fw.report.formats import MARK
 from fw.report.tables import Group, Table
@@ -99,7 +100,7 @@ def _outputs(groups: Sequence[Group]) -> dict[str, tuple[Table, list[tuple[str, 
     return {id_: (Table(header, rows), pictures[id_]) for id_, rows in samples.items()}
 
 
-def render(groups: Sequence[Group], scores: Table) -> str:
+def render(groups: Sequence[Group], scores: Table, comparison: Comparison | None = None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -111,6 +112,7 @@ def render(groups: Sequence[Group], scores: Table) -> str:
         mark=MARK,
         groups=groups,
         scores=scores,
+        comparison=comparison,
         differences=tables.differences(groups),
         curves=_curves(groups),
         outputs=_outputs(groups),

@@ -114,12 +114,14 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         _add_to_group(run, groups)
     _note_data_differences(groups)
     root = os.path.commonpath([run.path.resolve().parent for g in groups for run in g.runs])
-    for group in groups:
-        group.name = _common_name([str(run.path.resolve().relative_to(root)) for run in group.runs])
+    names = [[str(run.path.resolve().relative_to(root)) for run in g.runs] for g in groups]
+    common = list(map(_common_name, names))
+    for group, own, name in zip(groups, names, common, strict=True):
+        group.name = name if common.count(name) == 1 else ", ".join(own)
     return groups
 
 
-def _seeds(run: Run) -> list[Any]:
+def seeds_of(run: Run) -> list[Any]:
     config = run.config
     return [config.get("seed", 0) if config.get(key) is None else config[key] for key in _SEEDS]
 
@@ -157,7 +159,7 @@ def _add_to_group(run: Run, groups: list[Group]) -> None:
     settings = dict(_flat({k: v for k, v in run.config.items() if k not in _NO_SETTINGS}))
     for group in groups:
         is_alike = group.settings == settings and not group.conflicts(data)
-        if is_alike and _seeds(run) not in map(_seeds, group.runs):
+        if is_alike and seeds_of(run) not in map(seeds_of, group.runs):
             group.runs.append(run)
             group.data |= data
             return
@@ -197,7 +199,7 @@ def _progress(run: Run) -> str:
     return f"{status} at {open_[0]} {max(steps, default=0)}"
 
 
-def _scores(run: Run) -> dict[str, float | None]:
+def final_scores(run: Run) -> dict[str, float | None]:
     return {
         f"{stage}:{name}": value if value is None or abs(value) <= sys.float_info.max else None
         for stage, results in run.results.items()
@@ -206,22 +208,40 @@ def _scores(run: Run) -> dict[str, float | None]:
     }
 
 
-def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
-    found = [[_scores(run) for run in group.runs] for group in groups]
-    names = list(dict.fromkeys(name for group in found for run in group for name in run))
-    values = [item for group in found for run in group for item in run.items()]
+def columns(groups: Sequence[Group], wanted: Sequence[str] = ()) -> dict[str, str]:
+    """The full names of the scores to show, by their headings. `HEADING=PATTERN` gives one."""
+    values = [item for group in groups for run in group.runs for item in final_scores(run).items()]
+    names = list(dict.fromkeys(name for name, _ in values))
     counts = {name for name, value in values if isinstance(value, int) and "/" not in name}
-    chosen = [] if wanted else [name for name in names if name not in counts]
-    for pattern in wanted:
-        own = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*:{pattern}")]
-        if not own:
+    chosen = {} if wanted else {name: name for name in names if name not in counts}
+
+    def matching(pattern: str) -> list[str]:
+        return [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*:{pattern}")]
+
+    for given in wanted:
+        heading, _, pattern = ("", "", given) if matching(given) else given.rpartition("=")
+        if not (own := matching(pattern)):
             raise UserError(f'no run has "{pattern}". {suggest(pattern, names)}', "--metric")
-        chosen += [name for name in own if name not in chosen]
+        if not heading:
+            chosen |= {name: name for name in own if name not in chosen.values()}
+        elif len(own) > 1 or heading in chosen:
+            taken = ", ".join([*own, *filter(None, [chosen.get(heading)])])
+            raise UserError(f'"{heading}" would name several scores: {taken}.', "--metric")
+        else:
+            chosen[heading] = own[0]
+    return chosen
+
+
+def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
+    found = [[final_scores(run) for run in group.runs] for group in groups]
+    chosen = columns(groups, wanted)
     keys = differences(groups).rows
     keys = keys if len(keys) <= _MAX_KEYS else []
     rows: list[list[str | Score]] = []
     for number, (group, runs) in enumerate(zip(groups, found, strict=True), 1):
         status = "; ".join(dict.fromkeys(map(_status, group.runs)))
         rows.append([group.name, str(len(runs)), status, *(row[number] for row in keys)])
-        rows[-1] += [Score([r[name] for r in runs if name in r], len(runs)) for name in chosen]
+        rows[-1] += [
+            Score([r[name] for r in runs if name in r], len(runs)) for name in chosen.values()
+        ]
     return Table(["run", "seeds", "status", *(str(row[0]) for row in keys), *chosen], rows)

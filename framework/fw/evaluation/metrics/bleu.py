@@ -9,6 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from fw.config import Count, UserError, register
+from fw.core.example_scores import PooledScore, Rows
 from fw.evaluation.metrics.common import References, check_aligned, ngrams
 
 
@@ -25,7 +26,14 @@ class Bleu:
         check_aligned(predictions, references)
         # None, because an empty string would count as a reference of length zero.
         columns = list(zip_longest(*references, fillvalue=None))
-        return float(self._scorer().corpus_score(list(predictions), columns).score)
+        value = self._scorer().corpus_score(list(predictions), columns).score
+        return PooledScore(value, "bleu", lambda: self._counts(predictions, references))
+
+    def _counts(self, predictions: Sequence[str], references: References) -> Rows:
+        scorer = self._scorer()
+        scorer.effective_order = True  # changes no count, and sacrebleu warns without it
+        results = map(scorer.sentence_score, predictions, references)
+        return [[each.sys_len, each.ref_len, *each.counts, *each.totals] for each in results]
 
     def _scorer(self) -> Any:
         import sacrebleu

@@ -27,11 +27,16 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
+def entity_counts(
+    predictions: Sequence[Sequence[str]], references: Sequence[Sequence[str]]
+) -> list[tuple[int, int]]:
+    """For each sentence, the entities that are right, and the predicted and true ones together."""
+    pairs = zip(map(entities, predictions), map(entities, references), strict=True)
+    return [(len(ours & theirs), len(ours) + len(theirs)) for ours, theirs in pairs]
+
+
 def entity_f1(predictions: Sequence[Sequence[str]], references: Sequence[Sequence[str]]) -> float:
     """Over all sentences' entities, from 0 to 1."""
-    right = total = 0
-    for predicted, reference in zip(predictions, references, strict=True):
-        ours, theirs = entities(predicted), entities(reference)
-        right += len(ours & theirs)
-        total += len(ours) + len(theirs)
-    return 2 * right / total if total else 0.0
+    counts = entity_counts(predictions, references)
+    total = sum(both for _, both in counts)
+    return 2 * sum(right for right, _ in counts) / total if total else 0.0

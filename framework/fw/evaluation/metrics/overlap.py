@@ -9,18 +9,19 @@ from typing import Literal
 import attrs
 
 from fw.config import UserError, register
+from fw.core.example_scores import mean_score
 from fw.evaluation.metrics.common import References, check_aligned
 
 _PUNCTUATION_TO_SPACE = str.maketrans(dict.fromkeys(string.punctuation, " "))
 _PUNCTUATION_DROPPED = str.maketrans("", "", string.punctuation)
 
 
-def _mean_of_best(
+def _best_of_each(
     score: Callable[[str, str], float], predictions: Sequence[str], references: References
-) -> float:
+) -> list[float]:
     check_aligned(predictions, references)
     pairs = zip(predictions, references, strict=True)
-    return 100 * fmean(max(score(text, each) for each in group) for text, group in pairs)
+    return [100 * max(score(text, each) for each in group) for text, group in pairs]
 
 
 def _plain_words(text: str) -> list[str]:
@@ -47,7 +48,7 @@ class ExactMatch:
                 else text.split()
             )
 
-        return _mean_of_best(lambda a, b: words(a) == words(b), predictions, references)
+        return mean_score(_best_of_each(lambda a, b: words(a) == words(b), predictions, references))
 
 
 @register("metric", "token_f1")
@@ -60,7 +61,7 @@ class TokenF1:
             overlap = (ours & theirs).total()
             return 2 * overlap / (ours.total() + theirs.total()) if overlap else 0.0
 
-        return _mean_of_best(f1, predictions, references)
+        return mean_score(_best_of_each(f1, predictions, references))
 
 
 @register("metric", "rouge")
@@ -82,10 +83,10 @@ class Rouge:
         if not any(tokenizer.tokenize(text) for group in references for text in group):
             raise UserError("rouge sees only a-z and 0-9, and the references have none. Try bleu.")
 
-        def mean(variant: str) -> float:
+        def scores(variant: str) -> list[float]:
             scorer = rouge_scorer.RougeScorer([variant], tokenizer=tokenizer)
-            return _mean_of_best(
+            return _best_of_each(
                 lambda a, b: scorer.score(b, a)[variant].fmeasure, predictions, references
             )
 
-        return fmean(map(mean, self.variants))
+        return mean_score([fmean(each) for each in zip(*map(scores, self.variants), strict=True)])

@@ -9,6 +9,7 @@ import attrs
 from fw.config import Lazy, register
 from fw.core import Context, Example, Reward, write_lines
 from fw.core.building import conditions
+from fw.core.example_scores import mean_score
 from fw.data import micro_batches
 from fw.evaluation.batch_decoding import Output
 from fw.evaluation.decoding_evaluators import DecodingEvaluator
@@ -55,7 +56,7 @@ class RewardEvaluator(DecodingEvaluator):
             for output, value in zip(outputs, rewards, strict=True)
         ]
         runtime.ranks.on_main(lambda: write_lines(self.file(context), rows))
-        means = fmean(rewards), fmean(len(output.tokens) for output in outputs)
+        means = mean_score(rewards), mean_score([len(output.tokens) for output in outputs])
         return dict(zip(self.scores, means, strict=True))
 
     def _answered(self, context: Context, output: Output) -> list[Example]:
