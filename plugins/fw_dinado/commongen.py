@@ -21,8 +21,8 @@ class CommonGen:
 
     `sentences` has a line for each line of `concepts`; `references` has a group of lines, ended by
     a blank one. A table or hub split has the columns `concepts` and `target`. `limit` keeps the
-    first sets, and `shuffle_seed` shuffles them before that. `conditional: false` gives the bare
-    sentences, for domain adaptation.
+    first sets after `skip` of them, and `shuffle_seed` shuffles them before that.
+    `conditional: false` gives the bare sentences, for domain adaptation.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class CommonGen:
         shuffle_seed: Natural | None = None,
         max_length: Count | None = None,
         encoding: str | None = None,
+        skip: Natural = 0,
     ) -> None:
         if sum(source is not None for source in (concepts, table, hub)) != 1:
             raise UserError("give exactly one of concepts, table and hub.")
@@ -55,7 +56,7 @@ class CommonGen:
             pairs = _from_rows(rows)
         else:
             pairs = _from_rows(read_hub(hub or "", split, encoding=encoding))
-        self.pairs = _choose_sets(list(pairs), limit, shuffle_seed)
+        self.pairs = _choose_sets(list(pairs), skip, limit, shuffle_seed)
         self.conditional, self.max_length = conditional, max_length
         if not conditional and not all(sentence for _, sentence in self.pairs):
             raise UserError("this needs a sentence for every set.", ".conditional")
@@ -66,11 +67,13 @@ class CommonGen:
         return model.text.encode(prompts, targets, self.max_length)
 
 
-def _choose_sets(pairs: list[Pair], limit: int | None, seed: int | None) -> list[Pair]:
+def _choose_sets(pairs: list[Pair], skip: int, limit: int | None, seed: int | None) -> list[Pair]:
     sets = list(dict.fromkeys(concepts for concepts, _ in pairs))
     if seed is not None:
         sets = [sets[index] for index in np.random.default_rng(seed).permutation(len(sets))]
-    places = {concepts: place for place, concepts in enumerate(sets[:limit])}
+    if skip and skip >= len(sets):
+        raise UserError(f"there are only {len(sets)} sets. Lower it.", ".skip")
+    places = {concepts: place for place, concepts in enumerate(sets[skip:][:limit])}
     kept = [pair for pair in pairs if pair[0] in places]
     return kept if seed is None else sorted(kept, key=lambda pair: places[pair[0]])
 

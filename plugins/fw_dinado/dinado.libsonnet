@@ -9,6 +9,7 @@ local defaults = {
   data: error 'dinado: give data, with at least train and val.',
   adapter: null,
   norm_input: null,
+  class_on: 'end',
   use_references: true,
   balanced: false,
   trainer: {},
@@ -23,6 +24,7 @@ local types = {
   for key in std.objectFields(defaults)
 } + {
   method: 'string',
+  class_on: 'string',
   oracle: 'object|string',
   adapter: 'object|string|null',
   norm_input: 'string|null',
@@ -36,6 +38,11 @@ local counts_concepts(oracle) =
 
 function(given)
   local options = helpers.options(given, defaults, types);
+  local class_on = helpers.one_of('class_on', std.get(named(std.get(options.steer, 'objective', {})), 'class_on', options.class_on), ['end', 'prefixes']);
+  // 'prefixes' needs plain samples, so the published references and truncation are no defaults then.
+  local is_plain = class_on == 'prefixes';
+  local use_references = std.get(given, 'use_references', !is_plain);
+  local truncation = if is_plain then {} else { top_k: 50, top_p: 0.98 };
   local method = helpers.one_of('method', options.method, ['merge', 'soft', 'positives']);
   assert helpers.only('data set', options.data, ['adapt', 'train', 'prompts', 'val', 'test']);
   local has(key) = std.get(options.data, key) != null;
@@ -84,9 +91,9 @@ function(given)
           id: 'sample',
           name: 'generate',
           data: prompts,
-          decoder: merge({ name: 'sample', num_samples: 4, top_k: 50, top_p: 0.98, max_new_tokens: 256 }, options.sampler),
+          decoder: merge({ name: 'sample', num_samples: 4, max_new_tokens: 256 } + truncation, options.sampler),
         },
-        { id: 'label', name: 'label', data: 'sample', oracle: options.oracle, [if options.use_references then 'references']: prompts },
+        { id: 'label', name: 'label', data: 'sample', oracle: options.oracle, [if use_references then 'references']: prompts },
         // After the labels, so that --redo label can take another oracle.
         evaluate('before', self),
       ]
@@ -96,7 +103,7 @@ function(given)
           + [trainer('steer', 'labelled', 2e-6, steering { trainable: [if options.adapter == null then '*' else 'adapters.steering'] }, options.steer)]
         else [
           { id: 'prepare', name: 'steer', variant: method, norm_input: options.norm_input, [if options.adapter != null then 'adapter']: options.adapter },
-          trainer('steer', 'labelled', 2e-6, steering { objective: { name: 'dinado' } }, options.steer),
+          trainer('steer', 'labelled', 2e-6, steering { objective: { name: 'dinado', [if is_plain then 'class_on']: class_on } }, options.steer),
         ]
       )
       + [evaluate('after', self)],

@@ -1,12 +1,15 @@
-"""DiNADO's loss, with the class term on end-of-text and a consistency term for every token."""
+"""DiNADO's loss: a class term for the oracle's label, and a consistency term for every token."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
 import torch
 
-from fw import Batch, Example, Model, UserError, register
+from fw import Batch, Example, Lazy, Model, UserError, register
 from fw.config import NonNegative
+from fw_dinado.bias import biases
 from fw_dinado.model import Steered
 
 _HIGHEST = -1e-6
@@ -35,12 +38,36 @@ def sequence_losses(
     return classes, divergence.index_fill(0, last, 0)
 
 
+def prefix_classes(success: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """The class term of each position, given its own sequence's label."""
+    chosen = success[:, 0]
+    return -torch.where(labels, chosen, log_complement(chosen))
+
+
 @register("objective", "dinado")
 @attrs.frozen
 class DiNADO:
-    """class + consistency_weight * consistency, summed over a sequence and averaged over them."""
+    """class + consistency_weight * consistency, summed over a sequence and averaged over them.
+
+    The class term is on the `end` of a sequence, or on all its `prefixes`. That learns sooner, but
+    is right only on plain samples of the base model.
+    """
 
     consistency_weight: NonNegative = 1.0
+    class_on: Literal["end", "prefixes"] = "end"
+
+    @staticmethod
+    def check_experiment(
+        own: Lazy[Any], stage: Mapping[str, Any], experiment: Mapping[str, Any]
+    ) -> None:
+        if own.config.get("class_on") != "prefixes":
+            return
+        if bias := next(biases(stage, experiment, own.search.find_folder_or_name), None):
+            raise UserError(
+                f"'prefixes' learns the right answer only from plain samples, but {bias}, "
+                "or use class_on: 'end'.",
+                ".class_on",
+            )
 
     def weight(self, example: Example) -> float:
         return example.weight
@@ -52,7 +79,11 @@ class DiNADO:
             raise UserError("the examples have no labels. Name a label stage's id.", ".data")
         labels = batch.column("label", torch.bool)
         last = batch.tensor([len(each.target) for each in batch.examples]).cumsum(0) - 1
-        classes, divergences = sequence_losses(model(batch, success=True), last, labels)
+        success = model(batch, success=True)
+        classes, divergences = sequence_losses(success, last, labels)
+        if self.class_on == "prefixes":
+            by_token = [each.extra["label"] for each in batch.examples for _ in each.target]
+            classes = batch.per_example(prefix_classes(success, batch.tensor(by_token, torch.bool)))
         weights = batch.tensor([each.weight for each in batch.examples], classes.dtype)
         total = sum(map(self.weight, batch.examples)) or 1
         classification = (weights * classes).sum() / total

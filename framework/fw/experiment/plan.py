@@ -13,7 +13,7 @@ from fw.config import DataKey, Lazy, Natural, UserError
 from fw.config.construct import Reference, canonical, check_call, readers_of_this_run, walk
 from fw.config.secrets import redact
 from fw.core import Dataset, Logger, Model, Stage
-from fw.core.abilities import KeepsBest
+from fw.core.abilities import ChecksExperiment, KeepsBest
 from fw.core.runtime.devices import Parallel, Precision
 from fw.core.runtime.randomness import Seeds
 
@@ -114,6 +114,8 @@ class Plan:
             self.stages.append(planned)
             self._offer_output(planned)
         self._check_earlier_stages(list(self.data.values()))
+        for planned in self.stages:
+            self._ask_components(planned)
         # Last, since checking the arguments shows which of them are secrets.
         self.config: dict[str, Any] = redact(dict(config))
         """As the run stores it."""
@@ -152,6 +154,14 @@ class Plan:
         self._check_earlier_stages([planned.config, planned.model, self.data_of(planned)])
         with located(planned.config.place):
             planned.stage.validate(self.data.keys())
+
+    def _ask_components(self, planned: StagePlan) -> None:
+        for part in walk(planned.config):
+            if isinstance(part, Lazy):
+                factory: object = part.component.factory
+                if isinstance(factory, ChecksExperiment):
+                    with located(part.place):
+                        factory.check_experiment(part, planned.config.config, self.given_config)
 
     def _check_earlier_stages(self, configs: list[Any]) -> None:
         earlier = {planned.id: planned.stage for planned in self.stages}
