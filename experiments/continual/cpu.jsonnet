@@ -1,7 +1,7 @@
-// Three generation tasks in turn on distilgpt2, at a size for a CPU.
+// RNNLG's restaurants, WOZ and RNNLG's hotels in turn on distilgpt2, at a size for a CPU.
 // The baselines: --config-args "{method: 'finetune'}", and the others of docs/continual.md.
-local e2e = import '../lib/e2e.libsonnet';
 local rnnlg = import '../lib/rnnlg.libsonnet';
+local woz = import '../lib/woz.libsonnet';
 local continual = import 'fw_continual/continual.libsonnet';
 
 local acts(name) = {
@@ -10,11 +10,12 @@ local acts(name) = {
   train: { name: 'rnnlg', path: rnnlg[name].train },
   test: { name: 'rnnlg', path: rnnlg[name].test, limit: 100 },
 };
-local records = {
-  name: 'e2e',
+local states = {
+  name: 'woz',
   sample: 200,
-  train: { name: 'table', path: e2e.train, prompt: '{mr}', target: ' {ref}' },
-  test: self.train { path: e2e.test, limit: 500 },
+  train: { name: 'woz', path: woz.train },
+  test: { name: 'woz', path: woz.test, limit: 25 },
+  evaluator: { name: 'woz', decoder: { max_new_tokens: 30 } },
 };
 
 function(args={})
@@ -22,7 +23,9 @@ function(args={})
   local rate = if method == 'compositional' || std.startsWith(method, 'adapter') then 3e-3 else 2e-4;
   continual({
     model: { pretrained: 'distilbert/distilgpt2', token_center: 'mean' },
-    tasks: [acts('restaurant'), records, acts('hotel')],
+    tasks: [acts('restaurant'), states, acts('hotel')],
+    reuse_bias: 0.05,
+    update: 'path',
     epochs: 2,
     decision_epochs: 2,
     trainer: { batch_size: 8, optimizer: { lr: rate }, lr_scheduler: { warmup_steps: 5 } },

@@ -8,6 +8,7 @@ from fw_continual import (  # noqa: F401 (registers their components)
     replay,
     report,
     trainer,
+    woz,
 )
 
 __all__: list[str] = []

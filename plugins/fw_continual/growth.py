@@ -63,13 +63,19 @@ class BeginTask(QuickStage):
 
 @register("stage", "choose_path")
 class ChoosePath(QuickStage):
-    """Gives the newest task each layer's likeliest module, and drops the new ones that lost."""
+    """Gives the newest task each layer's likeliest module, and drops the new ones that lost.
+
+    Its results keep the learned mixing weights, by layer and by the task that made each module.
+    """
 
     def run(self, context: StageContext) -> dict[str, Any]:
         model = continual(context.model)
         task = model.newest
+        weights = {}
         for layer, choice in [(int(key), each) for key, each in model.choices.items()]:
-            logits = choice.tolist()
+            logits, shares = choice.tolist(), choice.detach().softmax(0).tolist()
+            for name, share in zip(model.candidates(layer), shares, strict=True):
+                weights[f"mixing/layer_{layer}/{name}"] = share
             task.path[layer] = model.candidates(layer)[logits.index(max(logits))]  # ties: oldest
             if task.path[layer] != task.name:
                 model.adapters.remove(adapter_of(task.name), [layer])
@@ -79,4 +85,5 @@ class ChoosePath(QuickStage):
             "new_modules": new,
             "reused_modules": len(task.path) - task.path.count(None) - new,
             "adapter_parameters": adapter_parameters(model),
+            **weights,
         }
