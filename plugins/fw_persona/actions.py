@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import attrs
 
 from fw import Example, Model, StageContext, UserError, register
-from fw.config import Count, DataKey, located
+from fw.config import Count, DataKey, Natural, located
 from fw.core import QuickStage, write_json
 from fw.data import Format, Row, read_rows
 from fw_persona.formatter import Formatter
-from fw_persona.readers import SILENCE, DialogueFormat, facts_in, read_dialogues
+from fw_persona.readers import SILENCE, DialogueFormat, after_skipping, facts_in, read_dialogues
 from fw_persona.rules import Rule, action_of, chosen_rules
 
 log = logging.getLogger("fw.persona")
@@ -112,11 +112,12 @@ class StandInActions:
         rules: Sequence[Rule] | None = None,
         requests: Count | None = None,
         encoding: str | None = None,
+        skip: Natural = 0,
     ) -> None:
         rules, self.max_length = chosen_rules(rules), max_length
         acts = [
             _Act("", dialogue.turns[:number], turn, dialogue.origin)
-            for dialogue in read_dialogues(path, format, encoding)[:limit]
+            for dialogue in after_skipping(read_dialogues(path, format, encoding), skip)[:limit]
             for number, turn in enumerate(dialogue.turns[:max_turns])
         ]
         if requests:

@@ -13,7 +13,7 @@ from fw_persona.actions import ACTIONS_FILE
 from fw_persona.conversation import Conversation
 from fw_persona.formatter import CONTROL_TOKENS
 from fw_persona.readers import facts_in
-from fw_persona.terminal import Terminal
+from fw_persona.terminal import CORRECTIONS_FILE, Terminal
 
 _CONTEXT = 1000
 _DECODER = {"name": "sample", "top_k": 10, "top_p": 0.92}
@@ -38,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--actions", type=Path, metavar="FILE", help="one to a line; default: those of the run"
     )
     parser.add_argument(
+        "--corrections",
+        type=Path,
+        metavar="FILE",
+        help=f"where /correct adds its action examples; default: {CORRECTIONS_FILE}",
+    )
+    parser.add_argument(
         "--encoding",
         metavar="NAME",
         help="the text encoding of --persona-file and --actions, such as cp1250",
@@ -52,6 +58,7 @@ def open_terminal(
         arguments.persona
         or arguments.persona_file
         or arguments.actions
+        or arguments.corrections
         or arguments.mode == "action"
     )
     if not (is_asked or _has_control_tokens(model)):
@@ -66,7 +73,7 @@ def open_terminal(
         model, facts, cli.chosen_decoder(arguments), limit, arguments.seed, runtime
     )
     actions = (own_actions, False) if own_actions else _learned_actions(arguments)
-    terminal = Terminal(conversation, *actions)
+    terminal = Terminal(conversation, *actions, arguments.corrections or CORRECTIONS_FILE)
     if arguments.mode == "action":
         terminal.offer_actions()
     return terminal

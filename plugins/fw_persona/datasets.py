@@ -8,16 +8,16 @@ from pathlib import Path
 import attrs
 
 from fw import Example, Model, UserError, register
-from fw.config import Count, located
+from fw.config import Count, Natural, located
 from fw_persona.formatter import Formatter
-from fw_persona.readers import Dialogue, DialogueFormat, read_dialogues
+from fw_persona.readers import Dialogue, DialogueFormat, after_skipping, read_dialogues
 
 log = logging.getLogger("fw.persona")
 
 
 @register("dataset", "dialogues")
 class Dialogues:
-    """The first `max_turns` turns of the first `limit` dialogues, where the persona is known.
+    """The first `max_turns` turns of `limit` dialogues after `skip`, where the persona is known.
 
     `joined` scores a speaker's turns in one sequence, with the same loss. `also_second` adds each
     dialogue without its opening, if only its first speaker has a persona. `shuffle_personas` gives
@@ -35,11 +35,12 @@ class Dialogues:
         also_second: bool = False,
         shuffle_personas: bool = False,
         encoding: str | None = None,
+        skip: Natural = 0,
     ) -> None:
         dialogues = read_dialogues(path, format, encoding)
         if shuffle_personas:
             dialogues = _with_other_personas(dialogues)
-        self.dialogues = dialogues = dialogues[:limit]
+        self.dialogues = dialogues = after_skipping(dialogues, skip)[:limit]
         if also_second:
             alone = [each for each in dialogues if each.personas[0] and not each.personas[1]]
             self.dialogues = dialogues + [each.without_opening() for each in alone]

@@ -39,6 +39,12 @@ def read_dialogues(
     return dialogues
 
 
+def after_skipping(dialogues: list[Dialogue], skip: int) -> list[Dialogue]:
+    if skip >= len(dialogues):
+        raise UserError(f"there are only {len(dialogues)} dialogues. Lower it.", ".skip")
+    return dialogues[skip:]
+
+
 def _dialogue(
     partner: Sequence[str], own: Sequence[str], turns: Sequence[tuple[str, str]], origin: str
 ) -> Dialogue:

@@ -87,7 +87,7 @@ class Terminal:
             self._saved.clear()
             print("The conversation starts again.")
         else:
-            print(*(f"{usage:13}{meaning}" for usage, meaning in self.commands.items()), sep="\n")
+            print(*(f"{usage:15}{meaning}" for usage, meaning in self.commands.items()), sep="\n")
             print("To begin a turn with a slash, type two.")
 
     def _take_line(self) -> bool:
@@ -108,11 +108,12 @@ class Terminal:
         return True
 
     def _check_command(self, name: str, argument: str = "") -> None:
-        takes_file = {usage.split()[0]: " " in usage for usage in self.commands}
-        if name not in takes_file:
-            raise UserError(f'there is no command "{name}". {suggest(name, takes_file)}')
-        if bool(argument) != takes_file[name]:
-            raise UserError(f"{name} takes {'nothing after it' if argument else 'a file name'}.")
+        takes = dict(usage.partition(" ")[::2] for usage in self.commands)
+        if name not in takes:
+            raise UserError(f'there is no command "{name}". {suggest(name, takes)}')
+        if bool(argument) != bool(takes[name]):
+            wanted = {"": "nothing after it", "FILE": "a file name"}.get(takes[name], "a text")
+            raise UserError(f"{name} takes {wanted}.")
         self.command(name, argument)
 
     def _save(self, path: Path) -> None:

@@ -193,3 +193,33 @@ def test_the_persona_and_the_actions_are_read_in_the_given_encoding(chat):
     [persona, *_] = json.loads(Path("talk.jsonl").read_bytes())["messages"]
     assert persona["content"] == "soğuk güneş"
     assert "--encoding: unknown" in chat(flags=[*flags[:-1], "cp0"], status=2)
+
+
+def corrections(path="corrections.jsonl"):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
+
+
+def test_a_corrected_turn_becomes_an_action_example_and_the_chat_goes_on_from_it(chat, run):
+    Path("actions.txt").write_text("ask about pets.\ntalk about work.\n")
+    flags = ["--persona", "i bake.", "--actions", "actions.txt"]
+    lines = ["/correct early", "hi", "/correct i bake é", "talk about tea.", "/action", "1"]
+    lines += ["/correct any pest ?", "/correct any pets ?", "/correct", "/save talk.jsonl"]
+    shown = chat(*lines, flags=flags)
+    assert "nothing to correct" in shown and "/correct takes a text" in shown
+    assert corrections() == [
+        {"action": "talk about tea.", "history": ["hi"], "response": "i bake é"},
+        {"action": "ask about pets.", "history": ["hi", "i bake é"], "response": "any pets ?"},
+    ]
+    turns = [each["content"] for each in corrections("talk.jsonl")[0]["messages"][1:]]
+    assert turns[:3] == ["hi", "i bake é", "any pets ?"] and len(turns) == 4
+    chat("hello", "/correct no", "", "/correct yes", "2", flags=flags)
+    assert [each["action"] for each in corrections()[2:]] == ["talk about work."]
+    config = {"name": "actions", "path": "corrections.jsonl"}
+    assert len(fw.build("dataset", config).examples(fw.load_model(run))) == 3
+
+
+def test_a_correction_is_not_added_to_another_kind_of_file(chat):
+    Path("other.jsonl").write_text('{"text": "mine"}')
+    flags = ["--persona", "i bake.", "--corrections", "other.jsonl"]
+    assert "something else" in chat("hi", "/correct no", "greet.", flags=flags)
+    assert Path("other.jsonl").read_text() == '{"text": "mine"}'
