@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     exit_with_launcher()
     try:
         arguments = _parse(words)
+        arguments.is_command = argv is None
         if arguments.runs_model:
             keep_freed_memory(arguments.device)
         with ExitStack() as stack:

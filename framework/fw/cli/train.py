@@ -1,6 +1,7 @@
 """Run an experiment. The same command resumes it."""
 
 import argparse
+import gc
 import json
 from collections import defaultdict
 from itertools import islice
@@ -38,6 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
 
         return launch(arguments.nproc, "fw", arguments.words)
     keep_freed_memory(experiment.config.get("device", "auto"))
+    if arguments.is_command:
+        # All is imported now. Collecting among the libraries' objects would add a second at exit.
+        gc.freeze()
     finished = experiment.train(arguments.logdir, arguments.redo)
     print(f"The run is in {finished.path}")
     _show_outputs(finished)
