@@ -32,5 +32,6 @@ function(args={})
       discriminator_updates: adam(if method == 'bert' then 1e-3 else 3e-4) { after: 0, every_n: 2 },
       generator_updates: adam(3e-5) { after: 40, every_n: 4 },
     } + if method == 'cnn' then { discriminator: { slices: 16, filters: 64 } } else {},
+    score_last: true,
     evaluator: { samples: 32, other_samples: 32, classifier_samples: 64, block_length: 32, likelihood_samples: 18 },
   } + args)

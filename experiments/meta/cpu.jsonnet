@@ -1,5 +1,5 @@
 // MAML with similar sentences as the outer batch, on COGS, at a size for a CPU.
-// The baselines: --config-args "{method: 'supervised'}", or 'first_order'.
+// The baselines: --config-args "{method: 'supervised'}", 'first_order' or 'no_inner_step'.
 local cogs = import '../lib/cogs.libsonnet';
 local by_method = import 'methods.libsonnet';
 
@@ -17,6 +17,7 @@ function(args={}) {
     by_method(
       std.get(args, 'method', 'second_order'),
       {
+        id: 'train',
         max_steps: 2000,
         batch_size: 32,
         objective: { name: 'likelihood', per: 'sequence' },
@@ -30,7 +31,7 @@ function(args={}) {
       },
       meta={
         meta_learner: { name: 'maml', inner_lr: 1e-3 },
-        data_scheduler: { name: 'edit_distance', uniform: 0.5 },
+        data_scheduler: { name: 'tree_kernel', kernel: 'pt', normalize: true, top_k: 1000, temperature: 4, uniform: 0.5 },
       },
     ),
     {

@@ -1,7 +1,7 @@
 // The published settings, for a GPU. NOT YET RUN, so no result is claimed for it.
 //   --config-args "{task: 'spider'}"  Wang, Lapata and Titov (2021); the default
 //   --config-args "{task: 'cogs'}"    Conklin, Wang, Smith and Titov (2021)
-// The baselines: add method: 'supervised', or 'first_order'.
+// The baselines: add method: 'supervised', 'first_order' or 'no_inner_step'.
 //
 // For Spider, the encoder and the sizes are the published ones. The decoder is our Transformer with its
 // own grammar, in place of an LSTM, and the domains' similarity comes from ELECTRA, in place of spaCy.

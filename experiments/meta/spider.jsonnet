@@ -1,5 +1,5 @@
 // The SQL parser on Spider with a tiny BERT, at a size for a CPU, then exact set match on the development set.
-// DG-MAML is the default. The baselines: --config-args "{method: 'supervised'}", or 'first_order'.
+// DG-MAML is the default. The baselines: --config-args "{method: 'supervised'}", 'first_order' or 'no_inner_step'.
 local spider = import '../lib/spider.libsonnet';
 local by_method = import 'methods.libsonnet';
 

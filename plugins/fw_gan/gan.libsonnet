@@ -13,11 +13,12 @@ local defaults = {
   adversarial: {},
   algorithm: {},
   evaluator: {},
+  score_last: false,
 };
 local types = {
   [key]: 'object'
   for key in std.objectFields(defaults)
-} + { method: 'string', model: 'object|string', masked_lm: 'object|null', evaluator: 'object|null' };
+} + { method: 'string', score_last: 'boolean', model: 'object|string', masked_lm: 'object|null', evaluator: 'object|null' };
 local decaying(lr, warmup, floor, optimizer='adam') = {
   optimizer: { name: optimizer, lr: lr },
   lr_scheduler: { name: 'inverse_sqrt', warmup_steps: warmup, min_lr: floor },
@@ -58,10 +59,10 @@ function(given)
     own,
   ]);
   local best = { best: { metric: 'val/loss' } };
-  local evaluate(id, stage) = {
+  local evaluate(id, stage, checkpoint='best') = {
     id: id,
     name: 'evaluate',
-    model: saved(stage),
+    model: saved(stage, checkpoint),
     evaluators:
       [{ name: 'loss', data: 'val' }]
       + when(has('test'), { name: 'loss', data: 'test' })
@@ -86,6 +87,8 @@ function(given)
         trainer('adversarial', best + decaying(if method == 'cnn' then 1e-3 else 2e-3, 4000, 1e-4) + {
           [if method != 'likelihood' then 'algorithm']: merge({ name: 'adversarial' } + algorithms[method], options.algorithm),
         }, options.adversarial),
-        evaluate('after', 'adversarial'),
-      ],
+      ]
+      // Before the best, so that the run still ends with that model.
+      + when(options.score_last, evaluate('last', 'adversarial', 'last'))
+      + [evaluate('after', 'adversarial')],
   }
