@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Tiny models gain nothing from threads, so the cores go to separate workers.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install quickstart test test-slow test-cuda lint bench gpu-check
+.PHONY: install quickstart test test-slow test-cuda lint bench results gpu-check
 
 install: $(INSTALLED)
 
@@ -33,6 +33,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m tools.bench
+
+results: install
+	$(BIN)/python -m tools.results
 
 gpu-check: test-cuda
 	$(BIN)/python -m tools.gpu_check --experiments

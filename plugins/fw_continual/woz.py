@@ -78,9 +78,9 @@ def _turns(row: Row) -> Iterator[_Turn]:
 
 
 def read_labels(text: str) -> Labels:
-    """Without case. Anything else than `slot: value` is kept as a slot, and so counts as wrong."""
+    """Without case. Anything else than `slot: value` is a slot without a value."""
     parts = (" ".join(part.split()) for part in text.lower().split(";"))
-    pairs = (part.partition(":") for part in parts if part != _NONE)
+    pairs = (part.partition(":") for part in parts if part not in ("", _NONE))
     return {(slot.strip(), value.strip()) for slot, _, value in pairs}
 
 
@@ -93,7 +93,7 @@ def _marks(dialogue: Sequence[tuple[Example, str]]) -> Iterator[tuple[bool, bool
     goal: dict[str, str] = {}
     for example, output in dialogue:
         ours, theirs = read_labels(output), read_labels(example.target_text)
-        goal.update(sorted(ours - _requests(ours)))
+        goal.update((slot, value) for slot, value in sorted(ours - _requests(ours)) if value)
         wanted = json.loads(example.extra["goal"].lower())
         yield goal == wanted, ours == theirs, _requests(ours) == _requests(theirs)
 

@@ -18,6 +18,7 @@ _PLAIN_SAMPLER = {
     "repetition_penalty": 1,
     "min_new_tokens": 0,
     "banned_tokens": [],
+    "stop": [],
     "guide": None,
 }
 

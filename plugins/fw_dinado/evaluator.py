@@ -80,7 +80,9 @@ class OracleEvaluator(GenerationEvaluator):
         if accepted := list(compress(examples, self._verdicts(context, samples))):
             return accepted
         raise UserError(
-            f"the oracle accepts no target of data.{self.data}. Remove it.", ".likelihood"
+            f"data.{self.data} has no target that the oracle accepts. "
+            "Set the evaluator's likelihood to false.",
+            ".likelihood",
         )
 
     def _accepted_loss(self, context: Context) -> float:

@@ -62,6 +62,11 @@ class Conversation:
         if self.prompt([text])[1]:
             raise UserError("that is too long for the model to read. Say it in fewer words.")
 
+    def check_example(self, action: str, history: Sequence[str], response: str) -> None:
+        """Refuses an action example that is too long to train on."""
+        prefix, turns = self.formatter.action_prefix(action), [*history, response]
+        self.formatter.examples(prefix, self.formatter.turns(turns), [len(history)])
+
     def act(self, action: str, show: Show) -> str:
         """The first speaker's turn, written by the model. It is not yet in the history."""
         return self._write(0, self.prompt(self.history, action)[0], show)

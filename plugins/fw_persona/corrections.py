@@ -18,11 +18,10 @@ class Corrections:
             problem = "it is written as JSON Lines, so end the name with .jsonl."
             raise UserError(problem, "--corrections")
         self.path = path
-        self._last: tuple[str, list[str], bytes] | None = None
-        """The action, the history and the line of the latest correction."""
+        self._last_line = b""
 
-    def add(self, action: str, history: Sequence[str], response: str) -> None:
-        """A second correction of the same turn takes the place of the first."""
+    def add(self, action: str, history: Sequence[str], response: str, replace: bool) -> None:
+        """With `replace`, it takes the place of the one that was added last."""
         row = {"action": action, "history": list(history), "response": response}
         line = f"{json.dumps(row, ensure_ascii=False)}\n".encode()
         try:
@@ -30,9 +29,8 @@ class Corrections:
             with self.path.open("a+b") as file:
                 file.seek(0)
                 self._check(content := file.read())
-                last = self._last
-                if last and last[:2] == (action, row["history"]) and content.endswith(last[2]):
-                    file.truncate(len(content) - len(last[2]))
+                if replace and content.endswith(self._last_line):
+                    file.truncate(len(content) - len(self._last_line))
                 elif content and not content.endswith(b"\n"):
                     file.write(b"\n")
                 file.write(line)
@@ -42,7 +40,7 @@ class Corrections:
             raise UserError(
                 f"cannot write {self.path}: {error.strerror}. Name another with --corrections."
             ) from error
-        self._last = action, list(history), line
+        self._last_line = line
 
     def _check(self, content: bytes) -> None:
         try:

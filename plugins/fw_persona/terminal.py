@@ -33,6 +33,8 @@ class Terminal(cli.Terminal):
         self._corrections = Corrections(corrections)
         self._last_action: str | None = None
         """The one that the model wrote the user's last turn for, if it did."""
+        self._is_corrected = False
+        """Whether the last exchange has been."""
 
     def offer_actions(self) -> None:
         if not self.actions:
@@ -54,7 +56,7 @@ class Terminal(cli.Terminal):
             text = self.conversation.act(action, self.show)
             print()
         super().exchange(text)
-        self._last_action = action
+        self._last_action, self._is_corrected = action, False
 
     def command(self, name: str, argument: str) -> None:
         if name == "/action":
@@ -74,7 +76,9 @@ class Terminal(cli.Terminal):
         conversation.check(text)
         kept = conversation.history[: -2 if self._last_action else -1]
         action = self._last_action or self._ask_for_action()
-        self._corrections.add(action, kept, text)
+        conversation.check_example(action, kept, text)
+        self._corrections.add(action, kept, text, replace=self._is_corrected)
+        self._is_corrected = True
         print(f'Saved to {self._corrections.path} as an example of "{action}"')
         if self._last_action:  # the bot's reply was to the old turn
             conversation.history = kept

@@ -93,7 +93,7 @@ def trained(tmp_path_factory):
     for name, rate, seeds in [("slow", 1e-4, (0, 1)), ("fast", 3e-2, (0, 1)), ("once", 2e-2, (0,))]:
         for seed in seeds:
             stage = trainer(max_steps=12, optimizer={"lr": rate}, evaluators=evaluators)
-            config = experiment([stage | {"eval_every_n": None}], top={"seed": seed})
+            config = experiment([stage | {"eval_every_n": 12, "best": {}}], top={"seed": seed})
             for data in config["data"].values():
                 data["path"] = str(folder / "rows.csv")
             fw.Experiment(config, f"{name}-seed{seed}").train(folder / "runs")
@@ -112,7 +112,7 @@ def report(*words):
 
 def test_every_format_has_the_differences(runs, capsys):
     outputs = [f"--out=r.{end}" for end in ("md", "tex", "html")]
-    metrics = ["--metric", "loss=val/loss", "--metric", "right=val/exact_match"]
+    metrics = ["--metric", "loss=train:val/loss", "--metric", "right=best/val/exact_match"]
     rows = report("--baseline", "slow", *metrics, *outputs)
     fast, slow = (
         [fw.Run(runs / f"{name}-seed{seed}").results["train"]["val/loss"] for seed in (0, 1)]
@@ -138,16 +138,20 @@ def test_every_format_has_the_differences(runs, capsys):
 def test_runs_that_cannot_be_paired_by_example_say_so(runs, messages):
     file = scores_file(runs / "once-seed0/stages/train", 12)
     saved = json.loads(file.read_text())
-    saved["val/exact_match"]["examples"] = "others"
+    saved["val/exact_match"] |= {"by_prompt": "others", "by_origin": "others"}
     file.write_text(json.dumps(saved))
     scores_file(runs / "fast-seed1/stages/train", 12).unlink()
     rows = report("--baseline", "slow")
     assert not any(row["train:val/exact_match examples low"] for row in rows.values())
     assert "different examples" in messages.text and "has not saved" in messages.text
+    for folder in runs.glob("*/stages/train/example_scores"):
+        shutil.rmtree(folder)
+    report("--baseline", "once")
+    assert "No run has saved" in messages.text
 
 
-def test_other_references_give_another_fingerprint():
-    def fingerprint(name, **data):
+def test_examples_are_the_same_whatever_their_wording_and_not_by_their_targets_alone():
+    def scored(name, **data):
         evaluator = {
             "name": "generation",
             "metrics": ["token_f1"],
@@ -156,11 +160,18 @@ def test_other_references_give_another_fingerprint():
         config = experiment([{"id": "score", "name": "evaluate", "evaluators": [evaluator]}])
         config["data"]["val"] |= data
         file = scores_file(train(config, name).path / "stages/score", 0)
-        return json.loads(file.read_text())["val/token_f1"]["examples"]
+        return json.loads(file.read_text())["val/token_f1"]
 
-    plain = fingerprint("plain")
-    assert fingerprint("worded", prompt="Now {question}:") == plain
-    assert fingerprint("shuffled", shuffle_seed=1) != plain
+    shutil.copy("val.csv", "copy.csv")
+    Path("other.csv").write_text(Path("val.csv").read_text().replace("say", "tell"))
+    plain = scored("plain")
+    for name, data, expected in [
+        ("worded", {"prompt": "Now {question}:"}, True),
+        ("copy", {"path": "copy.csv"}, True),
+        ("other", {"path": "other.csv"}, False),
+        ("shuffled", {"shuffle_seed": 1}, False),
+    ]:
+        assert intervals.have_same_examples([plain, scored(name, **data)]) is expected
 
 
 @pytest.mark.parametrize(

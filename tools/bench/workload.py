@@ -40,8 +40,10 @@ class Workload:
 
         shape = {"model_type": "gpt2", "n_layer": 6, "vocab_size": 50257}
         fw.build("model", {"name": "causal_lm", "config": shape}).export(folder)
-        steps = (5, 50) if device == "cuda" else (1, 1)
-        return cls(str(folder), device, 16, *steps, real_data=False)
+        if device == "cuda":
+            return cls(str(folder), device, 16, untimed_steps=5, timed_steps=50, real_data=False)
+        # On a CPU it only shows that the check works.
+        return cls(str(folder), device, 4, untimed_steps=1, timed_steps=1, real_data=False)
 
     @property
     def steps(self) -> int:

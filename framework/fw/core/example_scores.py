@@ -1,11 +1,13 @@
 """Scores that remember each example's part in them, so that a report can resample the examples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, Self
 
 import numpy as np
+
+from fw.config import UserError
 
 Formula = Literal["mean", "bleu", "macro_f1", "pearson", "spearman"]
 Rows = Sequence[Sequence[float]]
@@ -27,15 +29,17 @@ class PooledScore(float):
         return float, (float(self),)
 
 
-def mean_score(values: Sequence[float], weights: Sequence[float] | None = None) -> float:
+def mean_score(values: Iterable[float], weights: Sequence[float] | None = None) -> float:
     """The mean of one value for each example.
 
     If a metric or an evaluator returns it as it is, `fw report --baseline` can give an interval
-    over the examples.
+    over the examples. So scale the values, and not the result.
     """
-    counts = [1] * len(values) if weights is None else weights
-    rows = [(float(value), float(count)) for value, count in zip(values, counts, strict=True)]
-    return PooledScore(fmean(values, weights), "mean", lambda: rows)
+    if not (numbers := list(map(float, values))):
+        raise UserError("there are no values to take the mean of.")
+    counts = [1.0] * len(numbers) if weights is None else list(map(float, weights))
+    rows = list(zip(numbers, counts, strict=True))
+    return PooledScore(fmean(numbers, weights), "mean", lambda: rows)
 
 
 def scores_file(stage: Path, step: int) -> Path:

@@ -4,8 +4,9 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -88,22 +89,25 @@ def _noting_data(context: Context) -> Iterator[list[str]]:
 def _example_scores(
     pooled: dict[str, PooledScore], evaluator: object, data: Sequence[Sequence[Example]]
 ) -> dict[str, Any]:
-    """The fingerprint is of the references, since two runs may word their prompts differently."""
-    references = [
-        each.target_text or str(each.labels or each.prompt_text) for d in data for each in d
-    ]
+    examples = list(chain(*data))
+    samples = evaluator.outputs_per_prompt if isinstance(evaluator, SamplesOutputs) else 1
     shared = {
-        "examples": hashlib.sha256(
-            ascii([text.strip() for text in references]).encode()
-        ).hexdigest(),
-        "outputs_per_prompt": evaluator.outputs_per_prompt
-        if isinstance(evaluator, SamplesOutputs)
-        else 1,
+        # Either may agree, since two runs may word one file's rows differently.
+        "by_prompt": _fingerprint(examples, lambda each: each.prompt_text or each.prompt),
+        "by_origin": _fingerprint(
+            examples, lambda each: each.origin or each.prompt_text or each.prompt
+        ),
+        "outputs_per_prompt": samples,
     }
     return {
         name: shared | {"formula": score.formula, "rows": score.rows()}
         for name, score in pooled.items()
     }
+
+
+def _fingerprint(examples: Sequence[Example], identity: Callable[[Example], object]) -> str:
+    described = [(identity(each), each.target_text.strip(), each.labels) for each in examples]
+    return hashlib.sha256(ascii(described).encode()).hexdigest()
 
 
 def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:

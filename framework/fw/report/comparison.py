@@ -74,6 +74,7 @@ def compare(groups: Sequence[Group], row: str, columns: Mapping[str, str]) -> Co
             "finish, or choose other scores.",
             "--baseline",
         )
+    _warn_of_missing_example_scores(groups)
     return Comparison(baseline.name, differences)
 
 
@@ -82,7 +83,7 @@ def _find(groups: Sequence[Group], row: str) -> Group:
     found = [group for group in groups if group.name == row] or [
         group
         for group in groups
-        if Path(group.name).name == row
+        if row in (Path(group.name).name, tables.without_seed(group.name))
         or any(
             row == run.path.name or Path(row).resolve() == run.path.resolve() for run in group.runs
         )
@@ -148,7 +149,19 @@ def _over_examples(
 def _example_scores(runs: Sequence[Run], name: str) -> Iterator[ExampleScores]:
     stage_id, _, score = name.partition(":")
     for stage in (stage for run in runs for stage in run.stages() if stage.id == stage_id):
-        if (file := scores_file(stage.path, stage.record["step"])).is_file():
+        step, own = stage.record["step"], score
+        if score.startswith("best/") and "best/step" in stage.record["results"]:
+            step, own = stage.record["results"]["best/step"], score.removeprefix("best/")
+        if (file := scores_file(stage.path, step)).is_file():
             saved = storage.read_json(file, advice="Remove it, to compare over seeds alone.")
-            if score in saved:
-                yield saved[score]
+            if own in saved:
+                yield saved[own]
+
+
+def _warn_of_missing_example_scores(groups: Sequence[Group]) -> None:
+    stages = [stage.path for group in groups for run in group.runs for stage in run.stages()]
+    has_predictions = any((stage / "predictions").is_dir() for stage in stages)
+    if has_predictions and not any(scores_file(stage, 0).parent.is_dir() for stage in stages):
+        log.warning(
+            "No run has saved its scores for each example, so there are no intervals over examples."
+        )

@@ -42,7 +42,10 @@ def over_seeds(ours: BySeed, baseline: BySeed) -> Interval | None:
 
 
 def have_same_examples(runs: Sequence[ExampleScores]) -> bool:
-    return len({(each["examples"], len(_by_prompt(each))) for each in runs}) == 1
+    return any(
+        len({(each[key], len(_by_prompt(each))) for each in runs}) == 1
+        for key in ("by_prompt", "by_origin")
+    )
 
 
 def over_examples(

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _SEEDS = ("init_seed", "data_seed", "model_seed")
 _NO_SETTINGS = ("seed", *_SEEDS, "device", "loggers")
+_FIRST_COLUMNS = ("run", "seeds", "status")
 _MAX_SPELT_OUT = 1e15
 _MAX_KEYS = 4
 """More would crowd the scores out. The page has them all."""
@@ -174,8 +175,12 @@ def _note_data_differences(groups: Sequence[Group]) -> None:
             group.settings[f"{key} (sha256)"] = group.data.get(key, "(not read)")
 
 
+def without_seed(name: str) -> str:
+    return re.sub(r"[-_,]?seed[-_=]?\d+", "", name)
+
+
 def _common_name(names: Sequence[str]) -> str:
-    without_seeds = {re.sub(r"[-_,]?seed[-_=]?\d+", "", name) for name in names}
+    without_seeds = set(map(without_seed, names))
     if len(names) > 1 and len(without_seeds) == 1 and all(without_seeds):
         return without_seeds.pop()
     return ", ".join(names)
@@ -224,6 +229,10 @@ def columns(groups: Sequence[Group], wanted: Sequence[str] = ()) -> dict[str, st
             raise UserError(f'no run has "{pattern}". {suggest(pattern, names)}', "--metric")
         if not heading:
             chosen |= {name: name for name in own if name not in chosen.values()}
+        elif heading in _FIRST_COLUMNS:
+            raise UserError(
+                f'the table has a column "{heading}" already. Choose another.', "--metric"
+            )
         elif len(own) > 1 or heading in chosen:
             taken = ", ".join([*own, *filter(None, [chosen.get(heading)])])
             raise UserError(f'"{heading}" would name several scores: {taken}.', "--metric")
@@ -244,4 +253,4 @@ def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
         rows[-1] += [
             Score([r[name] for r in runs if name in r], len(runs)) for name in chosen.values()
         ]
-    return Table(["run", "seeds", "status", *(str(row[0]) for row in keys), *chosen], rows)
+    return Table([*_FIRST_COLUMNS, *(str(row[0]) for row in keys), *chosen], rows)

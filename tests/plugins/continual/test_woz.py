@@ -56,8 +56,15 @@ def test_the_joint_goal_carries_a_mistake_until_it_is_put_right(monkeypatch):
     assert scores == pytest.approx([75, 50, 75])
     outputs = ["food: thai", "food: greek", "request: phone", "nonsense"]
     assert scores_for(outputs, "woz.json", monkeypatch, tiny_model())[1] == pytest.approx(
-        [0, 50, 100]
+        [25, 50, 100]
     )
+
+
+def test_a_fragment_that_informs_nothing_costs_only_its_own_turn(monkeypatch):
+    Path("woz.json").write_text(json.dumps([{"dialogue": DIALOGUES[0]}]))
+    outputs = ["area: south; food: thai; well", "food: greek;", "request: phone"]
+    scores = scores_for(outputs, "woz.json", monkeypatch, tiny_model())[1]
+    assert scores == pytest.approx([100, 200 / 3, 100])
 
 
 def test_the_real_labels_add_up_to_the_real_belief_states(real_data, monkeypatch):

@@ -69,6 +69,7 @@ def test_the_library_draws_plain_samples_for_it_and_scores_the_likelihood():
         ({"sampler": {"top_k": 50}}, {}, "decoder.top_k"),
         ({"sampler": {"top_p": 0.9}}, {}, "decoder.top_p"),
         ({"sampler": {"temperature": 0.7}}, {}, "decoder.temperature"),
+        ({"sampler": {"stop": ["."]}}, {}, "decoder.stop"),
         ({}, {"data.labelled.accepted_only": True}, "accepted_only"),
         ({}, {"stages.steer.data": "label", "stages.sample.decoder.top_k": 3}, "decoder.top_k"),
         ({"class_on": "end"}, {"stages.steer.objective.class_on": "prefixes"}, "references"),

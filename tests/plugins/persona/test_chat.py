@@ -218,6 +218,16 @@ def test_a_corrected_turn_becomes_an_action_example_and_the_chat_goes_on_from_it
     assert len(fw.build("dataset", config).examples(fw.load_model(run))) == 3
 
 
+def test_only_a_correction_of_the_very_same_turn_replaces_one(chat):
+    lines = ["hi", "/correct a", "grete.", "/correct a", "greet.", "/reset"]
+    lines += ["hi", "/correct b", "greet.", "hi", "/correct c", "x" * 300]
+    assert "over the limit" in chat(*lines)
+    assert [(each["action"], each["response"]) for each in corrections()] == [
+        ("greet.", "a"),
+        ("greet.", "b"),
+    ]
+
+
 def test_a_correction_is_not_added_to_another_kind_of_file(chat):
     Path("other.jsonl").write_text('{"text": "mine"}')
     flags = ["--persona", "i bake.", "--corrections", "other.jsonl"]
