@@ -51,12 +51,12 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
     scores: dict[str, float] = {}
     by_example: dict[str, Any] = {}
     for evaluator in evaluators:
-        with evaluation_mode(context), _noting_data(context) as keys:
+        with evaluation_mode(context), _noting_data(context) as data:
             own = evaluator(context)
         scores |= {name: float(value) for name, value in own.items()}
         pooled = {name: value for name, value in own.items() if isinstance(value, PooledScore)}
         if pooled and context.runtime.ranks.is_main:
-            by_example |= _example_scores(pooled, evaluator, [context.examples(k) for k in keys])
+            by_example |= _example_scores(pooled, evaluator, list(data.values()))
     if context.runtime.ranks.is_main:
         if by_example:
             file = scores_file(context.folder, context.step)
@@ -69,19 +69,18 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
 
 
 @contextmanager
-def _noting_data(context: Context) -> Iterator[list[str]]:
-    """Collects the keys of the data sets that are read."""
-    keys: list[str] = []
+def _noting_data(context: Context) -> Iterator[dict[str, Sequence[Example]]]:
+    """Collects the data sets that are read, by their keys."""
+    data: dict[str, Sequence[Example]] = {}
     read = context.examples
 
     def noting(key: str) -> Sequence[Example]:
-        if key not in keys:
-            keys.append(key)
-        return read(key)
+        data[key] = read(key)
+        return data[key]
 
     context.examples = noting
     try:
-        yield keys
+        yield data
     finally:
         context.examples = read
 
