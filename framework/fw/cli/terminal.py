@@ -108,7 +108,8 @@ class Terminal:
         return True
 
     def _check_command(self, name: str, argument: str = "") -> None:
-        takes = dict(usage.partition(" ")[::2] for usage in self.commands)
+        usages = (usage.partition(" ") for usage in self.commands)
+        takes = {command: placeholder for command, _, placeholder in usages}
         if name not in takes:
             raise UserError(f'there is no command "{name}". {suggest(name, takes)}')
         if bool(argument) != bool(takes[name]):

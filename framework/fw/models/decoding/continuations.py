@@ -171,7 +171,7 @@ class CausalContinuation(Cached):
         shared = common_length(old, prompt[:-1])
         # A sliding window cannot go back, and a recurrent state goes on only token by token.
         kinds = {type(layer) for layer in self._cache.layers}
-        usable = _PLAIN_LAYERS | (set() if shared < len(old) else {DynamicSlidingWindowLayer})
+        usable = _PLAIN_LAYERS if shared < len(old) else {*_PLAIN_LAYERS, DynamicSlidingWindowLayer}
         if not shared or not kinds <= usable:
             self._cache, shared = None, 0
         elif shared < len(old):

@@ -1,5 +1,6 @@
 """Quicker layers for a `transformers` network. They keep its weights, and its mathematics."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -69,9 +70,15 @@ def _is_rms_norm(layer: torch.nn.Module) -> bool:
     """Each family has a class of its own. Those copied from Llama's have the very same code."""
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-    codes = (getattr(kind.forward, "__code__", None) for kind in (type(layer), LlamaRMSNorm))
-    ours, llamas = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
-    return ours == llamas
+    forward = type(layer).forward
+    if not inspect.isfunction(forward):
+        return False
+    ours, llamas = forward.__code__, LlamaRMSNorm.forward.__code__
+    return (
+        ours.co_code == llamas.co_code
+        and ours.co_names == llamas.co_names
+        and ours.co_consts == llamas.co_consts
+    )
 
 
 _FASTER = {CastingLinear: _Linear, CastingConv1D: _Conv1D, torch.nn.Dropout: _Dropout}
