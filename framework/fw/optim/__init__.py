@@ -1,6 +1,13 @@
 """Optimizers, learning-rate schedules, and the `Updater` that drives them."""
 
-from fw.optim import optimizers, schedules  # noqa: F401 (registers their components)
-from fw.optim.updater import ParamGroup, Updater, UpdateRule
+from fw.optim import (  # noqa: F401 (registers their components)
+    muon,
+    optimizers,
+    schedules,
+    torch_optimizers,
+    torch_schedules,
+)
+from fw.optim.groups import ParamGroup, UpdateRule
+from fw.optim.updater import Updater
 
 __all__ = ["ParamGroup", "UpdateRule", "Updater"]

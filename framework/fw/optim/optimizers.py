@@ -30,9 +30,10 @@ def adamw(
     betas: Betas = (0.9, 0.999),
     eps: Positive = 1e-8,
     weight_decay: NonNegative = 0.01,
+    amsgrad: bool = False,
 ) -> torch.optim.Optimizer:
     """Adam with decoupled weight decay, in torch's fused kernel."""
-    return torch.optim.AdamW(params, lr, betas, eps, weight_decay, fused=True)
+    return torch.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, fused=True)
 
 
 @register("optimizer", "adam")
@@ -42,9 +43,10 @@ def adam(
     betas: Betas = (0.9, 0.999),
     eps: Positive = 1e-8,
     weight_decay: NonNegative = 0.0,
+    amsgrad: bool = False,
 ) -> torch.optim.Optimizer:
     """Adam, in torch's fused kernel. Weight decay is added to the gradient."""
-    return torch.optim.Adam(params, lr, betas, eps, weight_decay, fused=True)
+    return torch.optim.Adam(params, lr, betas, eps, weight_decay, amsgrad, fused=True)
 
 
 @register("optimizer", "sgd")
@@ -54,9 +56,14 @@ def sgd(
     momentum: Fraction = 0.0,
     nesterov: bool = False,
     weight_decay: NonNegative = 0.0,
+    dampening: Fraction = 0.0,
 ) -> torch.optim.Optimizer:
-    """Stochastic gradient descent."""
-    return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov)
+    """Stochastic gradient descent.
+
+    Args:
+        dampening: The share of each new gradient that is kept out of the momentum.
+    """
+    return torch.optim.SGD(params, lr, momentum, dampening, weight_decay, nesterov)
 
 
 @register("optimizer", "adafactor")
@@ -67,7 +74,12 @@ def adafactor(
     clip_threshold: Positive = 1.0,
     weight_decay: NonNegative = 0.0,
 ) -> torch.optim.Optimizer:
-    """torch's Adafactor. A step is min(lr, 1/sqrt(t)) times the parameter's own scale."""
+    """torch's Adafactor. A step is min(lr, 1/sqrt(t)) times the parameter's own scale.
+
+    Args:
+        beta2_decay: At update t, the decay of the squared gradients' means is 1 - t ** this.
+        clip_threshold: An update whose root mean square is larger is scaled down to this.
+    """
     return torch.optim.Adafactor(
         params, lr, beta2_decay, d=clip_threshold, weight_decay=weight_decay
     )

@@ -3,11 +3,11 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import attrs
 
-from fw.config import Count, Natural, NonNegative, Positive, Range, register
+from fw.config import Count, Natural, NonNegative, Positive, Range, UserError, register
 from fw.core.scores import Mode, cost_sign
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,38 @@ class Polynomial(Linear):
 
     def remaining(self, progress: float) -> float:
         return float((1 - progress) ** self.power)
+
+
+@register("lr_scheduler", "wsd")
+@attrs.define
+class WarmupStableDecay(_Floored):
+    """Warm-up, stable, decay: the peak rate until the last steps, which fall to `min_lr`."""
+
+    decay_steps: Count | None = None
+    """How many of the last steps decay. By default they are a fifth of all the steps."""
+    decay: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """The shape of the fall."""
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.warmup_steps + self._span > self.max_steps:
+            raise UserError(
+                f"{self.warmup_steps} steps of warm-up and {self._span} of decay do not fit into "
+                f"{self.max_steps}. Lower warmup_steps or decay_steps."
+            )
+
+    @property
+    def _span(self) -> int:
+        return self.decay_steps or max(1, self.max_steps // 5)
+
+    def after_warmup(self, step: int, peak: float) -> float:
+        progress = min(1.0, max(0, step - (self.max_steps - self._span)) / self._span)
+        remaining = {
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "1-sqrt": 1 - math.sqrt(progress),
+        }[self.decay]
+        return self.floor(peak) + (peak - self.floor(peak)) * remaining
 
 
 @register("lr_scheduler", "inverse_sqrt")

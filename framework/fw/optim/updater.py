@@ -1,73 +1,43 @@
-"""Everything between a loss and new weights: groups, schedule, clipping and the optimizer."""
+"""Everything between a loss and new weights: schedules, clipping and the optimizers."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import attrs
 import torch
 
 from fw.base.errors import located, suggest
-from fw.base.patterns import select
-from fw.config import Lazy, NonNegative, Positive, UserError
+from fw.config import Lazy, UserError
 from fw.core import LRScheduler, Runtime, Stateful
 from fw.core.abilities import ObservesScores
 from fw.optim import gradients
+from fw.optim.groups import Group, form_groups, set_apart
+from fw.optim.groups import ParamGroup as ParamGroup
+from fw.optim.groups import UpdateRule as UpdateRule
+from fw.optim.muon import Muon
 from fw.optim.optimizers import skips_on_device, supports_sharding
+from fw.optim.schedules import Constant
+from fw.optim.torch_schedules import TorchSchedule
 
-
-@attrs.frozen(kw_only=True)
-class ParamGroup:
-    """Parameters with settings of their own. Each joins the first group that it matches."""
-
-    match: Sequence[str]
-    name: str | None = None
-    lr: NonNegative | None = None
-    weight_decay: NonNegative | None = None
-    options: Mapping[str, Any] | None = None
-    """Any other arguments of the optimizer."""
-    lr_scheduler: Lazy[LRScheduler] | None = None
-    clip_grad: Positive | None = None
-    """If set, the group is clipped by its own norm, apart from the rest."""
-    optional: bool = False
-    """Whether a pattern may match nothing, as when a part is frozen, or named otherwise."""
-
-    def overrides(self) -> dict[str, Any]:
-        named = {"lr": self.lr, "weight_decay": self.weight_decay}
-        return {**(self.options or {}), **{k: v for k, v in named.items() if v is not None}}
-
-
-@attrs.frozen(kw_only=True)
-class UpdateRule:
-    """How one set of parameters is updated. An algorithm takes one for each extra updater."""
-
-    optimizer: Lazy[torch.optim.Optimizer] = Lazy("optimizer", "adamw")
-    lr_scheduler: Lazy[LRScheduler] = Lazy("lr_scheduler", "constant")
-    clip_grad: Positive | None = None
-    param_groups: Sequence[ParamGroup] = ()
-
-    def __attrs_post_init__(self) -> None:
-        names = [group.name for group in self.param_groups if group.name]
-        for index, group in enumerate(self.param_groups):
-            place = f".param_groups.{index}"
-            if group.name and names.count(group.name) > 1:
-                raise UserError(f'two groups are named "{group.name}". Rename one.', place)
-            Lazy[Any]("optimizer", self.optimizer.config | group.overrides(), place).check()
-
-    def schedules(self) -> list[Lazy[LRScheduler]]:
-        return [self.lr_scheduler, *(g.lr_scheduler for g in self.param_groups if g.lr_scheduler)]
+log = logging.getLogger(__name__)
 
 
 @attrs.frozen
-class _Group:
-    label: str
-    parameters: list[torch.nn.Parameter]
-    settings: ParamGroup
-    owner: Literal["model", "objective", "algorithm"] = "model"
-    """DDP and FSDP2 reduce and shard only the model's."""
+class _Scheduled:
+    """A group with what updates it."""
+
+    group: Group
+    optimizer: torch.optim.Optimizer
+    schedule: LRScheduler
+    peak: float
 
 
 class Updater:
-    """A parameter that took no part in a step keeps `grad = None`, and so is left alone."""
+    """Turns gradients into updates of one set of parameters, as an `UpdateRule` says.
+
+    A parameter that took no part in a step keeps `grad = None`, and so is left alone.
+    """
 
     def __init__(
         self,
@@ -78,32 +48,69 @@ class Updater:
         engine_reduces: bool = False,
         *,
         of_objective: Collection[torch.nn.Parameter] = (),
+        embeddings: Collection[torch.Tensor] = (),
     ) -> None:
-        """`of_objective` are those among `parameters` that are no part of the model."""
+        """`of_objective` are those among `parameters` that are no part of the model.
+
+        `embeddings` are the weights of embeddings and output layers, which Muon leaves to AdamW.
+        """
         runtime = runtime or Runtime()
         self.rule, self._ranks, self._engine_reduces = rule, runtime.ranks, engine_reduces
+        self._max_steps, self._embeddings = max_steps, set(embeddings)
+        self._is_sharded = runtime.parallel == "fsdp"
         self._scale = gradients.LossScale(runtime.device) if runtime.precision == "fp16" else None
-        groups = _form_groups(dict(parameters), rule.param_groups)
-        self._groups = _set_apart(groups, set(of_objective))
+        named = dict(parameters)
+        self._groups = set_apart(form_groups(named, rule.param_groups), set(of_objective))
         self.parameters = [parameter for group in self._groups for parameter in group.parameters]
-        self.optimizer = rule.optimizer.build(
-            [{"params": group.parameters, **group.settings.overrides()} for group in self._groups]
-        )
-        if runtime.parallel == "fsdp" and not supports_sharding(self.optimizer):
-            name = type(self.optimizer).__name__
-            raise UserError(f"{name} cannot work on shards. Use parallel: 'ddp'.", ".optimizer")
-        for key in {key for group in self._groups for key in group.settings.overrides()}:
-            if key not in (known := self.optimizer.defaults):
-                problem = f'the optimizer has no "{key}" for each group. {suggest(key, known)}'
-                raise UserError(problem, ".param_groups")
-        self._peaks = [group["lr"] for group in self.optimizer.param_groups]
-        self._schedules = [
-            (group.settings.lr_scheduler or rule.lr_scheduler).build(max_steps)
-            for group in self._groups
-        ]
-        self._max_steps = max_steps
+        self._optimizers: dict[Lazy[torch.optim.Optimizer], torch.optim.Optimizer] = {}
+        self._scheduled: list[_Scheduled] = []
+        for config in dict.fromkeys(map(self._optimizer_config, self._groups)):
+            own = [group for group in self._groups if self._optimizer_config(group) is config]
+            self._add_optimizer(config, own)
+        first = next(iter(self._optimizers.values()))
+        self.optimizer = self._optimizers.get(rule.optimizer, first)
+        """The rule's own, unless every group has another."""
         self._norms: list[torch.Tensor] = []
         self.schedule(0)
+
+    def _optimizer_config(self, group: Group) -> Lazy[torch.optim.Optimizer]:
+        return group.settings.optimizer or self.rule.optimizer
+
+    def _add_optimizer(self, config: Lazy[torch.optim.Optimizer], groups: list[Group]) -> None:
+        optimizer = self._optimizers[config] = config.build(
+            [{"params": group.parameters, **group.settings.overrides()} for group in groups]
+        )
+        if self._is_sharded and not supports_sharding(optimizer):
+            problem = f"{type(optimizer).__name__} cannot work on shards. Use parallel: 'ddp'."
+            raise UserError(problem, config.place)
+        for key in {key for group in groups for key in group.settings.overrides()}:
+            if key not in (known := optimizer.defaults):
+                problem = f'the optimizer has no "{key}" for each group. {suggest(key, known)}'
+                raise UserError(problem, ".param_groups")
+        if isinstance(optimizer, Muon):
+            optimizer.embeddings = self._embeddings
+            weights = [each for group in groups for each in group.parameters]
+            matrices = sum(map(optimizer.orthogonalises, weights))
+            others = len(weights) - matrices
+            log.info("Muon updates %d matrices, and AdamW %d other tensors.", matrices, others)
+        for group, settings in zip(groups, optimizer.param_groups, strict=True):
+            self._add_schedule(group, optimizer, settings["lr"])
+
+    def _add_schedule(self, group: Group, optimizer: torch.optim.Optimizer, peak: float) -> None:
+        config = group.settings.lr_scheduler or self.rule.lr_scheduler
+        schedule = config.build(self._max_steps)
+        if isinstance(optimizer, torch.optim.Rprop) and schedule != Constant(self._max_steps):
+            raise UserError("Rprop adapts its own step sizes. Remove the schedule.", config.place)
+        if isinstance(schedule, TorchSchedule):
+            with located(config.place):
+                schedule.check_length(self._max_steps)
+                schedule.check_optimizer(optimizer)
+        self._scheduled.append(_Scheduled(group, optimizer, schedule, peak))
+
+    def _with_settings(self) -> list[tuple[_Scheduled, dict[str, Any]]]:
+        """Each group with its optimizer's record of it, which loading a state replaces."""
+        records = {each: iter(each.param_groups) for each in self._optimizers.values()}
+        return [(each, next(records[each.optimizer])) for each in self._scheduled]
 
     @property
     def groups(self) -> dict[str, list[torch.nn.Parameter]]:
@@ -112,26 +119,33 @@ class Updater:
 
     def add_group(self, name: str, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Parameters of the algorithm's own, to be updated with the rest, without weight decay."""
-        group = _Group(f"lr/{name}", list(parameters), ParamGroup(match=()), "algorithm")
+        group = Group(f"lr/{name}", list(parameters), ParamGroup(match=()), "algorithm")
         self._give_up(group.parameters)
         if group.label in self.groups:
             raise UserError(f'the algorithm needs the name "{name}". Rename that group.')
-        no_decay = {"weight_decay": 0.0} if "weight_decay" in self.optimizer.defaults else {}
-        self.optimizer.add_param_group({"params": group.parameters, **no_decay})
+        if optimizer := self._optimizers.get(self.rule.optimizer):
+            optimizer.add_param_group({"params": group.parameters})
+            self._add_schedule(group, optimizer, optimizer.defaults["lr"])
+        else:
+            self._add_optimizer(self.rule.optimizer, [group])
+        _, settings = self._with_settings()[-1]
+        if "weight_decay" in settings:
+            settings["weight_decay"] = 0.0
         self._groups.append(group)
         self.parameters += group.parameters
-        self._peaks.append(self.optimizer.defaults["lr"])
-        self._schedules.append(self.rule.lr_scheduler.build(self._max_steps))
 
     def _give_up(self, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Any of the objective's among these are left to whoever now asks for them."""
-        taken, theirs = set(parameters), self.optimizer.param_groups
-        for index, group in reversed(list(enumerate(self._groups))):
-            if group.owner == "objective":
-                group.parameters[:] = [each for each in group.parameters if each not in taken]
-                theirs[index]["params"] = list(group.parameters)
-            if not group.parameters:
-                del self._groups[index], theirs[index], self._peaks[index], self._schedules[index]
+        taken = set(parameters)
+        for scheduled, settings in self._with_settings():
+            if scheduled.group.owner == "objective":
+                kept = [each for each in scheduled.group.parameters if each not in taken]
+                settings["params"] = kept
+                scheduled.group.parameters[:] = kept
+                theirs = scheduled.optimizer.param_groups
+                theirs[:] = [each for each in theirs if each["params"]]
+        self._scheduled = [each for each in self._scheduled if each.group.parameters]
+        self._groups = [group for group in self._groups if group.parameters]
         self.parameters = [parameter for group in self._groups for parameter in group.parameters]
 
     def _give_up_objective(self) -> bool:
@@ -163,34 +177,41 @@ class Updater:
             norm = self._clip()
         finite = norm.isfinite()  # the same on every rank, since the gradient is
         self._norms.append(norm)
-        self._update(finite)
-        self.optimizer.zero_grad(set_to_none=True)
+        for optimizer in self._optimizers.values():
+            self._update(optimizer, finite)
+            optimizer.zero_grad(set_to_none=True)
         if self._scale:
             self._scale.update(finite)
 
-    def _update(self, finite: torch.Tensor) -> None:
+    def _update(self, optimizer: torch.optim.Optimizer, finite: torch.Tensor) -> None:
         # Fused optimizers can skip on the device. For the others, the host has to look.
-        if skips_on_device(self.optimizer):
-            self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
-            self.optimizer.step()
+        if skips_on_device(optimizer):
+            optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+            optimizer.step()
         elif finite:
-            self.optimizer.step()
+            optimizer.step()
 
     def schedule(self, step: int) -> None:
         """Set the rates for the update that follows `step` finished steps of the trainer."""
-        groups = zip(self.optimizer.param_groups, self._schedules, self._peaks, strict=True)
-        for group, schedule, peak in groups:
-            group["lr"] = schedule(step, peak)
+        for each, settings in self._with_settings():
+            settings["lr"] = each.schedule(step, each.peak)
+            if isinstance(each.schedule, TorchSchedule) and each.schedule.cycles_momentum:
+                if "betas" in settings:
+                    settings["betas"] = (each.schedule.momentum, *settings["betas"][1:])
+                else:
+                    settings["momentum"] = each.schedule.momentum
 
     def observe(self, scores: Mapping[str, float]) -> None:
-        for schedule in self._schedules:
-            if isinstance(schedule, ObservesScores):
-                schedule.observe(scores)
+        """Pass an evaluation's scores on to the schedules that follow one."""
+        for each in self._scheduled:
+            if isinstance(each.schedule, ObservesScores):
+                each.schedule.observe(scores)
 
     def settings(self) -> dict[str, float]:
         """Each group's present rate and, in fp16, the loss scale."""
-        groups = zip(self._groups, self.optimizer.param_groups, strict=True)
-        rates = {ours.label: float(theirs["lr"]) for ours, theirs in groups}
+        rates = {
+            each.group.label: float(settings["lr"]) for each, settings in self._with_settings()
+        }
         return rates | ({"loss_scale": float(self._scale.value)} if self._scale else {})
 
     def pop_norms(self) -> list[torch.Tensor]:
@@ -199,20 +220,24 @@ class Updater:
         return norms
 
     def state_dict(self) -> dict[str, Any]:
-        schedules = [s.state_dict() if isinstance(s, Stateful) else None for s in self._schedules]
+        schedules = [each.schedule for each in self._scheduled]
+        first, *others = map(gradients.sorted_state, self._optimizers.values())
         return {
-            "optimizer": gradients.sorted_state(self.optimizer),
-            "schedules": schedules,
+            "optimizer": first,
+            "other_optimizers": others,
+            "schedules": [s.state_dict() if isinstance(s, Stateful) else None for s in schedules],
             "loss_scale": self._scale and self._scale.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        gradients.load_whole_state(self.optimizer, state["optimizer"])
+        states = [state["optimizer"], *state.get("other_optimizers", ())]
+        for optimizer, saved in zip(self._optimizers.values(), states, strict=True):
+            gradients.load_whole_state(optimizer, saved)
         if self._scale and state["loss_scale"]:
             self._scale.load_state_dict(state["loss_scale"])
-        for schedule, saved in zip(self._schedules, state["schedules"], strict=True):
-            if isinstance(schedule, Stateful):
-                schedule.load_state_dict(saved)
+        for each, saved in zip(self._scheduled, state["schedules"], strict=True):
+            if isinstance(each.schedule, Stateful):
+                each.schedule.load_state_dict(saved)
 
     def _clip(self) -> torch.Tensor:
         together = [p for g in self._groups if not g.settings.clip_grad for p in g.parameters]
@@ -231,32 +256,3 @@ class Updater:
 
 def _gradients(parameters: Iterable[torch.nn.Parameter]) -> list[torch.Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def _form_groups(free: dict[str, torch.nn.Parameter], wanted: Sequence[ParamGroup]) -> list[_Group]:
-    if not free:
-        raise UserError("there are no parameters to update.")
-    names, groups = list(free), []
-    for index, settings in enumerate(wanted):
-        with located(f".param_groups.{index}.match"):
-            matched = select(names, settings.match, "trainable parameter", settings.optional)
-            if not matched:
-                continue
-            own = [free.pop(name) for name in matched if name in free]
-            if not own:
-                raise UserError("earlier groups take all that it matches. Put it before them.")
-        groups.append(_Group(f"lr/{settings.name or index}", own, settings))
-    rest = [_Group("lr", list(free.values()), ParamGroup(match=()))] if free else []
-    return rest + groups
-
-
-def _set_apart(groups: list[_Group], outside: set[torch.nn.Parameter]) -> list[_Group]:
-    """An optimizer cannot take shards and whole tensors in one group."""
-    own, others = [], []
-    for group in groups:
-        if inside := [each for each in group.parameters if each not in outside]:
-            own.append(attrs.evolve(group, parameters=inside))
-        if rest := [each for each in group.parameters if each in outside]:
-            label = f"{group.label}/objective" if inside else group.label
-            others.append(_Group(label, rest, group.settings, "objective"))
-    return own + others

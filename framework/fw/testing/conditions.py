@@ -17,6 +17,7 @@ from fw.evaluation.batch_decoding import JOURNAL, Generation
 from fw.evaluation.loss_evaluator import Loss
 from fw.experiment.runner import Runner
 from fw.optim import Updater
+from fw.optim.muon import Muon
 from fw.stages.evaluate import Evaluate
 from fw.testing.dropout import without_dropout
 from fw.train import Trainer
@@ -48,7 +49,7 @@ def comparable() -> Iterator[None]:
     """
 
     def damp(call: Callable[[], None], updater: Updater) -> None:
-        for group in updater.optimizer.param_groups:
+        for _, group in updater._with_settings():
             if isinstance(group.get("eps"), float):
                 group["eps"] = max(group["eps"], _MIN_EPS)
         call()
@@ -118,9 +119,9 @@ def meta_default_device() -> Iterator[None]:
         with torch.device("meta"):
             return call()
 
-    def update(call: Callable[[], None], updater: Updater, *_: Any) -> None:
+    def update(call: Callable[[], None], _: Updater, optimizer: Any, *__: Any) -> None:
         # torch's own optimizers keep their step counts on the host, on purpose.
-        stock = type(updater.optimizer).__module__.startswith("torch.")
+        stock = type(optimizer).__module__.startswith(("torch.", Muon.__module__))
         with torch.device("cpu" if stock else "meta"):
             call()
 

@@ -40,6 +40,7 @@ from fw.train.frozen_models import (
     warn_of_other_tokens,
 )
 from fw.train.objective_parts import ObjectiveParts
+from fw.train.trainable import embedding_weights
 
 Kept = TypeVar("Kept", bound=Stateful)
 
@@ -214,6 +215,7 @@ class Training:
             self.runtime,
             self.engine.reduces,
             of_objective=self._parts.parameters().values() if name == MAIN else (),
+            embeddings=embedding_weights(self.model),
         )
         self.updaters[name] = self.keep(f"updaters/{name}", updater)
         return updater

@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from fw.base.errors import located
 from fw.base.patterns import select
@@ -34,3 +37,12 @@ def choose_trainable(model: Model, patterns: Sequence[str] | None) -> str:
         )
     sizes = {name: parameter.numel() for name, parameter in parameters.items()}
     return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
+
+
+def embedding_weights(model: Model) -> list[torch.nn.Parameter]:
+    """Of its embeddings, and of the output layers of its `transformers` networks."""
+    parts: list[Any] = list(model.modules())
+    tables = [each for each in parts if isinstance(each, torch.nn.Embedding)]
+    networks = [each for each in parts if hasattr(each, "get_output_embeddings")]
+    heads = [head for each in networks if (head := each.get_output_embeddings()) is not None]
+    return [parameter for each in (*tables, *heads) for parameter in each.parameters()]

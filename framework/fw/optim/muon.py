@@ -1,0 +1,78 @@
+"""Muon for a whole model."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fw.config import Count, Fraction, NonNegative, Positive, register
+from fw.optim.optimizers import Betas
+
+_OF_BOTH = ("lr", "weight_decay")
+_OF_MUON = (*_OF_BOTH, "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
+
+
+@register("optimizer", "muon")
+class Muon(torch.optim.Optimizer):
+    """torch's Muon for the hidden matrices, and AdamW at the same rate for everything else.
+
+    Muon orthogonalises each update. That is defined for matrices alone, and is not meant for
+    embeddings and output layers.
+
+    Args:
+        ns_coefficients: The three coefficients of the Newton-Schulz iteration.
+        ns_steps: How many of those iterations orthogonalise an update.
+        adjust_lr_fn: How a matrix's shape scales its rate. With `match_rms_adamw`, the rates that
+            suit AdamW suit Muon too.
+        adamw_betas: The `betas` for the parameters that AdamW updates.
+    """
+
+    supports_sharding = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: NonNegative = 1e-3,
+        weight_decay: NonNegative = 0.1,
+        momentum: Fraction = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: Positive = 1e-7,
+        ns_steps: Count = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
+        adamw_betas: Betas = (0.9, 0.95),
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "adamw_betas": adamw_betas,
+        }
+        super().__init__(params, defaults)
+        self.embeddings: Collection[torch.Tensor] = set()
+        """The matrices that AdamW updates. The `Updater` sets them."""
+
+    def orthogonalises(self, weight: torch.Tensor) -> bool:
+        return weight.ndim == 2 and weight not in self.embeddings
+
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        if closure is not None:
+            raise TypeError("Muon takes no closure")
+        for group in self.param_groups:
+            if matrices := [each for each in group["params"] if self.orthogonalises(each)]:
+                settings = {key: group[key] for key in _OF_MUON}
+                self._step_with(torch.optim.Muon(matrices, **settings))
+            if others := [each for each in group["params"] if not self.orthogonalises(each)]:
+                settings = {key: group[key] for key in _OF_BOTH}
+                self._step_with(torch.optim.AdamW(others, betas=group["adamw_betas"], **settings))
+
+    def _step_with(self, optimizer: Any) -> None:
+        """torch's optimizer only lends its rule. The settings and the state stay here."""
+        optimizer.state = self.state
+        optimizer.step()
