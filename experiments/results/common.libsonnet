@@ -1,6 +1,7 @@
 // What the comparisons share. Each file takes { method, split, rate } as its arguments.
 {
   backbone: '../../runs/results/backbone-model',
+  copying_backbone: '../../runs/results/copying_backbone-model',
   // The method's own entry of `choices`.
   by_method(args, default, choices)::
     local method = std.get(args, 'method', default);

@@ -12,22 +12,24 @@ local shared = { batch_size: 32, data_scheduler: streams, report_every_n: 25, sa
 
 local likelihood = shared + adam(3e-3) {
   id: 'likelihood',
-  max_steps: 200,
+  max_steps: 60,
   lr_scheduler: { name: 'cosine', warmup_steps: 20, min_lr: 2e-4 },
   evaluators: [],
 };
 local adversarial(rate, discriminator_updates) = shared {
   id: 'adversarial',
-  max_steps: 200,
+  max_steps: 300,
   evaluators: [{ name: 'loss', data: 'val' }],
   eval_every_n: 50,
   best: { metric: 'val/loss' },
   algorithm: {
     name: 'adversarial',
-    discriminator: { name: 'cnn', slices: 4, filters: 64 },
+    discriminator: { name: 'cnn', slices: 4, filters: 64, kernels: [2, 3], dropout: 0 },
     loss: 'rsgan',
-    batch_size: 32,
-    sampling: { length: 32, memory: 32 },
+    // The CNN passes a gradient only to the place where a filter fires most. With many short
+    // samples, that is most of their tokens.
+    batch_size: 192,
+    sampling: { length: 8, prefix: 3, memory: 32 },
     likelihood_updates: null,
     discriminator_updates: discriminator_updates,
     generator_updates: player(rate) { after: 40, lr_scheduler: 'linear' },
@@ -66,7 +68,7 @@ function(args={}) {
   stages: [likelihood] + common.by_method(args, 'adversarial', {
     start: [evaluate('last', { stage: 'likelihood' })],
     lower_temperature: [evaluate('last', { stage: 'likelihood' }, std.get(args, 'temperature', 0.8))],
-    untrained_discriminator: [adversarial(common.rate(args, 1e-4), null)] + both_checkpoints,
-    adversarial: [adversarial(common.rate(args, 1e-4), player(3e-3))] + both_checkpoints,
+    untrained_discriminator: [adversarial(common.rate(args, 1e-3), null)] + both_checkpoints,
+    adversarial: [adversarial(common.rate(args, 1e-3), player(3e-3))] + both_checkpoints,
   }),
 }

@@ -1,4 +1,4 @@
-// The backbone has learned to write answers, but no prompts, and it has never met many of the
+// The copying backbone has learned to write answers, but no prompts, and it has never met many of the
 // continual tasks' words. Adapters cannot mend that, since the output layer is frozen. So it goes on
 // to read plain text, as a real pretrained model has: two other tasks' whole files, and the three
 // tasks' prompts and targets apart from each other, which `make results` writes.
@@ -9,7 +9,7 @@ local common = import 'common.libsonnet';
 local whole(path) = { name: 'text', path: path, format: 'text', document: 'file', max_length: 96 };
 
 {
-  model: { name: 'causal_lm', pretrained: common.backbone },
+  model: { name: 'causal_lm', pretrained: common.copying_backbone },
   data: {
     train: { name: 'text', path: '../../runs/results/unpaired.txt' },
     acts: whole(rnnlg.tv.train),

@@ -24,9 +24,13 @@ class TaskData:
     """
 
     task: str
+    """The task's name."""
     data: Dataset
+    """The data set that has its examples."""
     question: str = ""
+    """A text to put after each prompt."""
     sample: Count | None = None
+    """If it is given, only this many examples are kept, drawn at random."""
 
     def examples(self, model: Model) -> list[Example]:
         model = continual(model)
@@ -49,6 +53,10 @@ class Rnnlg:
     """An RNNLG file (Wen et al., 2015): a dialogue act is the prompt, and its utterance the target.
 
     With `templates`, the rule-based utterance that stands beside each is a second example.
+
+    Args:
+        path: One of the published files.
+        templates: Whether each act's rule-based utterance is a second example.
     """
 
     def __init__(

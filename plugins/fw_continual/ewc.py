@@ -22,7 +22,9 @@ class Anchor(Stage):
     """
 
     data: DataKey
+    """The examples for which the weights' importance is measured."""
     batch_size: Count = 4
+    """The number of examples that each gradient is taken over."""
 
     def dry_run(self, context: StageContext) -> bool:
         model = continual(context.model)

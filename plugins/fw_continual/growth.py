@@ -24,9 +24,13 @@ class BeginTask(QuickStage):
     """
 
     data: DataKey
+    """The data set of the new task."""
     adapter: Lazy[Adapter] | None = None
+    """The kind of the new modules. Without one, none is added."""
     first_layer: Natural = 0
+    """Earlier layers get no module."""
     reuse_bias: float = 0.15
+    """Each old module's logit starts at plus this, and the new one's at minus this."""
 
     def run(self, context: StageContext) -> dict[str, Any]:
         model, examples = continual(context.model), context.examples(self.data)

@@ -40,6 +40,11 @@ class ContinualLM(CausalLM):
     """A `causal_lm` that learns up to `max_tasks` tasks in turn.
 
     Their tokens are all added now, so that a later task changes no logit of an earlier one.
+
+    Args:
+        max_tasks: The number of tasks that it gets a start token for.
+        token_center: Whether the added tokens' rows start at zero, or at the mean of the others.
+        token_std: The standard deviation of the noise that is added to those rows.
     """
 
     text: TaskFormat

@@ -21,9 +21,13 @@ class TaskLikelihood:
     """
 
     generator_weight: NonNegative = 0.25
+    """The weight of the loss for writing whole examples, beside that for answering."""
     answer_weight: Positive = 5.0
+    """The token [ANS] counts as this many targets."""
     entropy_weight: NonNegative = 0.01
+    """The weight of the choices' entropy, while a path is undecided."""
     ewc_weight: NonNegative = 1e6
+    """The weight of EWC's penalty, after an `anchor` stage."""
 
     def weight(self, example: Example) -> float:
         return len(example.target)

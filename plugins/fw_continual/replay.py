@@ -39,11 +39,17 @@ class Replay(Stage):
     """
 
     data: DataKey
+    """The data set of the new task, whose size decides the number of samples."""
     tasks: Literal["shared", "all"] = "shared"
+    """Whether to replay the tasks that share a module with the new one, or all earlier ones."""
     ratio: Positive = 0.2
+    """The number of samples for each example of the new task."""
     decoder: Lazy[Decoder] = Lazy("decoder", {"name": "sample", "top_k": 20})
+    """How the model writes the samples."""
     batch_size: Count = 64
+    """The number of samples that are decoded together."""
     stored: Sequence[EarlierStage] | None = None
+    """The `store` stages whose real examples take the place of the model's samples."""
 
     only_reads_model = True
 
@@ -150,7 +156,9 @@ class Store(Stage):
     """Keeps a random `ratio` of a task's examples in the run's folder, for `replay`."""
 
     data: DataKey
+    """The data set of the task."""
     ratio: Positive = 0.2
+    """The share of its examples that are kept."""
 
     only_reads_model = True
 

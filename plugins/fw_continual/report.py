@@ -49,8 +49,11 @@ class ScoreTasks(Stage):
     """
 
     evaluators: Sequence[Evaluator]
+    """One for each task so far."""
     previous: EarlierStage | None = None
+    """The last such stage, whose matrix this one extends."""
     replay: EarlierStage | None = None
+    """A `replay` stage, whose counts of kept and rejected samples are reported."""
 
     only_reads_model = True
 

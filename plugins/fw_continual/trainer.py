@@ -29,6 +29,8 @@ class TaskTrainer(Trainer):
     """
 
     update: Update = "all"
+    """What may change: all modules, those on the task's path, its new ones, or the whole
+    network."""
     objective: Lazy[Objective] = Lazy("objective", "task_likelihood")
     data_scheduler: Lazy[DataScheduler] = Lazy("data_scheduler", "alternate")
 
@@ -69,7 +71,12 @@ class TaskTrainer(Trainer):
 
 @register("algorithm", "decide_path")
 class DecidePath:
-    """Supervised steps, in which the choices stand still for the first `warmup_epochs`."""
+    """Supervised steps, in which the choices stand still for the first `warmup_epochs`.
+
+    Args:
+        warmup_epochs: The number of first epochs in which the new modules train, and the choices do
+            not.
+    """
 
     uses_engine = True
 

@@ -32,6 +32,10 @@ class Woz:
     """A WOZ 2.0 file. A prompt is the system's turn and the user's, and the target is their labels.
 
     Those are written as `slot: value; slot: value`, or `none`. `limit` counts whole dialogues.
+
+    Args:
+        path: One of the published files.
+        limit: Only this many of the first dialogues are read.
     """
 
     def __init__(

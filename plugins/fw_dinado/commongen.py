@@ -23,6 +23,17 @@ class CommonGen:
     a blank one. A table or hub split has the columns `concepts` and `target`. `limit` keeps the
     first sets after `skip` of them, and `shuffle_seed` shuffles them before that.
     `conditional: false` gives the bare sentences, for domain adaptation.
+
+    Args:
+        concepts: A file with a set of concepts on each line.
+        sentences: A file with a sentence for each line of `concepts`.
+        references: A file with a group of sentences for each set, and a blank line after each
+            group.
+        table: A table with the columns `concepts` and `target`.
+        conditional: Whether each sentence has its concepts as its prompt.
+        limit: Only this many of the first sets are kept, after `shuffle_seed` and `skip`.
+        shuffle_seed: If it is given, the sets are shuffled with this seed first.
+        skip: This many of the first sets are left out.
     """
 
     def __init__(

@@ -28,8 +28,11 @@ class OracleEvaluator(GenerationEvaluator):
     """
 
     oracle: Lazy[Oracle]
+    """What accepts or rejects each output."""
     coverage: bool = False
+    """Whether to report the percentage of the prompts' concepts that the outputs use."""
     likelihood: bool = False
+    """Whether to report the loss of those targets of the data that the oracle accepts."""
     metrics: Sequence[Lazy[Metric]] | Mapping[str, Lazy[Metric]] = ()
 
     @property

@@ -25,8 +25,11 @@ class Label(Stage):
     """
 
     data: DataKey
+    """The samples, as a `generate` stage wrote them."""
     oracle: Lazy[Oracle]
+    """What accepts or rejects each text."""
     references: DataKey | None = None
+    """A data set whose own targets are labelled too."""
 
     output_dataset = "labelled"
     keeps_shape = True
@@ -107,6 +110,12 @@ class Labelled(Generated):
 
     `balanced` repeats the rows of the rarer label, until both are as many. `accepted_only` then
     repeats the accepted rows to the size of the whole, so that an epoch is as long.
+
+    Args:
+        balanced: Whether the rows of the rarer label are repeated, until both labels are as
+            frequent.
+        accepted_only: Whether only the accepted rows are kept, and repeated to the size of the
+            whole.
     """
 
     def __init__(

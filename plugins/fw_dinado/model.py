@@ -34,8 +34,11 @@ class Steer(QuickStage):
     """Freezes the model, and makes it the base of a `dinado` model that still behaves the same."""
 
     variant: Variant = "merge"
+    """Whether the trained network is the steered model itself, or adds to the base's logits."""
     adapter: Lazy[Adapter] | None = None
+    """If it is given, the base with this adapter trains in the place of a copy."""
     norm_input: NormInput | None = None
+    """Whose states the norm reads. By default the variant decides."""
 
     def run(self, context: StageContext) -> dict[str, Any]:
         config = {"name": "dinado", "variant": self.variant, "norm_input": self.norm_input}
@@ -53,6 +56,13 @@ class Steered(Model):
     In the variant `merge` that network is q. In `soft`, a head on it gives logits to add to p's.
     `norm_input` says whose states give beta: by default the base's in `merge`, and that network's
     in `soft`.
+
+    Args:
+        base: The model that is steered, which stays frozen.
+        variant: Whether the trained network is the steered model itself, or adds to the base's
+            logits.
+        adapter: If it is given, the base with this adapter trains in the place of a copy.
+        norm_input: Whose states the norm reads. By default the variant decides.
     """
 
     def __init__(

@@ -54,7 +54,9 @@ class DiNADO:
     """
 
     consistency_weight: NonNegative = 1.0
+    """The weight of the term that ties each prefix's chance of success to the next one's."""
     class_on: Literal["end", "prefixes"] = "end"
+    """Whether a text's label is put on its end alone, or on every prefix."""
 
     @staticmethod
     def check_experiment(

@@ -16,7 +16,13 @@ from fw_dinado.judging import Oracle, ask
 
 @register("oracle", "regex")
 class Regex:
-    """Accepts a text in which `pattern` is found, or which it matches as a `whole`."""
+    """Accepts a text in which `pattern` is found, or which it matches as a `whole`.
+
+    Args:
+        pattern: A regular expression, as Python's `re` reads it.
+        whole: Whether it must match the whole text, and not only a part.
+        ignore_case: Whether capitals and small letters count as the same.
+    """
 
     def __init__(self, pattern: str, whole: bool = False, ignore_case: bool = False) -> None:
         try:
@@ -35,8 +41,11 @@ class Length:
     """Accepts a text of `min` to `max` words, as white space parts them, or characters."""
 
     min: Natural = 0
+    """The shortest length that is accepted."""
     max: Natural | None = None
+    """The longest length that is accepted."""
     unit: Literal["words", "characters"] = "words"
+    """What is counted."""
 
     def __attrs_post_init__(self) -> None:
         if (self.max is None and not self.min) or (self.max is not None and self.max < self.min):
@@ -59,7 +68,14 @@ class _Batched:
 
 @register("oracle", "classifier")
 class Classifier(_Batched):
-    """Accepts a text to which a Hugging Face classifier gives `label` more than `threshold`."""
+    """Accepts a text to which a Hugging Face classifier gives `label` more than `threshold`.
+
+    Args:
+        pretrained: The hub name or the folder of a text classifier.
+        label: The class that a text must have.
+        threshold: That class's probability must be above this.
+        revision: The branch, tag or commit of the classifier.
+    """
 
     def __init__(
         self,
@@ -105,14 +121,22 @@ class _Combination(_Batched):
 
 @register("oracle", "all_of")
 class AllOf(_Combination):
-    """Accepts what all of `oracles` accept. They are asked in order, so put slow ones last."""
+    """Accepts what all of `oracles` accept. They are asked in order, so put slow ones last.
+
+    Args:
+        oracles: They are asked in this order.
+    """
 
     decisive = False
 
 
 @register("oracle", "any_of")
 class AnyOf(_Combination):
-    """Accepts what any of `oracles` accepts. They are asked in order, so put slow ones last."""
+    """Accepts what any of `oracles` accepts. They are asked in order, so put slow ones last.
+
+    Args:
+        oracles: They are asked in this order.
+    """
 
     decisive = True
 
@@ -123,6 +147,7 @@ class Not(_Batched):
     """Accepts what `oracle` rejects."""
 
     oracle: Oracle
+    """The oracle that a text must fail."""
 
     def many(
         self, prompts: Sequence[str], texts: Sequence[str], device: torch.device

@@ -10,7 +10,11 @@ from fw_dinado.judging import Oracle, ask
 
 @register("reward", "oracle")
 class OracleReward:
-    """1 for a text that `oracle` accepts, and else 0."""
+    """1 for a text that `oracle` accepts, and else 0.
+
+    Args:
+        oracle: A text that it accepts gets 1, and any other 0.
+    """
 
     def __init__(self, oracle: Oracle) -> None:
         self.oracle, self._device = oracle, torch.device("cpu")

@@ -54,8 +54,11 @@ class Words:
     """Accepts a text with all `required` words or phrases and no `banned` one, in any case."""
 
     required: Sequence[str] = ()
+    """The words or phrases that a text must all have."""
     banned: Sequence[str] = ()
+    """The words or phrases of which it may have none."""
     inflect: bool = False
+    """Whether a word's inflections count as that word."""
 
     def __attrs_post_init__(self) -> None:
         if not (self.required or self.banned):

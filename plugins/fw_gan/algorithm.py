@@ -31,7 +31,9 @@ class Timing:
     """Due at the steps n, counted from 0, that are over `after` and a multiple of `every_n`."""
 
     after: Natural | None = None
+    """The updates begin after this step."""
     every_n: Count = 1
+    """They are due at the multiples of this step."""
 
     def due(self, step: int) -> bool:
         return (self.after is None or step > self.after) and step % self.every_n == 0
@@ -42,9 +44,13 @@ class Updates(UpdateRule):
     """`repeats` updates on fresh samples when due, as in `Timing`. `weight` scales the loss."""
 
     after: Natural | None = None
+    """The updates begin after this step."""
     every_n: Count = 1
+    """They are due at the multiples of this step."""
     repeats: Count = 1
+    """The number of updates, each on fresh samples, in a step in which they are due."""
     weight: Positive = 1.0
+    """The loss is multiplied by this."""
 
     def rounds(self, step: int) -> range:
         due = Timing(after=self.after, every_n=self.every_n).due(step)
@@ -53,7 +59,20 @@ class Updates(UpdateRule):
 
 @register("algorithm", "adversarial")
 class Adversarial:
-    """The trainer's own optimizer and data serve the likelihood. `null` switches an update off."""
+    """The trainer's own optimizer and data serve the likelihood. `null` switches an update off.
+
+    Args:
+        discriminator: The network that tells real sequences from samples.
+        loss: The pair of losses for the discriminator and the generator.
+        likelihood_updates: When the model also learns by likelihood.
+        discriminator_updates: When and how the discriminator is updated.
+        generator_updates: When and how the model learns to pass the discriminator.
+        sampling: How the model draws its samples.
+        penalty_weight: The weight of the gradient penalty, for the losses that end in `-gp`.
+        ppo: The classifier that the losses `ppo` and `ppo-gp` need.
+        data: The data set from which real sequences are cropped.
+        batch_size: The number of crops and of samples in an update. By default it is the trainer's.
+    """
 
     def __init__(
         self,

@@ -13,7 +13,16 @@ from fw_gan.masked_lm import MaskedLM, masked_lm
 
 @register("discriminator", "cnn")
 class Cnn(nn.Module):
-    """Cuts each token's embedding into `slices`, and scores each slice by the same convolutions."""
+    """Cuts each token's embedding into `slices`, and scores each slice by the same convolutions.
+
+    Args:
+        width: The size of a token's embedding.
+        slices: The number of parts that an embedding is cut into. Each gets a score.
+        kernels: The widths of the convolutions, in tokens.
+        filters: The number of filters of each width.
+        hidden: The size of the last hidden layer.
+        dropout: The rate of dropout before that layer.
+    """
 
     def __init__(
         self,
@@ -58,6 +67,13 @@ class Bert(nn.Module):
     """A fresh head on the pooled first position of a `masked_lm`, such as an earlier stage's.
 
     By default, what that model has learned is frozen: its embeddings, and all layers.
+
+    Args:
+        model: The masked language model to start from.
+        frozen_layers: The numbers of the layers that do not train. By default they are all, if it
+            was trained.
+        freeze_embeddings: Whether its embeddings do not train. By default that is so, if it was
+            trained.
     """
 
     def __init__(

@@ -30,14 +30,22 @@ class Samples:
 
     data: DataKey = DataKey("val")
     length: Count = 2048
+    """The number of tokens in each sample."""
     samples: Count = 200
+    """The number of samples whose BLEU and self-BLEU are taken."""
     other_samples: Count = 625
+    """The number of further samples that are the references for self-BLEU."""
     decoder: Lazy[Decoder] = Lazy("decoder", "sample")
     batch_size: Count = 64
     judge: Lazy[Model] | None = None
+    """A trained masked language model, which adds the classifier's accuracy and the pseudo-log-
+    likelihood."""
     classifier_samples: Count = 256
+    """The number of samples that the classifier has to tell from the data."""
     block_length: Count = 128
+    """The number of tokens that the judge reads at a time."""
     likelihood_samples: Count = 200
+    """The number of samples whose pseudo-log-likelihood is taken."""
 
     def __attrs_post_init__(self) -> None:
         if self.judge and self.block_length > self.length:

@@ -22,6 +22,11 @@ class MaskedBlocks(Cursor):
     """Cuts the examples into blocks of up to `length`, and chooses `rate` of each one's tokens.
 
     They are chosen one by one, or in spans. A span is masked, replaced or kept as a whole.
+
+    Args:
+        length: The number of tokens in a block.
+        rate: The share of a block's tokens that are masked.
+        unit: Whether single tokens are masked, or spans of up to ten.
     """
 
     def __init__(

@@ -17,11 +17,15 @@ class Ppo(UpdateRule):
     """The classifier and its update rule. Fakes are weighed within `group_size` rows."""
 
     classifier: Lazy[Discriminator] = Lazy("discriminator", {"name": "cnn", "slices": 1})
+    """The network whose odds give the ratio of the new samples to the old."""
     optimizer: Lazy[torch.optim.Optimizer] = Lazy("optimizer", {"name": "adam", "lr": 6.25e-5})
     clip_grad: Positive | None = 1.0
     clip_ratio: NonNegative = 0.4
+    """A sample's ratio counts up to 1 plus this."""
     refresh_every_n: Count = 20
+    """The stored odds are replaced at the multiples of this step."""
     group_size: Count | None = None
+    """The number of rows within which samples are weighed. By default it is the batch."""
 
 
 class Ratios:

@@ -65,11 +65,17 @@ class Sampling:
     """Rows of `length` tokens that begin with `prefix` real ones, judged in `spans` parts."""
 
     length: Count = 64
+    """The number of tokens in a sample, its prefix included."""
     prefix: Count = 5
+    """How many first tokens a sample copies from its real crop."""
     spans: Count = 1
+    """A sample is judged and differentiated in this many equal parts, to save memory."""
     memory: Natural | None = None
+    """How many tokens a `transformer_xl` looks back over. By default it is its window."""
     inverse_temperature: InverseTemperature = InverseTemperature()
+    """How the softmax that gives the gradient sharpens over the stage."""
     truncate_backprop: bool = False
+    """Whether the gradient stops at each sampled token, and reaches no earlier one."""
 
     def __attrs_post_init__(self) -> None:
         if self.length % self.spans:

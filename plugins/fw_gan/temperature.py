@@ -14,7 +14,9 @@ class InverseTemperature:
     """From 1 up to `max` over the stage. It sharpens the gradient, and changes no sample."""
 
     schedule: Literal["no", "lin", "exp", "log", "sigmoid", "quad", "sqrt"] = "no"
+    """The shape of the rise. With `no`, it stays at 1."""
     max: Positive | None = None
+    """Its value at the end of the stage."""
 
     def __attrs_post_init__(self) -> None:
         if (self.max is None) != (self.schedule == "no"):

@@ -30,6 +30,16 @@ class Midi:
 
     `augment` gives 35 variants of each, by five tempos and seven keys. `limit` keeps the first
     files, and `max_length` the start of each piece. `encoding` is the text encoding of the index.
+
+    Args:
+        path: A MIDI file, a folder of them, or MAESTRO's index.
+        split: The part of that index to read.
+        augment: Whether each piece also comes stretched in time and transposed, in 35 variants.
+        pedal: Whether a note that is released under the sustain pedal lasts until the pedal lifts.
+        skip_broken: Whether a broken file gives a warning, and not an error.
+        limit: Only this many of the first files are read.
+        max_length: Only this many of each piece's first events are kept.
+        encoding: The text encoding of the index.
     """
 
     def __init__(

@@ -29,6 +29,15 @@ class TransformerXL(Model):
     """A segment of a stream sees the memory that its data scheduler allows.
 
     In any other example, and in generation, a token sees the last `window`, itself included.
+
+    Args:
+        window: The number of tokens that one attends to in evaluation and generation, itself
+            included.
+        pre_norm: Whether the norms come before attention and the feed-forward layer, and not after
+            them.
+        tied: Whether the embedding is also the output layer.
+        max_distance: Greater distances between two tokens count as this one.
+        note_status: Whether it also reads which of the 88 keys are sounding.
     """
 
     def __init__(

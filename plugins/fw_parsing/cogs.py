@@ -19,7 +19,11 @@ _STRUCTURAL = {"cp_recursion", "pp_recursion", "obj_pp_to_subj_pp"}
 
 @register("dataset", "cogs")
 class Cogs(Pairs):
-    """A COGS file: sentence, logical form and category, separated by tabs."""
+    """A COGS file: sentence, logical form and category, separated by tabs.
+
+    Args:
+        path: One of the published files.
+    """
 
     def __init__(
         self,

@@ -16,6 +16,11 @@ class Overnight(Pairs):
     """Overnight files: question, logical form and domain, separated by tabs.
 
     `limit` keeps the first rows of each file, and `skip` leaves them out, to make a split.
+
+    Args:
+        paths: The published files, one for each domain.
+        limit: Only this many of the first rows of each file are kept.
+        skip: This many of the first rows of each file are left out.
     """
 
     def __init__(

@@ -45,6 +45,12 @@ class Parser(Model):
 
     The words' vectors are learned afresh, or come from a `pretrained` model of BERT's family, whose
     parameters are named `bert`. Then follow `encoder_layers` fresh layers of the kind `encoder`.
+
+    Args:
+        pretrained: A BERT-family model that reads the prompt first. Its parameters match the
+            pattern `bert`.
+        encoder: The kind of the fresh layers that read the prompt's words.
+        encoder_layers: The number of those layers.
     """
 
     text: WordFormat

@@ -28,6 +28,13 @@ class TreeKernelEpisodes(KernelEpisodes):
     (`pt`) that two examples share. `decay` is the kernels' lambda, and `node_decay` is pt's mu.
 
     A tree is that of the target, a COGS form, or is a kept `column` such as `a(b, c)`.
+
+    Args:
+        kernel: Whether to count shared subset trees (`sst`), complete subtrees (`st`) or partial
+            trees (`pt`).
+        decay: The kernel's lambda, which makes larger fragments count less.
+        node_decay: The mu of the partial-tree kernel, which makes each node count less.
+        column: A kept column that holds the trees. By default they are made from COGS targets.
     """
 
     def __init__(

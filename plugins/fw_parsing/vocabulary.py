@@ -21,7 +21,9 @@ class BuildVocabulary(QuickStage):
     """
 
     data: DataKey = DataKey("train")
+    """The data set whose words are counted."""
     min_count: Count = 1
+    """A rarer word is left out."""
 
     def run(self, context: StageContext) -> dict[str, Any]:
         parser = context.model

@@ -50,6 +50,9 @@ class Actions:
     """A table with the columns `action`, `history` and `response`.
 
     A history is a list of turns, or a text with one to a line. It may be empty.
+
+    Args:
+        path: The table's file.
     """
 
     def __init__(
@@ -100,6 +103,16 @@ class StandInActions:
 
     `requests` instead asks for each action in turn, at that many evenly spaced points of the
     dialogues, whatever was really said there. That is for evaluation, and has no responses.
+
+    Args:
+        path: A file of dialogues.
+        format: The form of that file. By default its extension tells.
+        rules: The actions, each with the keywords that show it. By default they are the paper's
+            eleven.
+        requests: The number of requests to make for evaluation, in the place of examples to train
+            on.
+        limit: Only this many of the first dialogues are read.
+        skip: This many of the first dialogues are left out.
     """
 
     def __init__(
@@ -147,6 +160,7 @@ class ListActions(QuickStage):
     """Notes the actions of a data set, which `fw chat` then offers."""
 
     data: DataKey
+    """The data set that has the actions."""
 
     keeps_shape = True
 

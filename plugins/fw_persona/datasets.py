@@ -22,6 +22,18 @@ class Dialogues:
     `joined` scores a speaker's turns in one sequence, with the same loss. `also_second` adds each
     dialogue without its opening, if only its first speaker has a persona. `shuffle_personas` gives
     each speaker someone else's, as a control.
+
+    Args:
+        path: A file of dialogues.
+        format: The form of that file. By default its extension tells.
+        limit: Only this many of the first dialogues are read.
+        skip: This many of the first dialogues are left out.
+        max_length: A longer context loses its oldest turns. By default it is the model's limit.
+        joined: Whether a speaker's turns are scored in one sequence, which is faster and has the
+            same loss.
+        also_second: Whether to add each dialogue without its opening, so that the persona also
+            speaks second.
+        shuffle_personas: Whether each speaker gets someone else's persona, as a control.
     """
 
     def __init__(

@@ -33,6 +33,7 @@ class StandInFollowing(DecodingEvaluator):
     """The percentage of generated turns that match their action's keyword rule: a stand-in."""
 
     rules: Sequence[Rule] | None = None
+    """The actions, each with the keywords that show it. By default they are the paper's eleven."""
 
     @property
     def scores(self) -> list[str]:

@@ -13,7 +13,9 @@ class Rule:
     """A turn matches if it has a keyword as whole words; for an "ask" action, also a "?"."""
 
     action: str
+    """The action, as the model is asked for it."""
     keywords: Sequence[str]
+    """The words or phrases, of which a turn must have one."""
 
     def __attrs_post_init__(self) -> None:
         if not all(text.strip() for text in (self.action, *self.keywords)) or not self.keywords:

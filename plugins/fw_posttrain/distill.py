@@ -24,10 +24,15 @@ class Distill:
     """
 
     teacher: Lazy[Model]
+    """The model to imitate, which must have the student's tokens."""
     kl: Literal["forward", "reverse"] = "forward"
+    """`forward` is KL(teacher, student), and `reverse` is KL(student, teacher)."""
     temperature: Positive = 1.0
+    """Both models' logits are divided by this."""
     decoder: Lazy[Decoder] | None = None
+    """If it is given, the student's own samples take the place of the targets."""
     likelihood_weight: NonNegative = 0.0
+    """The weight of the targets' ordinary loss, which is added."""
     _teacher: Model = attrs.field(init=False)
     _training: Training = attrs.field(init=False)
     _vocabulary: int | None = attrs.field(default=None, init=False)

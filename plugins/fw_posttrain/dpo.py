@@ -24,10 +24,15 @@ class DPO:
     """
 
     beta: Positive = 0.1
+    """The scale of the rewards. A higher one keeps the model nearer to its reference."""
     reference: Lazy[Model] | None = None
+    """The model that rewards are relative to. By default it is the model as the stage got it."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """The form of the loss: DPO's own, IPO's or SimPO's."""
     gamma: NonNegative = 0.0
+    """The margin that SimPO asks for."""
     dropout: bool = False
+    """Whether dropout stays on, although it adds noise to every log-ratio."""
     _frozen: Model | None = attrs.field(default=None, init=False)
 
     def __attrs_post_init__(self) -> None:

@@ -22,6 +22,22 @@ class GRPO:
     Each step makes `updates` updates on its samples, with the ratio clipped to 1 - `clip` and
     1 + `clip_high`. `beta` weighs the KL divergence from the model as this stage got it.
     A sample that the length limit cuts off gets `cut_off_reward`, if that is given.
+
+    Args:
+        reward: What judges each sample.
+        group_size: The number of samples for each prompt.
+        decoder: How the samples are drawn. Its temperature also applies to the loss.
+        beta: The weight of the KL divergence from the model as this stage got it.
+        advantage: `scaled` divides by the group's standard deviation, `centered` does not, and
+            `leave_one_out` subtracts the mean of the other samples.
+        updates: The number of optimizer updates on each step's samples.
+        clip: From the second update on, a token gains nothing from a ratio below 1 minus this.
+        clip_high: Nor does it from a ratio above 1 plus this. By default it is `clip`.
+        per: Whether the loss is the mean over tokens, over each sample's mean, or over each
+            sample's sum.
+        cut_off_reward: The reward of a sample that the length limit cuts off. By default it is
+            judged.
+        save_samples_every_n: The number of steps between two saves of a few samples.
     """
 
     uses_engine = True

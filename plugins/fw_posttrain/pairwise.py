@@ -20,6 +20,7 @@ class Pairwise:
     """
 
     centering: NonNegative = 0.0
+    """The weight of the square of a pair's summed rewards, which keeps rewards near zero."""
 
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         answers = both_sides(batch)

@@ -1,13 +1,16 @@
 """What users wrote or stored must keep working. Add to these records; take nothing out."""
 
 import importlib
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import fw
-from tools import surface
+from fw.cli.list import documented_arguments
+from fw.config.docstrings import description
+from tools import references, surface
 
 
 def test_the_public_surface_is_the_recorded_one():
@@ -18,10 +21,21 @@ def test_the_record_may_grow_but_not_shrink():
     assert surface.broken("f 0:a\nf 1:b\nf c?", "f 0:a?\nf 1:new?\nf 2:b\nf c") == ["f 1:b", "f c?"]
 
 
-def test_the_reference_is_up_to_date():
-    assert surface.reference() == surface.REFERENCE.read_text("utf-8"), (
-        "run python -m tools.surface"
-    )
+@pytest.mark.parametrize("page", surface.REFERENCES, ids=lambda page: page.name)
+def test_a_reference_page_is_up_to_date(page):
+    assert surface.REFERENCES[page]() == page.read_text("utf-8"), "run python -m tools.surface"
+
+
+def test_every_component_and_each_of_its_arguments_has_a_sentence():
+    for component in references.components():
+        assert description(component.factory), component.provider
+        for each in documented_arguments(component):
+            assert re.fullmatch(r"\S+( \S+)+\.", each.meaning), f"{component.provider}: {each.name}"
+
+
+def test_every_exported_class_and_function_has_a_docstring():
+    defined = [each for each in references.exports() if references.is_defined(each[2])]
+    assert [name for _, name, value in defined if not references.own_docstring(value)] == []
 
 
 def test_a_run_of_format_1_opens_whole_and_goes_on():

@@ -13,7 +13,8 @@ import pytest
 from fw.cli import main
 from fw.core import write_lines
 from fw.report import formats
-from fw.report.tables import Score, Table
+from fw.report.curves import curves
+from fw.report.tables import Score, Table, grouped, short_names
 from tests import toys  # noqa: F401 (registers its components)
 from tests.helpers import experiment, interrupt, train, trainer
 
@@ -55,7 +56,7 @@ def test_every_format_has_the_scores_and_keeps_text_as_text(runs, capsys):
     assert r"=\<script\>a\|b\_\&%" in texts[".md"]
     assert r"=\textless{}script\textgreater{}a\textbar{}b\_\&\%" in texts[".tex"]
     assert "<script" not in texts[".html"] and f"{escape(HOSTILE)}say 100" in texts[".html"]
-    assert texts[".html"].count("<img") == 1 and texts[".html"].count('class="line"') == 12
+    assert texts[".html"].count("<img") == 1 and texts[".html"].count('class="line"') == 15
 
     assert main(["report", "runs/odd", "--metric", "val/l*"]) == 0
     assert "perplexity" not in capsys.readouterr().out and "show:outputs" not in terminal
@@ -103,7 +104,7 @@ def test_a_browser_draws_the_page(runs):
     ]
     command = ["chromium", *flags, Path("r.html").resolve().as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert page.count("</svg>") == 3 and "<script" not in page
+    assert page.count("</svg>") == 5 and "<script" not in page
     pixels = matplotlib.image.imread("page.png")[..., :3]
     orange = (pixels[..., 0] > 0.8) & (abs(pixels[..., 1] - 0.45) < 0.15) & (pixels[..., 2] < 0.35)
     assert orange.any(0).sum() > 100  # the second group's curves, and not only its keys
@@ -118,3 +119,34 @@ def test_the_largest_numbers_crash_no_format(capsys):
     outputs = [word for end in ("html", "md", "tex", "csv") for word in ("--out", f"r.{end}")]
     assert main(["report", "runs", *outputs]) == 0 and "1e+308 ± 0" in capsys.readouterr().out
     assert "in units of 1e+308" in Path("r.html").read_text("utf-8")
+
+
+def test_the_page_has_bands_outputs_side_by_side_and_training_values_on_request(runs):
+    words = ["report", "runs", "--metric", "val/loss", "--metric", "train/loss"]
+    assert main([*words, "--out", "r.html", "--out", "r.csv"]) == 0
+    page = Path("r.html").read_text("utf-8")
+    assert '<g class="band">' in page and "plain: the mean of 2 seeds" in page
+    assert "<th>prompt</th><th>odd</th><th>plain-seed0</th>" in page
+    assert "<th>val/loss</th><th>train/loss</th>" in page
+    last = statistics.mean(run.metrics[-1]["train/loss"] for run in runs)
+    rows = csv.DictReader(Path("r.csv").read_text("utf-8").splitlines())
+    [row] = [each for each in rows if each["run"] == "plain"]
+    assert float(row["train:train/loss"]) == pytest.approx(last)
+
+
+def test_a_band_is_the_mean_and_the_deviation_over_the_seeds(runs):
+    [line] = curves(grouped(runs))["train"]["train/loss"]
+    losses = np.array([[record["train/loss"] for record in run.metrics] for run in runs])
+    assert [value for _, value in line.points] == pytest.approx(losses.mean(0))
+    assert line.deviations == pytest.approx(losses.std(0, ddof=1))
+
+
+def test_a_heading_is_as_short_as_it_can_be_and_still_be_told_apart():
+    names = ["stages.a.optimizer.lr", "stages.b.optimizer.lr", "model.rank", "groups.0", "x.run"]
+    assert short_names(names, ".") == [
+        "a.optimizer.lr",
+        "b.optimizer.lr",
+        "rank",
+        "groups.0",
+        "x.run",
+    ]

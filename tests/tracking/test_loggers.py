@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import random
@@ -64,7 +65,8 @@ def wandb_history(file):
             record, pending = Record.FromString(pending), b""
             if record.HasField("history"):
                 yield {
-                    i.key or "".join(i.nested_key): float(i.value_json) for i in record.history.item
+                    i.key or "".join(i.nested_key): json.loads(i.value_json)
+                    for i in record.history.item
                 }
 
 

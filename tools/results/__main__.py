@@ -31,7 +31,7 @@ def _prepare(name: str) -> None:
     """Trains a model that several runs share."""
     from tools.results import texts  # here, since it imports torch
 
-    if name == "backbone" and not (tokenizer := RESULTS / "tokenizer").exists():
+    if name.endswith("backbone") and not (tokenizer := RESULTS / "tokenizer").exists():
         texts.train_tokenizer(tokenizer)
     if name == "text_backbone" and not (unpaired := RESULTS / "unpaired.txt").exists():
         texts.write_unpaired_texts(unpaired)

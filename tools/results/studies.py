@@ -34,17 +34,20 @@ _STEERING: dict[str, Any] = {
         "BLEU": "after:val/bleu",
         "held-out loss": "after:val/accepted_loss",
     },
-    "needs": ["backbone"],
 }
 
 STUDIES = {
     "dinado_words": Study(
         **_STEERING,
+        needs=["backbone"],
         arguments="{oracle: 'words'}",
         searches={_STEERED: "args.rate=3e-5,1e-4,3e-4,1e-3"},
     ),
     "dinado_concepts": Study(
-        **_STEERING, arguments="{oracle: 'concepts'}", searches={_STEERED: "args.rate=1e-4,3e-4"}
+        **_STEERING,
+        needs=["copying_backbone"],
+        arguments="{oracle: 'concepts'}",
+        searches={_STEERED: "args.rate=1e-4,3e-4"},
     ),
     "continual": Study(
         experiment="continual",
@@ -60,7 +63,7 @@ STUDIES = {
             "hotel": "hotel_score:hotel_test/rouge",
             "adapter parameters": "hotel_score:adapter_parameters",
         },
-        needs=["backbone", "text_backbone"],
+        needs=["copying_backbone", "text_backbone"],
         searches={
             "adapter_lamol,adapter_cl,compositional": "args.rate=3e-3,8e-3",
             "finetune": "args.rate=5e-4,2e-3",
@@ -95,8 +98,8 @@ STUDIES = {
         },
         needs=["judge"],
         searches={
-            "untrained_discriminator,adversarial": "args.rate=1e-4,3e-4",
-            "lower_temperature": "args.temperature=0.8,0.9",
+            "untrained_discriminator,adversarial": "args.rate=3e-4,1e-3",
+            "lower_temperature": "args.temperature=0.7,0.9",
         },
     ),
     "cogs": Study(

@@ -29,6 +29,8 @@ class UserError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the run, after its work was saved."""
+
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(signal_number).name}")
         self.signal_number = signal_number
@@ -64,6 +66,7 @@ def summarize(error: BaseException) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional library, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -14,6 +14,9 @@ from fw.base.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
+IN_MEMORY = "in-memory"
+"""The folder of a run for the tables that its experiment was given as Python objects."""
+
 
 @attrs.frozen
 class SearchPath:
@@ -23,6 +26,8 @@ class SearchPath:
     run: Path | None = None
     """What `THIS_RUN` stands for, once that is known."""
     folders_first: bool = False
+    tables: Path | None = None
+    """Holds the folder `IN_MEMORY` until the run does."""
 
     @classmethod
     def recorded(cls, roots: Iterable[str], run: Path | None) -> "SearchPath":
@@ -35,6 +40,10 @@ class SearchPath:
         return list(dict.fromkeys(root.expanduser().resolve() for root in roots))
 
     def candidates(self, name: str) -> list[Path]:
+        if Path(name).parent == Path(IN_MEMORY):
+            for root in filter(None, [self.run, self.tables]):
+                if (root / name).is_file():
+                    return [root / name]
         return list(dict.fromkeys(root / Path(name).expanduser() for root in self.roots()))
 
     def find(self, name: str, glob: bool = False) -> Path:
@@ -104,6 +113,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def cache_folder() -> Path:
+    """Where downloads and tokenised data are kept: `$FW_CACHE`, or else the user's cache."""
     import pooch
 
     return Path(os.environ.get("FW_CACHE") or pooch.os_cache("fw")).expanduser()

@@ -3,14 +3,22 @@
 import argparse
 import inspect
 import json
+import shutil
+import textwrap
+import typing
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from fw.cli import options
-from fw.config import Lazy, UserError
+from fw.config import Lazy, UserError, first_release
+from fw.config.docstrings import argument_meanings, description
 from fw.config.registry import Component, registry
-from fw.config.signature import REQUIRED, describe, parameters
+from fw.config.shared_arguments import SHARED
+from fw.config.signature import LISTS, MAPS, REQUIRED, UNIONS, describe, parameters
+
+_MAX_WIDTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _summary(kind: str, name: str) -> str:
     try:
-        return (inspect.getdoc(registry.component(kind, name).factory) or "").split("\n")[0]
+        return description(registry.component(kind, name).factory).split("\n")[0]
     except UserError as clash:
         return str(clash)
 
@@ -39,22 +47,61 @@ def _summary(kind: str, name: str) -> str:
 def _show_component(kind: str, name: str) -> None:
     component = registry.component(kind, name)
     print(f'{kind} "{name}", provided by {component.provider}\n')
-    if description := inspect.getdoc(component.factory):
-        print(f"{description}\n")
-    rows = arguments_of(component)
-    _table([("argument", "default", "takes"), *rows] if rows else [("It takes no arguments.",)])
+    if text := description(component.factory):
+        print(f"{text}\n")
+    arguments = documented_arguments(component)
+    width = min(shutil.get_terminal_size().columns, _MAX_WIDTH)
+    for each in arguments:
+        default = each.default if each.default == "required" else f"default: {each.default}"
+        print(f"{each.name}  ({default})")
+        for line in filter(None, [each.meaning, f"It takes {each.takes}."]):
+            print(textwrap.fill(line, width, initial_indent="    ", subsequent_indent="    "))
+    if not arguments:
+        print("It takes no arguments.")
+
+
+@attrs.frozen
+class Argument:
+    name: str
+    default: str
+    takes: str
+    meaning: str
+
+
+def documented_arguments(component: Component) -> "list[Argument]":
+    """Each is followed by the keys of any object that it takes, as `best.metric` follows `best`."""
+    is_built_in = first_release.is_built_in(component.factory)
+    shared = SHARED.get(component.kind.name, {}) if is_built_in else {}
+    skip = len(component.kind.runtime_arguments)
+    return list(_arguments(component.factory, skip, shared, within=()))
+
+
+def _arguments(
+    factory: Any, skip: int, shared: Mapping[str, str], within: tuple[Any, ...]
+) -> Iterator[Argument]:
+    meanings = {**shared, **argument_meanings(factory)}
+    for key, parameter in parameters(factory, skip).items():
+        default = parameter.default
+        shown = "required" if default is REQUIRED else json.dumps(default, default=_plain)
+        yield Argument(key, shown, describe(parameter.annotation), meanings.get(key, ""))
+        for record in _records(parameter.annotation):
+            if record not in within:
+                for inner in _arguments(record, 0, {}, (*within, record)):
+                    yield attrs.evolve(inner, name=f"{key}.{inner.name}")
+
+
+def _records(annotation: Any) -> Iterator[type]:
+    if typing.get_origin(annotation) in (*UNIONS, *LISTS, *MAPS):
+        for inner in typing.get_args(annotation):
+            yield from _records(inner)
+    elif inspect.isclass(annotation) and attrs.has(annotation) and not registry.kind_of(annotation):
+        yield annotation
 
 
 def arguments_of(component: Component) -> "list[tuple[str, str, str]]":
     """Each one's name, its default, and what it takes."""
-    rows = []
-    for key, parameter in parameters(
-        component.factory, len(component.kind.runtime_arguments)
-    ).items():
-        default = parameter.default
-        shown = "required" if default is REQUIRED else json.dumps(default, default=_plain)
-        rows.append((key, shown, describe(parameter.annotation)))
-    return rows
+    own = (each for each in documented_arguments(component) if "." not in each.name)
+    return [(each.name, each.default, each.takes) for each in own]
 
 
 def _plain(value: Any) -> Any:

@@ -31,13 +31,14 @@ BUILT_IN = (
     "list",
     "init",
 )
-_NEWER = ("cache", "estimate", "predict")
+_NEWER = ("cache", "estimate", "predict", "runs")
 """Built in since the first release, so a plugin that has the name keeps it."""
 _SIGPIPE = 13
 """Windows has no signal.SIGPIPE."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one `fw` command, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     exit_with_launcher()
     try:

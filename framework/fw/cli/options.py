@@ -36,6 +36,7 @@ def _add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 def load_plugins(arguments: argparse.Namespace) -> None:
+    """Imports the files and modules that `--plugin` names."""
     if vars(arguments).get("trust_model"):  # not every command has the flag
         os.environ[TRUST] = "1"
     for plugin in arguments.plugin:
@@ -77,6 +78,7 @@ def load_experiment(arguments: argparse.Namespace, name: str | None = None) -> "
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:
+    """Adds the run's folder, and the flags that choose its stage and checkpoint."""
     parser.add_argument(
         "folder", type=Path, metavar="RUN", help="a run's folder, an export, or a model on the hub"
     )
@@ -105,11 +107,13 @@ def add_task(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
+    """Adds `--device`, which `chosen_model` reads."""
     parser.set_defaults(runs_model=True)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
+    """Adds `--precision`, which `chosen_model` reads."""
     choices = ["auto", "fp32", "tf32", "bf16", "fp16"]
     parser.add_argument("--precision", choices=choices, help="default: the run's")
 
@@ -130,6 +134,7 @@ def chosen_model(
 
 
 def add_decoder(parser: argparse.ArgumentParser, default: Mapping[str, Any]) -> None:
+    """Adds `--decoder` and `--seed`, which `chosen_decoder` reads."""
     parser.set_defaults(default_decoder=default)
     parser.add_argument(
         "--decoder",
@@ -142,6 +147,7 @@ def add_decoder(parser: argparse.ArgumentParser, default: Mapping[str, Any]) -> 
 
 
 def chosen_decoder(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The config of the decoder that `--decoder` asks for."""
     given = evaluate_value(arguments.decoder, "--decoder")
     if not isinstance(given, str | dict):
         raise fw.UserError("expected a name or an object.", "--decoder")

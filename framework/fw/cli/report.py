@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[STAGE:]SCORE",
-        help="show only these; may have * and be repeated; HEADING=SCORE names the column",
+        help="show only these scores or training values; may have * and be repeated; "
+        "HEADING=SCORE names the column",
     )
     parser.add_argument(
         "--baseline",
@@ -39,22 +40,28 @@ def run(arguments: argparse.Namespace) -> None:
     from fw.tracking.console import show_messages
 
     show_messages()
-    writers = {".md": formats.markdown, ".tex": formats.latex, ".csv": formats.comma_separated}
     for file in arguments.out:
-        if file.suffix.lower() not in (".html", *writers):
+        if file.suffix.lower() not in (".html", ".md", ".tex", ".csv"):
             raise UserError(f"{file} must end in .html, .md, .tex or .csv.", "--out")
         files.check_replaceable(file)
     groups = tables.grouped(find_runs(arguments.folders))
-    table = tables.scores(groups, arguments.metric)
+    table = tables.scores(groups, arguments.metric, short=True)
+    headings = tables.columns(groups, arguments.metric, short=True)
     comparison = None
     if arguments.baseline is not None:
-        comparison = compare(groups, arguments.baseline, tables.columns(groups, arguments.metric))
+        comparison = compare(groups, arguments.baseline, headings)
     print(formats.terminal(table, comparison))
     for file in arguments.out:
-        if write := writers.get(file.suffix.lower()):
-            files.write_report(file, write(table, comparison))
-        else:
+        if file.suffix.lower() == ".csv":  # programs read it, so its columns keep their full names
+            full_names = dict(zip(headings, tables.columns(groups, arguments.metric), strict=True))
+            full = comparison and comparison.renamed(full_names)
+            text = formats.comma_separated(tables.scores(groups, arguments.metric), full)
+        elif file.suffix.lower() == ".html":
             from fw.report import page  # matplotlib is slow to import
 
-            files.write_report(file, page.render(groups, table, comparison))
+            text = page.render(groups, table, comparison)
+        else:
+            write = formats.markdown if file.suffix.lower() == ".md" else formats.latex
+            text = write(table, comparison)
+        files.write_report(file, text)
         print(f"Wrote {file}")

@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--redo", metavar="STAGE", help="set this stage and later ones aside, and run them again"
     )
+    parser.add_argument(
+        "--profile", action="store_true", help="trace a few steps, and show where their time goes"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -42,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.is_command:
         # All is imported now. Collecting among the libraries' objects would add a second at exit.
         gc.freeze()
-    finished = experiment.train(arguments.logdir, arguments.redo)
+    finished = experiment.train(arguments.logdir, arguments.redo, arguments.profile)
     print(f"The run is in {finished.path}")
     _show_outputs(finished)
     return 0

@@ -83,10 +83,12 @@ class Lazy(Generic[T]):
         return check_call(self.component.factory, given, self.place, self.search, skip, owner)
 
     def check(self) -> "Lazy[T]":
+        """Raises an error if its config does not fit its constructor."""
         self.call  # noqa: B018
         return self
 
     def build(self, *runtime_arguments: Any) -> T:
+        """Makes the component, given the run-time arguments of its kind."""
         expected = self.component.kind.runtime_arguments
         if len(runtime_arguments) != len(expected):
             raise TypeError(f"a {self.kind} is built with the run-time arguments {expected}")
@@ -99,6 +101,7 @@ class Lazy(Generic[T]):
         return typing.cast(T, built)
 
     def replace(self, **changes: Any) -> "Lazy[T]":
+        """The same component with some of its arguments changed."""
         return Lazy[T](self.kind, self.config | changes, self.place, self.search).check()
 
 

@@ -60,8 +60,21 @@ def parameters(factory: Callable[..., Any], skip: int = 0) -> dict[str, Paramete
             annotation = typing.get_type_hints(holder, scope, include_extras=True)[name]
         except NameError as error:
             raise UserError(f"cannot read the annotation of {where}: {summarize(error)}") from error
-        found[name] = Parameter(annotation, parameter.default)
+        found[name] = Parameter(_without_tensors(annotation), parameter.default)
     return found
+
+
+def _without_tensors(annotation: Any) -> Any:
+    """`float | Tensor`, as torch's optimizers write it, is a number to a config."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in UNIONS:
+        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        members = [_without_tensors(each) for each in arguments if each is not tensor]
+        return typing.Union[tuple(members)]  # noqa: UP007 (the members are known only now)
+    if origin in (*LISTS, *MAPS) and arguments:
+        inner = tuple(map(_without_tensors, arguments))
+        return annotation if inner == arguments else origin[inner]
+    return annotation
 
 
 def protocol_members(protocol: type) -> list[str]:

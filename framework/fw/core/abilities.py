@@ -1,6 +1,7 @@
 """What a component may do beyond its kind's protocol. It needs the members, and no base class."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from fw.core.context import Context
 from fw.core.examples import Example
+from fw.core.runs.logged import Media
 from fw.core.text_protocol import TextProtocol
 
 
@@ -151,6 +153,28 @@ class MayRefuseShards(Protocol):
     """An optimizer that says whether it can update the shards of FSDP2."""
 
     supports_sharding: bool
+
+
+@runtime_checkable
+class LogsUsage(Protocol):
+    """A logger that takes the records of speed and memory too."""
+
+    def log_usage(self, record: Mapping[str, Any], /) -> None: ...
+
+
+@runtime_checkable
+class LogsMedia(Protocol):
+    """A logger that takes text, tables and pictures. A picture's file is in `folder`."""
+
+    def log_media(self, stage: str, media: Media, folder: Path, /) -> None: ...
+
+
+@runtime_checkable
+class SamplesOutputs(Protocol):
+    """An evaluator that may score several outputs for each prompt, one after another."""
+
+    @property
+    def outputs_per_prompt(self) -> int: ...
 
 
 @runtime_checkable

@@ -26,6 +26,8 @@ class Conditions:
 
     Work then costs nothing, so a dry run tries the largest piece of it, for `fw estimate`.
     """
+    profiles: bool = False
+    """Whether a trainer profiles a few of its steps."""
     rules: int = RULES
 
 

@@ -11,6 +11,7 @@ from fw.core.examples import Example
 from fw.core.model import Model
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint, Checkpoints
+from fw.core.runs.logged import Logged, Media, is_media
 from fw.core.runs.records import MetricsFile
 from fw.core.runtime import shards
 from fw.core.runtime.devices import Runtime
@@ -20,13 +21,17 @@ from fw.core.weights import weights
 
 @attrs.define(kw_only=True)
 class Context:
+    """What an evaluator works with: the model, the data, and a folder for its outputs."""
+
     model: Model
     examples: Callable[[str], Sequence[Example]]
     """Reads a data set by its key, encoded for this model."""
     data_keys: Collection[str] = ()
+    """The keys that `examples` takes."""
     folder: Path
     """Where outputs belong."""
     runtime: Runtime = attrs.field(factory=Runtime)
+    """The device, the precision and the ranks."""
     seeds: Seeds = attrs.field(factory=Seeds)
     step: int = 0
     """How many steps the stage has finished."""
@@ -37,14 +42,25 @@ class Context:
     _training: Any = attrs.field(default=None, init=False)
     """The `Training` of the model, while it trains."""
 
+    def _log_media(self, values: Mapping[str, Any]) -> list[Media]:
+        """Stores text, tables and pictures, on the main rank."""
+        if not self.runtime.ranks.is_main:
+            return []
+        logged = Logged(self.folder)
+        return [logged.add_media(self.step, name, value) for name, value in values.items()]
+
 
 @attrs.define(kw_only=True)
 class StageContext(Context):
+    """What a stage works with: a `Context` that can also log and save."""
+
     id: str
     resumed: Checkpoint | None = None
     """Where an earlier attempt left off. `model` and `step` are already restored from it."""
     _metrics: MetricsFile
     _publish: Callable[[dict[str, Any]], None] = lambda record: None
+    _loggers: Any = attrs.field(init=False, default=None)
+    """The run's `Loggers`, for what is no record."""
     _began: float = attrs.field(init=False, factory=time.monotonic)
     records: int = attrs.field(init=False, default=0)
 
@@ -58,9 +74,16 @@ class StageContext(Context):
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.folder / "checkpoints")
 
-    def log(self, values: Mapping[str, float]) -> None:
-        """Write this step's record to `metrics.jsonl` and to the loggers."""
-        record = {"stage": self.id, "step": self.step, "elapsed": self._elapsed(), **values}
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Write this step's record to `metrics.jsonl` and to the loggers.
+
+        Text, tables and pictures go to the stage's `logged/` folder, and to the loggers too.
+        """
+        media = {name: value for name, value in values.items() if is_media(value)}
+        self._log_media(media)
+        # A stage could always put any JSON into its records, so text and rows are there as well.
+        plain = {k: v for k, v in values.items() if k not in media or isinstance(v, str | list)}
+        record = {"stage": self.id, "step": self.step, "elapsed": self._elapsed(), **plain}
         self.records += 1
         if self.runtime.ranks.is_main:
             self._metrics.append(record)
@@ -76,6 +99,19 @@ class StageContext(Context):
 
         with shards.gathering(self.runtime.ranks, [weights(self.model), state]):
             self.runtime.ranks.on_main(write)
+
+    def _log_media(self, values: Mapping[str, Any]) -> list[Media]:
+        stored = super()._log_media(values)
+        for media in stored if self._loggers else ():
+            self._loggers.log_media(self.id, media)
+        return stored
+
+    def _log_usage(self, values: Mapping[str, float]) -> None:
+        """Apart from the records, which are the same whenever and wherever a run is repeated."""
+        if self.runtime.ranks.is_main:
+            Logged(self.folder).add_usage(self.step, values)
+        if self._loggers:
+            self._loggers.log_usage({"stage": self.id, "step": self.step, **values})
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._began, 3)

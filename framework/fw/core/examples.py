@@ -52,9 +52,13 @@ class Example:
     """
 
     prompt: Tokens = attrs.field(converter=_tokens)
+    """The token ids that the model only reads."""
     target: Tokens = attrs.field(default=(), converter=_tokens)
+    """The token ids that it learns to write, with the end-of-text token."""
     prompt_text: str = ""
+    """The text that `prompt` was made from."""
     target_text: str = ""
+    """The text that `target` was made from, which metrics take as the reference."""
     cut: int = attrs.field(default=0, kw_only=True)
     """How many tokens were removed to fit the length limit."""
     uncut_prompt: Tokens | None = attrs.field(default=None, kw_only=True)
@@ -187,6 +191,7 @@ class Batch:
         return torch.stack([part.sum(0) for part in parts])
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
+        """The values as a tensor on the batch's device."""
         return to_tensor(values, self.device, dtype)
 
     def padded(self, rows: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,6 +15,8 @@ from fw.core.model import Continuation, Model
 
 
 class Adapter(Protocol):
+    """Small modules that change a frozen network."""
+
     def modules(self, network: Any) -> Mapping[str, torch.nn.Module]:
         """New modules, by the name of the part of `network` that each adapts.
 
@@ -24,11 +26,15 @@ class Adapter(Protocol):
 
 
 class Guide(Protocol):
+    """Steers a decoder."""
+
     def begin(self, model: Model, prompts: Sequence[Tokens]) -> Continuation:
         """Its `logits` are added to those of `model`, and it is advanced along with it."""
 
 
 class Decoder(Protocol):
+    """A way to choose a model's output, token by token."""
+
     @property
     def rows_per_prompt(self) -> int:
         """How many sequences it keeps going for one prompt."""
@@ -40,6 +46,8 @@ class Decoder(Protocol):
 
 
 class Metric(Protocol):
+    """Compares generated texts with their references."""
+
     def __call__(self, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
         """`references` has a list for each prediction."""
 
@@ -54,14 +62,16 @@ class Reward(Protocol):
 class Dataset(Protocol):
     """The constructor reads and checks the files, before any model is loaded."""
 
-    def examples(self, model: Model) -> Sequence[Example]: ...
+    def examples(self, model: Model) -> Sequence[Example]:
+        """Its examples, in the tokens of this model."""
 
 
 class DataScheduler(Stateful, Protocol):
     """Chooses each step's data from the seed and its own position alone."""
 
     @property
-    def steps_per_epoch(self) -> int: ...
+    def steps_per_epoch(self) -> int:
+        """How many steps one pass over the data takes."""
 
     def __iter__(self) -> Iterator[Any]: ...
 
@@ -69,6 +79,8 @@ class DataScheduler(Stateful, Protocol):
 
 
 class LRScheduler(Protocol):
+    """The learning rate, as a function of the step."""
+
     def __call__(self, step: int, peak: float) -> float:
         """The rate of the update that follows `step` finished steps."""
 
@@ -86,10 +98,12 @@ class Objective(Protocol):
 class Algorithm(Protocol):
     """Everything inside one step. If it is `Stateful`, checkpoints include it."""
 
-    def step(
-        self, step: int, data: Mapping[str, Iterator[Any]]
-    ) -> Mapping[str, torch.Tensor | float]:
-        """Pull data, drive the updaters, and return values to log as means over the ranks."""
+    def step(self, step: int, data: Mapping[str, Iterator[Any]]) -> Mapping[str, Any]:
+        """Pull data, drive the updaters, and return values to log.
+
+        Numbers are averaged over the ranks and the steps of a report. Text, tables and pictures
+        are logged as they are.
+        """
 
 
 class MetaLearner(Protocol):
@@ -122,15 +136,22 @@ class InnerOptimizer(Protocol):
 
 
 class Evaluator(Protocol):
+    """Scores a model."""
+
     @property
     def scores(self) -> Sequence[str]:
         """The names that it reports, such as "val/loss"."""
 
-    def __call__(self, context: Context) -> Mapping[str, float]:
-        """Runs with dropout and gradients off, and with random generators of its own."""
+    def __call__(self, context: Context) -> Mapping[str, Any]:
+        """Runs with dropout and gradients off, and with random generators of its own.
+
+        It returns its scores, and beside them any text, tables and pictures to log.
+        """
 
 
 class Logger(Protocol):
+    """Sends a run's records to another tool."""
+
     def log(self, record: Mapping[str, Any]) -> None:
         """Takes one record of `metrics.jsonl`."""
 
@@ -221,5 +242,5 @@ declare_kind("meta_learner", MetaLearner, ["training"], [Stateful])
 declare_kind("discriminator", Discriminator, ["vocabulary"])
 declare_kind("inner_optimizer", InnerOptimizer)
 declare_kind("evaluator", Evaluator, abilities=[abilities.DryRunnable, abilities.Rehearsable])
-declare_kind("logger", Logger, ["run"])
+declare_kind("logger", Logger, ["run"], [abilities.LogsUsage, abilities.LogsMedia])
 declare_kind("stage", Stage, abilities=[Stage])

@@ -118,6 +118,7 @@ class Model(torch.nn.Module):
         raise UserError(f"a {type(self).__name__} cannot step from one-hot rows.")
 
     def stop_tokens(self) -> set[int]:
+        """The tokens that end an output."""
         return {self.text.end}
 
     def _generation_settings(self) -> dict[str, Any]:
@@ -162,6 +163,7 @@ class Model(torch.nn.Module):
         self._pretrained = fingerprints(self, names)
 
     def export(self, folder: Path, format: str = "transformers") -> None:
+        """Writes a folder that another library loads."""
         raise NotExportable(f"a {type(self).__name__} has no {format} form")
 
 

@@ -12,9 +12,14 @@ from fw.config import UserError
 Mode = Literal["min", "max"]
 
 
+def is_cost(metric: str) -> bool:
+    """Whether its name shows that lower is better."""
+    return metric.endswith(("loss", "perplexity", "/objective"))
+
+
 def cost_sign(metric: str, mode: Mode | None, advice: str = "add mode: 'max' or 'min'") -> int:
     """What to multiply a score by so that lower is better. Only a loss may leave `mode` out."""
-    if mode is None and not metric.endswith(("loss", "perplexity", "/objective")):
+    if mode is None and not is_cost(metric):
         raise UserError(f'say whether "{metric}" should rise or fall: {advice}.')
     return -1 if mode == "max" else 1
 

@@ -8,6 +8,7 @@ import torch
 
 
 def to_tensor(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    """Copies nested lists to a device, without making the host wait for a GPU."""
     pinned = device.type == "cuda"  # only then can the copy overlap the GPU's work
     if pinned and isinstance(values, np.ndarray):  # torch pins those only in a second step
         on_host = torch.tensor(values, dtype=dtype, device="cpu").pin_memory()

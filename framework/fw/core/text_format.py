@@ -19,6 +19,8 @@ from fw.core.tokenizer_habits import Habits, Marks, marks_of, with_marks
 
 @attrs.frozen(slots=False)
 class TextFormat(TextProtocol):
+    """Turns texts into a model's examples, and its tokens back into text, with a tokenizer."""
+
     tokenizer: Any
     """A `transformers` tokenizer."""
     joined: bool = True

@@ -31,6 +31,8 @@ JOURNAL = ".unfinished"
 
 @attrs.frozen
 class Prompt:
+    """A distinct prompt of a data set, with its references."""
+
     text: str
     tokens: Tokens
     origin: str
@@ -43,6 +45,8 @@ class Prompt:
 
 @attrs.frozen
 class Output:
+    """What a decoder wrote for a prompt."""
+
     prompt: Prompt
     tokens: Tokens
     """With the end-of-text token, if it `finished`."""

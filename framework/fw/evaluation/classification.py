@@ -38,6 +38,7 @@ class Classification:
     data: DataKey = DataKey("val")
     label: str | None = None
     batch_size: Count | None = None
+    """The number of examples in a forward pass."""
 
     def __attrs_post_init__(self) -> None:
         check_label(self.label)

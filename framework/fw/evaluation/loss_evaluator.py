@@ -27,7 +27,9 @@ class Loss:
 
     data: DataKey = DataKey("val")
     batch_size: Count | None = None
+    """The number of examples in a forward pass. By default it is the trainer's."""
     per_sequence: bool = False
+    """Whether to report the mean of each example's summed loss too."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

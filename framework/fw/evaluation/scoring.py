@@ -8,25 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 
 from fw.config import UserError
 from fw.core import Context, Evaluator, Example, derive_seed
-from fw.core.abilities import DryRunnable, Rehearsable
+from fw.core.abilities import DryRunnable, Rehearsable, SamplesOutputs
 from fw.core.example_scores import PooledScore, scores_file
 from fw.core.runs import storage
+from fw.core.runs.logged import split_media
 from fw.core.runtime.randomness import private_random
 from fw.evaluation.batch_decoding import JOURNAL
-
-
-@runtime_checkable
-class SamplesOutputs(Protocol):
-    """An evaluator that may score several outputs for each prompt, one after another."""
-
-    @property
-    def outputs_per_prompt(self) -> int: ...
 
 
 def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
@@ -48,11 +41,16 @@ def predictions_file(context: Context, label: str) -> Path:
 
 
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
+    """Runs evaluators, with dropout and gradients off, and returns all their scores."""
     scores: dict[str, float] = {}
     by_example: dict[str, Any] = {}
     for evaluator in evaluators:
         with evaluation_mode(context), _noting_data(context) as data:
-            own = evaluator(context)
+            own, media = split_media(evaluator(context))
+        for name in [name for name, value in media.items() if _spells_number(value)]:
+            if name in evaluator.scores:  # as the first release took it
+                own[name] = media.pop(name)
+        context._log_media(media)
         scores |= {name: float(value) for name, value in own.items()}
         pooled = {name: value for name, value in own.items() if isinstance(value, PooledScore)}
         if pooled and context.runtime.ranks.is_main:
@@ -66,6 +64,10 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
             journal.unlink()
     # All ranks must draw the same conclusions, whatever an evaluator does.
     return context.runtime.ranks.gather(scores)[0]
+
+
+def _spells_number(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", value))
 
 
 @contextmanager
@@ -110,6 +112,7 @@ def _fingerprint(examples: Sequence[Example], identity: Callable[[Example], obje
 
 
 def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:
+    """Tries those evaluators quickly that can be tried, so that a mistake shows early."""
     for evaluator in evaluators:
         with evaluation_mode(context):
             # The old name goes first, since an evaluator may have an argument called dry_run.

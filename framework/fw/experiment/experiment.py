@@ -12,7 +12,9 @@ from fw.base.errors import refusing_exits
 from fw.base.paths import SearchPath
 from fw.config.jsonnet import evaluate_file
 from fw.core import Run
+from fw.core.building import building
 from fw.experiment.check import check
+from fw.experiment.in_memory import InMemoryTables
 from fw.experiment.plan import Plan, check_run_name
 from fw.experiment.runner import Runner
 from fw.tracking.console import show_messages
@@ -27,14 +29,26 @@ class Experiment:
         name: str = "experiment",
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Relative paths are looked for in the working directory, `folder`, then $FW_DATA."""
+        """Relative paths are looked for in the working directory, `folder`, then $FW_DATA.
+
+        A list of dicts, a DataFrame or a `datasets.Dataset` may stand for a data set's `path`.
+        """
+        self._set_up(config, name, folder, InMemoryTables())
+
+    def _set_up(
+        self,
+        config: Mapping[str, Any],
+        name: str,
+        folder: str | os.PathLike[str] | None,
+        tables: InMemoryTables,
+    ) -> None:
         show_messages()
         check_run_name(name)
-        self.name = name
+        self.name, self._tables = name, tables
         # Sorted as Jsonnet sorts, so that a dict and a file give the same run.
-        text = json.dumps(config, default=os.fspath, sort_keys=True)
-        self.config: dict[str, Any] = json.loads(text)
-        self._plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
+        self.config: dict[str, Any] = json.loads(json.dumps(tables.plain(config), sort_keys=True))
+        folders = (Path(folder).resolve(),) if folder else ()
+        self._plan = Plan(self.config, SearchPath(folders, tables=tables.root))
 
     @classmethod
     def load(
@@ -45,12 +59,18 @@ class Experiment:
         name: str | None = None,
     ) -> Self:
         """`args` and `overrides` are as --config-args and --set, or the same as dicts."""
+        tables = InMemoryTables()
         if isinstance(args, Mapping):
-            args = json.dumps(args, default=os.fspath)
+            args = json.dumps(tables.plain(args, "args"))
         if isinstance(overrides, Mapping):
-            overrides = [f"{k}={json.dumps(v, default=os.fspath)}" for k, v in overrides.items()]
+            overrides = [f"{k}={json.dumps(tables.plain(v, k))}" for k, v in overrides.items()]
         file = Path(path)
-        return cls(evaluate_file(file, args, overrides), name or file.stem, file.parent)
+        config = evaluate_file(file, args, overrides)
+        if tables.root is None:
+            return cls(config, name or file.stem, file.parent)
+        experiment = cls.__new__(cls)  # the constructor takes no tables
+        experiment._set_up(config, name or file.stem, file.parent, tables)
+        return experiment
 
     def check(self, examples: int = 3, step: bool = False) -> str:
         """Read the data and set every stage up. Returns counts and a few `examples` of each set.
@@ -60,7 +80,11 @@ class Experiment:
         with refusing_exits():
             return check(self._plan, examples, step)
 
-    def train(self, logdir: str | os.PathLike[str], redo: str | None = None) -> Run:
-        """Run in `logdir/<name>`, or resume there."""
+    def train(
+        self, logdir: str | os.PathLike[str], redo: str | None = None, profile: bool = False
+    ) -> Run:
+        """Run in `logdir/<name>`, or resume there. `redo` and `profile` are as for `fw train`."""
         path = Path(logdir).expanduser() / self.name
-        return Runner(Plan(self.config, attrs.evolve(self._plan.search, run=path)), path).run(redo)
+        plan = Plan(self.config, attrs.evolve(self._plan.search, run=path))
+        with building(profiles=profile):
+            return Runner(plan, path).run(redo)

@@ -7,12 +7,14 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fw.base.paths import IN_MEMORY
 from fw.base.process import launched_ranks
 from fw.config import UserError
 from fw.core import Run
@@ -36,6 +38,22 @@ def locked(path: Path) -> Iterator[None]:
         Run(path)  # other tools write a run.json too
     with exclusive_lock(path):
         yield
+
+
+@contextmanager
+def removed_unless_begun(path: Path) -> Iterator[None]:
+    """A new run that fails before its first stage, as on loading the model, leaves nothing."""
+    is_new = not (path / "run.json").exists() and not _has_stages(path)
+    try:
+        yield
+    except BaseException:
+        if is_new and not (path / "stages").exists():
+            shutil.rmtree(path / IN_MEMORY, ignore_errors=True)
+            with suppress(OSError):
+                for name in ("run.json", "config.json", "results.json", "log.txt", ".lock"):
+                    (path / name).unlink(missing_ok=True)
+                path.rmdir()
+        raise
 
 
 def _has_stages(path: Path) -> bool:
@@ -72,6 +90,9 @@ def begin(path: Path, plan: Plan, device: torch.device) -> None:
     info = {
         "format_version": FORMAT_VERSION,
         "status": "running",
+        "started": (Run(path).started if earlier else datetime.now(UTC)).isoformat(
+            timespec="seconds"
+        ),
         "versions": versions,
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

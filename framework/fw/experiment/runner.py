@@ -26,15 +26,16 @@ from fw.core.runtime.devices import HALF_PRECISIONS, deterministic_kernels
 from fw.core.runtime.hangs import naming_hung_rank
 from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.core.runtime.ranks import noting_failure
-from fw.experiment import code_record, config_changes, divergence, run_writing
+from fw.experiment import code_record, config_changes, divergence, in_memory, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.new_models import new_model
 from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.resuming import final_checkpoint, prepare_run, rules_of
-from fw.tracking.console import copy_messages, format_values
+from fw.tracking.console import copy_messages
 from fw.tracking.loggers import Loggers
+from fw.tracking.score_tables import format_results
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,11 @@ class Runner:
                 if not self.path.exists():  # so that a mistake in the data leaves no folder
                     self.datasets.read(self.plan.given_data)
                 stack.enter_context(run_writing.locked(self.path))
-                return prepare_run(self.plan, self.path, self.datasets, redo, self.runtime.device)
+                stack.enter_context(run_writing.removed_unless_begun(self.path))
+                point = prepare_run(self.plan, self.path, self.datasets, redo, self.runtime.device)
+                if self.plan.search.tables:
+                    in_memory.keep_in_run(self.plan.search.tables, self.path)
+                return point
 
             finished, notices = self.ranks.on_main(prepare)
             run = Run(self.path)
@@ -83,12 +88,12 @@ class Runner:
                 for notice in notices:
                     log.info("%s", notice)
                 for stage_id, results in list(run.results.items())[:finished]:
-                    log.info("%s: already finished.  %s", stage_id, format_values(results))
+                    log.info("%s: already finished.%s", stage_id, format_results(results))
                 self._run_stages(run, self.plan.stages[finished:])
         return run
 
     def _run_stages(self, run: Run, stages: Sequence[StagePlan]) -> None:
-        loggers = Loggers(self.plan.loggers if stages and self.ranks.is_main else [], run)
+        loggers = Loggers(self.plan.loggers if self.ranks.is_main else [], run)
         status = "failed"
         try:
             for planned in stages:
@@ -117,6 +122,7 @@ class Runner:
         resumed = self.ranks.on_main(lambda: _resume_point(folder))
         earlier = run.stages()[: planned.position]
         model = self._model_for(planned, resumed, earlier).eval()
+        loggers.open()  # only now, so that a model that fails to load leaves no run with them
         context = self._context(planned, model, folder, resumed, loggers)
 
         with located(planned.config.place), _explaining_memory_errors(context):
@@ -132,7 +138,7 @@ class Runner:
         infinite_before = self.ranks.on_main(lambda: folder.record["infinite_weights"])
         divergence.check_weights(planned.id, self.model, infinite_before)
         self.ranks.on_main(lambda: self._record_end(folder, context, results))
-        log.info("%s: finished.  %s", planned.id, format_values(results))
+        log.info("%s: finished.%s", planned.id, format_results(results))
 
     def _record_beginning(
         self,
@@ -158,6 +164,7 @@ class Runner:
             context.examples(key)
         ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
         self.metrics.keep(ends | {planned.id: (context.step, context.records)})
+        folder.logged.keep_until(context.step if context.resumed else None)
         run_writing.summarize(Run(self.path), "running")
 
     def _record_end(
@@ -191,7 +198,7 @@ class Runner:
                 folder.update(data=folder.record["data"] | {key: self.datasets.describe(key)})
             return encoded
 
-        return StageContext(
+        context = StageContext(
             id=planned.id,
             model=model,
             examples=examples,
@@ -206,6 +213,8 @@ class Runner:
                 self.plan.given_config, self.plan.search, self.plan.seeds, self.path, planned.id
             ),
         )
+        context._loggers = loggers
+        return context
 
     def _model_for(
         self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]

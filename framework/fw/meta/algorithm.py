@@ -14,7 +14,11 @@ from fw.train.trainer import Trainer
 
 @register("algorithm", "meta")
 class Meta:
-    """One update a step, from the mean of the meta-learner's gradients for the step's episodes."""
+    """One update a step, from the mean of the meta-learner's gradients for the step's episodes.
+
+    Args:
+        meta_learner: What turns an episode into a gradient.
+    """
 
     def __init__(
         self, training: Training, meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")

@@ -17,8 +17,11 @@ class Similarity:
     """p ∝ exp(cos / temperature), for the cosine of two names under a pretrained encoder."""
 
     pretrained: HubName
+    """The encoder that reads the domains' names."""
     revision: str | None = None
+    """The branch, tag or commit of that encoder."""
     temperature: Positive = 0.8
+    """A domain's chance is proportional to exp(cosine / temperature)."""
 
     def vectors(self, names: list[str]) -> np.ndarray:
         encoder = PretrainedEncoder(self.pretrained, self.revision).eval()
@@ -32,6 +35,10 @@ class DomainEpisodes(EpisodeCursor):
 
     Domains count equally, whatever their size. The others are drawn uniformly, or by the
     `similarity` of their names. With `same_domain`, the whole episode comes from one.
+
+    Args:
+        similarity: If it is given, domains whose names are similar are drawn together more often.
+        same_domain: Whether the outer batches come from the inner batch's own domain.
     """
 
     def __init__(

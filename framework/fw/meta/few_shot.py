@@ -41,13 +41,19 @@ class FewShot:
 
     data: DataKey = DataKey("val")
     ways: Count | None = None
+    """The number of classes, or of domains, in an episode. By default it is that of training."""
     shots: Count | None = None
+    """The number of examples of each to adapt to. By default it is that of training."""
     queries: Count | None = None
+    """The number of examples of each that are scored. By default it is that of training."""
     episodes: Annotated[int, Range(2)] = 100
+    """The number of episodes that the scores are the mean of."""
     meta_learner: Lazy[MetaLearner] | None = None
+    """What adapts the model. By default it is the one that trained it."""
     metrics: Sequence[Lazy[Metric]] = ()
     decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
     seed: Natural = 0
+    """The episodes depend on this alone, so that all runs are scored on the same ones."""
     label: str | None = None
 
     def __attrs_post_init__(self) -> None:

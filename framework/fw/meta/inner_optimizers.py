@@ -15,7 +15,9 @@ class InnerSGD:
     """Gradient descent, with momentum as in torch's SGD."""
 
     lr: NonNegative = 1e-3
+    """The size of an inner step."""
     momentum: Fraction = 0.0
+    """The share of the last inner step's direction that the next one keeps."""
 
     def __call__(
         self, weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]
@@ -32,8 +34,11 @@ class InnerAdam:
     """Adam, with eps squared under the root, where it keeps the derivative at zero finite."""
 
     lr: NonNegative = 1e-3
+    """The size of an inner step."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """The decays of the running means of the gradient and of its square."""
     eps: Positive = 1e-8
+    """It is added to the denominator, to keep a step finite."""
 
     def __call__(
         self, weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]

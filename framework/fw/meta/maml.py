@@ -24,6 +24,16 @@ class Maml:
 
     `inner_lr` (default 0.001) is for plain SGD. `adapt` names the parameters that the inner steps
     move. With `learn_inner_lr`, each of the trainer's parameter groups learns its own step size.
+
+    Args:
+        first_order: Whether the inner gradient counts as a constant, which needs no second
+            derivative.
+        adapt: Name patterns for the parameters that the inner steps change. By default they are all
+            that train.
+        learn_inner_lr: Whether each parameter group learns the size of its inner step.
+        inner_weight: The weight of the inner batch's own loss. 0 gives the original MAML.
+        trusted_functions: The names of `autograd.Function` classes whose second derivative is
+            right.
     """
 
     def __init__(

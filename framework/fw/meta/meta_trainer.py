@@ -27,8 +27,11 @@ class MetaTrainer(Trainer):
     """A trainer whose steps are episodes. `batch_size` is that of each inner and outer batch."""
 
     meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")
+    """What turns an episode into a gradient."""
     episodes_per_step: Count = 1
+    """The number of episodes whose gradients are averaged in a step."""
     data_scheduler: Lazy[DataScheduler] = Lazy("data_scheduler", "random")
+    """What chooses each episode's inner and outer batches."""
     algorithm: Lazy[Algorithm] = attrs.field(
         init=False, default=attrs.Factory(_meta_algorithm, takes_self=True)
     )

@@ -21,6 +21,9 @@ class Classifier(LabellingModel):
     """Any AutoModelForSequenceClassification: an encoder, or a causal model.
 
     `labels` default to those of the training data, sorted. With `regression` it predicts a number.
+
+    Args:
+        regression: Whether it predicts a number, and not a class.
     """
 
     _kind = "classifier"

@@ -42,6 +42,13 @@ class MaskedLM(ReadingModel):
     A fresh one has the tokens of `tokenizer`, or just the ids below `vocabulary`, and one more for
     the mask. With `sinusoidal_init`, its position embeddings start as waves, so that a small model
     learns far sooner to attend to its neighbours.
+
+    Args:
+        vocabulary: The number of tokens, for a fresh model that has no tokenizer.
+        positions: The number of positions of a fresh model.
+        sinusoidal_init: Whether a fresh model's position embeddings start as waves, and so learn
+            sooner.
+        mask_rate: The share of an example's tokens that are predicted.
     """
 
     _kind = "masked_lm"

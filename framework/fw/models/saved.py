@@ -70,7 +70,13 @@ def _kind_of(name: str) -> str:
 def saved(
     run: RunFolder = THIS_RUN, stage: str | None = None, checkpoint: Choice = "last"
 ) -> Model:
-    """The model of an earlier `stage` of this run, of another `run`, or of an fw export."""
+    """The model of an earlier `stage` of this run, of another `run`, or of an fw export.
+
+    Args:
+        run: The folder of a run or of an export. By default it is this run.
+        stage: The id of the stage. By default it is the last one of another run.
+        checkpoint: `last`, `best` or the number of a step.
+    """
     if (placeholder := _placeholders.get({}).get((run, stage))) is not None:
         return structural_copy(placeholder)
     return load_model(run, stage, checkpoint)

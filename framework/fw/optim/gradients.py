@@ -1,13 +1,16 @@
 """Gradient arithmetic that stays on the device, and works on FSDP's shards too."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from fw.core.runtime import paging
+from fw.core import to_tensor
+from fw.core.runtime import paging, torch_internals
 from fw.core.runtime.ranks import Ranks
 
 
@@ -22,14 +25,31 @@ def _by_kind(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     return [list(kind) for kind in (sharded, whole) if kind]
 
 
-def total_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    norms = []
-    for kind in _by_kind(gradients):
-        norms.append(norm := torch.nn.utils.get_total_norm([local(each) for each in kind]))
-        if isinstance(kind[0], DTensor):
-            dist.all_reduce(norm.square_())
-            norm.sqrt_()
-    return torch.hypot(*norms) if len(norms) > 1 else norms[0]
+def norms(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One for each, as a vector."""
+    own = [each.coalesce().values() if each.is_sparse else local(each) for each in gradients]
+    found = torch.stack(torch_internals.norms(own))
+    if rows := [row for row, each in enumerate(gradients) if isinstance(each, DTensor)]:
+        index = to_tensor(rows, found.device)
+        dist.all_reduce(squares := found[index].square_())
+        found[index] = squares.sqrt_()
+    return found
+
+
+@attrs.frozen
+class GradientNorms:
+    """Those of one update, which stay on the device until someone asks what went wrong."""
+
+    names: Mapping[torch.nn.Parameter, str]
+    """Of all the updater's parameters, in the model's order."""
+    parameters: Sequence[torch.nn.Parameter]
+    values: torch.Tensor
+
+    def not_finite(self) -> list[str]:
+        """The parameters' names, in the order of a backward pass: from the loss to the input."""
+        pairs = zip(self.parameters, self.values.tolist(), strict=True)
+        reached = {parameter for parameter, norm in pairs if not math.isfinite(norm)}
+        return [name for parameter, name in reversed([*self.names.items()]) if parameter in reached]
 
 
 def clip(parameters: Sequence[torch.Tensor], limit: float, norm: torch.Tensor) -> None:
@@ -86,17 +106,24 @@ def sorted_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return saved | {"state": dict(sorted(saved["state"].items()))}
 
 
+def own_part(whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """Of a tensor that was saved whole for a parameter, what this rank holds."""
+    if not isinstance(parameter, DTensor):
+        return whole.clone() if paging.applies(whole) else whole
+    placements = parameter.placements if whole.shape == parameter.shape else [Replicate()]
+    shard = distribute_tensor(whole, parameter.device_mesh, placements, src_data_rank=None)
+    copied = shard.clone()  # it may be a view of the whole
+    paging.release(whole)
+    return copied
+
+
 def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     def own(value: Any, parameter: torch.Tensor, key: str) -> Any:
-        if not isinstance(parameter, DTensor) or not torch.is_tensor(value) or key == "step":
-            return value.clone() if paging.applies(value) else value
-        placements = parameter.placements if value.shape == parameter.shape else [Replicate()]
-        shard = distribute_tensor(value, parameter.device_mesh, placements, src_data_rank=None)
-        copied = shard.clone()  # it may be a view of the whole
-        paging.release(value)
-        return copied
+        if not torch.is_tensor(value):
+            return value
+        return own_part(value, local(parameter) if key == "step" else parameter)
 
     states = saved["state"].items()
     local_states = {n: {k: own(v, parameters[n], k) for k, v in each.items()} for n, each in states}

@@ -50,6 +50,7 @@ class Linear(_Floored):
     """A straight line to `min_lr`, reached after `decay_steps` (default: at the last step)."""
 
     decay_steps: Count | None = None
+    """The number of steps from the end of the warm-up to `min_lr`. By default they are all."""
 
     def after_warmup(self, step: int, peak: float) -> float:
         span = self.decay_steps or max(1, self.max_steps - self.warmup_steps)
@@ -75,6 +76,7 @@ class Polynomial(Linear):
     """(1 - progress) ** power, down to `min_lr`."""
 
     power: Positive = 1.0
+    """The exponent. With 1, the rate falls in a straight line."""
 
     def remaining(self, progress: float) -> float:
         return float((1 - progress) ** self.power)

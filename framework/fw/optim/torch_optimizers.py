@@ -65,7 +65,7 @@ def asgd(
     t0: NonNegative = 1e6,
     weight_decay: NonNegative = 0.0,
 ) -> torch.optim.Optimizer:
-    """Averaged SGD. As in torch, its average stays in the optimizer; see the trainer's `ema`.
+    """Averaged SGD. As in torch, its average stays in the optimizer; see `ema_decay`.
 
     Args:
         lambd: The decay of the weights, which also makes the rate fall.
@@ -164,7 +164,7 @@ class SparseAdam(torch.optim.SparseAdam):
             for weight in group["params"]:
                 if weight.grad is not None:
                     weight.grad = weight.grad.to_sparse(1)
-        return super().step(closure)  # type: ignore[no-untyped-call]
+        return super().step(closure)
 
 
 @register("optimizer", "lbfgs")
@@ -196,4 +196,4 @@ class Lbfgs(torch.optim.LBFGS):
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         # The gradient is there already, and a single iteration makes no use of the loss.
-        return super().step(closure or (lambda: 0.0))  # type: ignore[no-untyped-call]
+        return super().step(closure or (lambda: 0.0))

@@ -11,7 +11,9 @@ from fw.base.errors import located, suggest
 from fw.config import Lazy, UserError
 from fw.core import LRScheduler, Runtime, Stateful
 from fw.core.abilities import ObservesScores
+from fw.core.runtime.phases import phase
 from fw.optim import gradients
+from fw.optim.gradients import GradientNorms
 from fw.optim.groups import Group, form_groups, set_apart
 from fw.optim.groups import ParamGroup as ParamGroup
 from fw.optim.groups import UpdateRule as UpdateRule
@@ -71,6 +73,8 @@ class Updater:
         self.optimizer = self._optimizers.get(rule.optimizer, first)
         """The rule's own, unless every group has another."""
         self._norms: list[torch.Tensor] = []
+        self._names = {parameter: name for name, parameter in named.items()}
+        self._gradient_norms: list[GradientNorms] = []
         self.schedule(0)
 
     def _optimizer_config(self, group: Group) -> Lazy[torch.optim.Optimizer]:
@@ -132,6 +136,7 @@ class Updater:
         if "weight_decay" in settings:
             settings["weight_decay"] = 0.0
         self._groups.append(group)
+        self._names = dict.fromkeys(group.parameters, name) | self._names
         self.parameters += group.parameters
 
     def _give_up(self, parameters: Iterable[torch.nn.Parameter]) -> None:
@@ -160,7 +165,8 @@ class Updater:
             raise UserError("under uses_engine, only training.accumulate may run a backward pass.")
         active = [parameter for parameter in self.parameters if parameter.requires_grad]
         if loss.requires_grad and active:
-            self.scaled(loss).backward(inputs=active)
+            with phase("backward pass"):
+                self.scaled(loss).backward(inputs=active)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """In fp16, times the factor that `step` takes out of the gradients again."""
@@ -168,7 +174,7 @@ class Updater:
 
     def step(self) -> None:
         """Reduce, unscale, clip, update and clear. A gradient that is not finite is skipped."""
-        with torch.no_grad():
+        with phase("reducing and clipping"), torch.no_grad():
             ours = [g for g in self._groups if g.owner != "model" or not self._engine_reduces]
             if self._ranks.size > 1 and ours:
                 gradients.average_over_ranks([p for g in ours for p in g.parameters], self._ranks)
@@ -178,7 +184,8 @@ class Updater:
         finite = norm.isfinite()  # the same on every rank, since the gradient is
         self._norms.append(norm)
         for optimizer in self._optimizers.values():
-            self._update(optimizer, finite)
+            with phase("optimizer"):
+                self._update(optimizer, finite)
             optimizer.zero_grad(set_to_none=True)
         if self._scale:
             self._scale.update(finite)
@@ -216,7 +223,7 @@ class Updater:
 
     def pop_norms(self) -> list[torch.Tensor]:
         """The gradient norm, before clipping, of each update since the last call."""
-        norms, self._norms = self._norms, []
+        norms, self._norms, self._gradient_norms = self._norms, [], []
         return norms
 
     def state_dict(self) -> dict[str, Any]:
@@ -240,17 +247,21 @@ class Updater:
                 each.schedule.load_state_dict(saved)
 
     def _clip(self) -> torch.Tensor:
+        """Returns the norm of the whole gradient, as it was."""
         together = [p for g in self._groups if not g.settings.clip_grad for p in g.parameters]
         apart = [(g.parameters, g.settings.clip_grad) for g in self._groups if g.settings.clip_grad]
-        norms = []
+        reached, parts, totals = [], [], []
         for parameters, limit in [(together, self.rule.clip_grad), *apart]:
             if present := _gradients(parameters):
-                norms.append(gradients.total_norm(present))
+                reached += [each for each in parameters if each.grad is not None]
+                parts.append(gradients.norms(present))
+                totals.append(torch.linalg.vector_norm(parts[-1]))
                 if limit:
-                    gradients.clip(parameters, limit, norms[-1])
-        if not norms:
+                    gradients.clip(parameters, limit, totals[-1])
+        if not totals:
             return gradients.local(self.parameters[0]).new_zeros(())
-        total: torch.Tensor = torch.stack(norms).norm()
+        self._gradient_norms.append(GradientNorms(self._names, reached, torch.cat(parts)))
+        total: torch.Tensor = torch.stack(totals).norm()
         return total
 
 

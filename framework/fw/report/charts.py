@@ -7,6 +7,7 @@ from statistics import fmean
 
 import attrs
 import matplotlib
+import numpy as np
 from markupsafe import Markup
 from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
@@ -33,6 +34,8 @@ class Line:
     name: str
     colour: str
     points: Sequence[tuple[float, float]]
+    deviations: Sequence[float] = ()
+    """If there is one for each point, they are drawn as a band around the line."""
 
 
 def colour(number: int) -> str:
@@ -61,6 +64,21 @@ def chart(lines: Sequence[Line]) -> Markup:
             steps, values = zip(*_thinned(points), strict=True)
             marker = "o" if len(steps) == 1 else None
             axes.plot(steps, values, color=line.colour, marker=marker, gid=f"curve-{number}")
+            if line.deviations:
+                pairs = zip(line.points, line.deviations, strict=True)
+                spread = np.array(_thinned([(step, each / unit) for (step, _), each in pairs]))[
+                    :, 1
+                ]
+                low, high = np.array(values) - spread, np.array(values) + spread
+                axes.fill_between(
+                    steps,
+                    low,
+                    high,
+                    color=line.colour,
+                    alpha=0.2,
+                    linewidth=0,
+                    gid=f"band-{number}",
+                )
         if unit != 1:
             axes.set_ylabel(f"in units of {unit:g}")
         axes.set_xlim(left=0)
@@ -71,4 +89,5 @@ def chart(lines: Sequence[Line]) -> Markup:
     for number, line in enumerate(lines):
         named = Markup('<g class="line"><title>{}</title>').format(line.name)
         svg = svg.replace(f'<g id="curve-{number}">', named)
+        svg = svg.replace(f'<g id="band-{number}">', '<g class="band">')
     return Markup(svg)

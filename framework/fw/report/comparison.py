@@ -39,6 +39,11 @@ class Comparison:
     def title(self) -> str:
         return f"Differences from {self.baseline}, with 95% intervals"
 
+    def renamed(self, names: Mapping[str, str]) -> "Comparison":
+        """With other names for its scores."""
+        pairs = self.differences.items()
+        return Comparison(self.baseline, {(row, names[old]): own for (row, old), own in pairs})
+
     def table(self) -> Table:
         header = ["run", "score", "difference", "over seeds", "over examples", "seeds"]
         rows = [
@@ -123,7 +128,7 @@ def _scored_runs(group: Group, name: str) -> dict[Hashable, tuple[Run, float]]:
     """By their seeds. It is empty if one's score is not finite, as the row's mean then is."""
     scored: dict[Hashable, tuple[Run, float]] = {}
     for run in group.runs:
-        if name in (scores := tables.final_scores(run)):
+        if name in (scores := tables.all_scores(run)):
             if (value := scores[name]) is None:
                 return {}
             scored[tuple(tables.seeds_of(run))] = run, value

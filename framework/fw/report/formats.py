@@ -65,6 +65,11 @@ def terminal(table: Table, comparison: Comparison | None = None) -> str:
     return f"{_in_blocks(table)}\n\n{_visible(comparison.title)}\n{_in_blocks(comparison.table())}"
 
 
+def plain(table: Table) -> str:
+    """With each row on one line, however wide."""
+    return _tabulated(_cells(table), "plain")
+
+
 def _in_blocks(table: Table) -> str:
     """Columns that do not fit go on below, after the runs' names again."""
 
@@ -85,10 +90,8 @@ def markdown(table: Table, comparison: Comparison | None = None) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
 
-    parts = [f"<!-- {MARK} -->", _tabulated(_cells(table, escape), "github")]
-    if comparison:
-        parts.append(f"{escape(_visible(comparison.title))}:")
-        parts.append(_tabulated(_cells(comparison.table(), escape), "github"))
+    scores = _tabulated(_cells(table, escape), "github")
+    parts = [f"<!-- {MARK} -->", scores, *_differences(comparison, escape, "github")]
     return "\n\n".join(parts) + "\n"
 
 
@@ -97,11 +100,18 @@ def latex(table: Table, comparison: Comparison | None = None) -> str:
         return text.translate(str.maketrans(_LATEX))
 
     sides = ["right" if isinstance(cell, Score) else "left" for cell in table.rows[0]]
-    parts = [f"% {MARK}\n{_tabulated(_cells(table, escape), 'latex_raw', colalign=sides)}"]
-    if comparison:
-        parts.append(f"{escape(_visible(comparison.title))}:")
-        parts.append(_tabulated(_cells(comparison.table(), escape), "latex_raw"))
+    scores = _tabulated(_cells(table, escape), "latex_raw", colalign=sides)
+    parts = [f"% {MARK}\n{scores}", *_differences(comparison, escape, "latex_raw")]
     return "\n\n".join(parts) + "\n"
+
+
+def _differences(
+    comparison: Comparison | None, escape: Callable[[str], str], style: str
+) -> list[str]:
+    if comparison is None:
+        return []
+    title = escape(_visible(comparison.title))
+    return [f"{title}:", _tabulated(_cells(comparison.table(), escape), style)]
 
 
 def comma_separated(table: Table, comparison: Comparison | None = None) -> str:

@@ -97,7 +97,7 @@ def _readable(runs: Sequence[Run]) -> list[Run]:
     whole, errors = [], {}
     for run in runs:
         try:
-            _ = run.config, run.results, run.metrics
+            _ = run.config, run.results, training_values(run)
             whole.append(run)
         except UserError as error:
             errors[run.path] = error
@@ -213,20 +213,68 @@ def final_scores(run: Run) -> dict[str, float | None]:
     }
 
 
-def columns(groups: Sequence[Group], wanted: Sequence[str] = ()) -> dict[str, str]:
-    """The full names of the scores to show, by their headings. `HEADING=PATTERN` gives one."""
+def training_values(run: Run) -> dict[str, float | None]:
+    """The last that each finished stage recorded of its other values, such as `train/loss`."""
+    finished = {stage.id: stage for stage in run.stages() if stage.finished}
+    usage = [{"stage": id_, **each} for id_, s in finished.items() for each in s.logged.usage()]
+    return {
+        f"{record['stage']}:{name}": value
+        for record in [*run.metrics, *usage]
+        for name, value in record.items()
+        if record["stage"] in finished and name not in ("stage", "step")
+        if value is None or isinstance(value, int | float)
+    }
+
+
+def all_scores(run: Run) -> dict[str, float | None]:
+    return training_values(run) | final_scores(run)
+
+
+def short_names(names: Sequence[str], separator: str) -> list[str]:
+    """Each without as many of its leading parts as leave it different from all the others."""
+    split = [name.split(separator) for name in names]
+
+    def shortest(parts: list[str]) -> str:
+        for count in range(1, len(parts)):
+            end = parts[-count:]
+            is_unique = sum(other[-count:] == end for other in split) == 1
+            if is_unique and not end[0].isdigit() and separator.join(end) not in _FIRST_COLUMNS:
+                return separator.join(end)
+        return separator.join(parts)
+
+    return list(map(shortest, split))
+
+
+def columns(
+    groups: Sequence[Group], wanted: Sequence[str] = (), short: bool = False
+) -> dict[str, str]:
+    """The full names of the scores to show, by their headings. `HEADING=PATTERN` gives one.
+
+    If they are to be `short`, a heading names its stage only where two columns need that.
+    """
     values = [item for group in groups for run in group.runs for item in final_scores(run).items()]
     names = list(dict.fromkeys(name for name, _ in values))
     counts = {name for name, value in values if isinstance(value, int) and "/" not in name}
     chosen = {} if wanted else {name: name for name in names if name not in counts}
 
+    runs = [run for group in groups for run in group.runs] if wanted else []
+    recorded = list(dict.fromkeys(name for run in runs for name in training_values(run)))
+
     def matching(pattern: str) -> list[str]:
-        return [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*:{pattern}")]
+        """Among the final scores, or failing that among the training values."""
+        for known in (names, recorded):
+            if own := [
+                n for n in known if fnmatchcase(n, pattern) or fnmatchcase(n, f"*:{pattern}")
+            ]:
+                return own
+        return []
 
     for given in wanted:
         heading, _, pattern = ("", "", given) if matching(given) else given.rpartition("=")
         if not (own := matching(pattern)):
-            raise UserError(f'no run has "{pattern}". {suggest(pattern, names)}', "--metric")
+            raise UserError(
+                f'no run has "{pattern}". {suggest(pattern, names + recorded)}', "--metric"
+            )
         if not heading:
             chosen |= {name: name for name in own if name not in chosen.values()}
         elif heading in _FIRST_COLUMNS:
@@ -238,12 +286,15 @@ def columns(groups: Sequence[Group], wanted: Sequence[str] = ()) -> dict[str, st
             raise UserError(f'"{heading}" would name several scores: {taken}.', "--metric")
         else:
             chosen[heading] = own[0]
+    if short:
+        pairs = zip(chosen.items(), short_names(list(chosen), ":"), strict=True)
+        return {brief if given == name else given: name for (given, name), brief in pairs}
     return chosen
 
 
-def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
-    found = [[final_scores(run) for run in group.runs] for group in groups]
-    chosen = columns(groups, wanted)
+def scores(groups: Sequence[Group], wanted: Sequence[str] = (), short: bool = False) -> Table:
+    found = [[all_scores(run) for run in group.runs] for group in groups]
+    chosen = columns(groups, wanted, short)
     keys = differences(groups).rows
     keys = keys if len(keys) <= _MAX_KEYS else []
     rows: list[list[str | Score]] = []
@@ -253,4 +304,8 @@ def scores(groups: Sequence[Group], wanted: Sequence[str] = ()) -> Table:
         rows[-1] += [
             Score([r[name] for r in runs if name in r], len(runs)) for name in chosen.values()
         ]
-    return Table([*_FIRST_COLUMNS, *(str(row[0]) for row in keys), *chosen], rows)
+    settings = [str(row[0]) for row in keys]
+    if short:  # a name with a space in it is no path, but says whose checksum it is
+        pairs = zip(settings, short_names(settings, "."), strict=True)
+        settings = [name if " " in name else brief for name, brief in pairs]
+    return Table([*_FIRST_COLUMNS, *settings, *chosen], rows)

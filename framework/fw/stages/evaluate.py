@@ -16,6 +16,7 @@ class Evaluate(Stage):
     """Runs evaluators once: for a test set, or for scores too slow to take during training."""
 
     evaluators: Sequence[Evaluator]
+    """Each runs once."""
 
     keeps_shape = True
     only_reads_model = True

@@ -28,8 +28,11 @@ class Generate(Stage):
     """Decodes each distinct prompt of `data`. Later stages name this stage's id as their data."""
 
     data: DataKey
+    """The data set whose prompts are decoded."""
     decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    """How the outputs are found."""
     batch_size: Count = BATCH_SIZE
+    """The number of sequences that are decoded together. Each beam and each sample is one."""
 
     output_dataset = "generated"
     keeps_shape = True

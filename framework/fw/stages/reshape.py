@@ -37,9 +37,13 @@ class AddTokens(QuickStage):
     """Adds tokens. Their rows start at N(center, std^2), and are the parameters `added_tokens`."""
 
     tokens: Sequence[str]
+    """The texts of the new tokens."""
     special: bool = True
+    """Whether they are special tokens, which decoded text leaves out."""
     center: Literal["mean", "zero"] = "mean"
+    """Whether their rows start at the mean of the other rows, or at zero."""
     std: NonNegative = 0.02
+    """The standard deviation of the noise that is added to those rows."""
 
     def validate(self, data_keys: Collection[str]) -> None:
         if not self.tokens:
@@ -67,9 +71,13 @@ def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
 @attrs.frozen
 class SavedAdapter:
     run: RunFolder = THIS_RUN
+    """The run that trained it. By default it is this one."""
     stage: str | None = None
+    """The id of the stage that trained it."""
     checkpoint: Choice = "last"
+    """`last`, `best` or the number of a step."""
     adapter: str = "default"
+    """The name that it had there."""
 
 
 def _load(model: HuggingFaceModel, name: str, saved: SavedAdapter | str) -> None:
@@ -101,10 +109,16 @@ class ChangeAdapters(QuickStage):
     """
 
     remove: Sequence[str] = ()
+    """The names of the adapters to remove."""
     add: Mapping[str, Lazy[Adapter]] | None = None
+    """Fresh adapters, by the names that they are to have."""
     load: Mapping[str, SavedAdapter | HubName] | None = None
+    """Saved adapters, by the names that they are to have."""
     use: _Choice | Sequence[_Choice | None] | None = None
+    """The adapters that are on afterwards: a name, weights by name, or one of those for each
+    layer."""
     keep_in_use: bool = False
+    """Whether, without `use`, the adapters that are on stay on beside the new ones."""
 
     def validate(self, data_keys: Collection[str]) -> None:
         if self.keep_in_use and self.use is not None:

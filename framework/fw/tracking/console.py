@@ -1,13 +1,16 @@
 """What a person sees: messages, and a progress bar that becomes plain lines in a file."""
 
+import html
+import importlib
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import rich.console
 import rich.progress
@@ -18,6 +21,7 @@ from fw.config.secrets import scrub
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 30
+_SECONDS_BETWEEN_DRAWS = 0.5
 
 
 class _ConsoleHandler(logging.Handler):
@@ -78,15 +82,37 @@ def quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def format_value(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def format_values(values: Mapping[str, object]) -> str:
-    return "  ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-        for name, value in values.items()
-    )
+    return "  ".join(f"{name} {format_value(value)}" for name, value in values.items())
+
+
+class _NotebookBar:
+    """Plain HTML that is replaced in place, which needs no widgets and no extension."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total, self._drawn = label, total, -math.inf
+        self._handle: Any = importlib.import_module("IPython.display").DisplayHandle()
+
+    def draw(self, done: int, status: str, is_last: bool = False) -> None:
+        if not is_last and time.monotonic() - self._drawn < _SECONDS_BETWEEN_DRAWS:
+            return
+        counts = f"{done}/{self._total}  {status}"
+        bar = f'<progress value="{done}" max="{self._total}"></progress>'
+        content = {
+            "text/html": f"{html.escape(self._label)} {bar} {html.escape(counts)}",
+            "text/plain": f"{self._label} {counts}",
+        }
+        is_shown = self._drawn > -math.inf
+        (self._handle.update if is_shown else self._handle.display)(content, raw=True)
+        self._drawn = time.monotonic()
 
 
 class Progress:
-    """A bar on a terminal. Elsewhere, a line for each report and after each long silence."""
+    """A bar on a terminal or in a notebook. Elsewhere, a line for each report or silence."""
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self._label, self._total, self._done, self._done_before = label, total, done, done
@@ -100,20 +126,24 @@ class Progress:
             rich.progress.TextColumn("{task.fields[status]}", markup=False),
             console=rich.console.Console(stderr=True),
             redirect_stdout=False,
-            refresh_per_second=2,
+            refresh_per_second=1 / _SECONDS_BETWEEN_DRAWS,
             transient=True,
         )
         self._task = self._bar.add_task(label, total=total, completed=done, status="")
-        self._live = self._bar.console.file.isatty() and not current_rank()
+        in_notebook = self._bar.console.is_jupyter
+        self._notebook = _NotebookBar(label, total) if in_notebook else None
+        self._live = in_notebook or (self._bar.console.file.isatty() and not current_rank())
 
     def __enter__(self) -> Self:
-        if self._live:
+        if self._live and not self._notebook:
             with suppress(OSError):
                 self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
+        if self._notebook:
+            self._notebook.draw(self._done, self._status(), is_last=True)
+        elif self._live:
             with suppress(OSError):
                 self._bar.stop()
 
@@ -126,11 +156,16 @@ class Progress:
 
     def show(self, **values: float) -> None:
         self._shown |= values
-        status = f"{format_values(self._shown)}  {self._pace()}".strip()
-        self._bar.update(self._task, completed=self._done, status=status)
+        if self._notebook:
+            self._notebook.draw(self._done, self._status())
+        else:
+            self._bar.update(self._task, completed=self._done, status=self._status())
+
+    def _status(self) -> str:
+        return f"{format_values(self._shown)}  {self._pace()}".strip()
 
     def report(self, values: Mapping[str, float], routine: bool = True) -> None:
-        """On a terminal, the bar stands for the routine reports."""
+        """Where there is a bar, it stands for the routine reports."""
         self._spoke = time.monotonic()
         parts = [f"{self._label} {self._done}/{self._total}", format_values(values), self._pace()]
         log.info("  ".join(filter(None, parts)), extra={"file_only": routine and self._live})
@@ -140,4 +175,5 @@ class Progress:
         if not done:
             return ""
         left = timedelta(seconds=round(seconds / done * (self._total - self._done)))
-        return f"{self._tokens / seconds:,.0f} tokens/s  {left} left"
+        speed = f"{self._tokens / seconds:,.0f} tokens/s  " if self._tokens else ""
+        return f"{speed}{left} left"

@@ -1,19 +1,25 @@
 """Copies of the metric records for other tools. `metrics.jsonl` stays the record."""
 
+import html
 import http.client
 import logging
 import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from tabulate import tabulate
 
 from fw.base.errors import import_extra, summarize
 from fw.config import Lazy, register
 from fw.core import Logger, Run
+from fw.core.abilities import LogsMedia, LogsUsage
 from fw.core.runs import storage
+from fw.core.runs.logged import Logged, Media, split_media
 from fw.core.runtime.randomness import private_random
 
 log = logging.getLogger(__name__)
@@ -42,7 +48,15 @@ def _obstacle_to_wandb() -> str | None:
 
 @register("logger", "wandb")
 class Wandb:
-    """Weights & Biases. It never prompts: without a login or a network it logs offline."""
+    """Weights & Biases. It never prompts: without a login or a network it logs offline.
+
+    Args:
+        project: The project that the run is filed under.
+        entity: The user or team that owns the project. By default it is that of the login.
+        group: A name that ties several runs together.
+        tags: Labels to search for the run by.
+        mode: Whether to upload while the run goes on. By default wandb's own settings decide.
+    """
 
     def __init__(
         self,
@@ -93,6 +107,22 @@ class Wandb:
         values = {"step": record["step"], **_values(record)}
         self._run.log({f"{stage}/{key}": value for key, value in values.items()})
 
+    log_usage = log
+
+    def log_media(self, stage: str, media: Media, folder: Path) -> None:
+        import wandb
+
+        value: object
+        if media.kind == "picture":
+            value = wandb.Image(str(folder / media.value))
+        elif media.kind == "table":
+            cells = [[row.get(column) for column in media.columns] for row in media.value]
+            columns: list[str | int] = list(map(str, media.columns))
+            value = wandb.Table(columns=columns, data=cells, allow_mixed_types=True)
+        else:
+            value = wandb.Html(f"<pre>{html.escape(media.value)}</pre>", data_is_not_path=True)
+        self.log({"stage": stage, "step": media.step, media.name: value})
+
     def close(self, status: str) -> None:
         self._run.finish(exit_code=int(status == "failed"))
 
@@ -107,13 +137,33 @@ class TensorBoard:
         self._writers: dict[str, Any] = {}
 
     def log(self, record: Mapping[str, Any]) -> None:
-        stage, step = record["stage"], record["step"]
+        writer = self._writer(record["stage"], record["step"])
+        for name, value in split_media(_values(record))[0].items():
+            writer.add_scalar(name, value, record["step"])
+        writer.flush()
+
+    log_usage = log
+
+    def log_media(self, stage: str, media: Media, folder: Path) -> None:
+        from PIL import Image
+
+        writer = self._writer(stage, media.step)
+        if media.kind == "picture":
+            with Image.open(folder / media.value) as image:
+                pixels = np.asarray(image.convert("RGB"))
+            writer.add_image(media.name, pixels, media.step, dataformats="HWC")
+        elif media.kind == "table":  # TensorBoard reads Markdown, with HTML in it
+            table = tabulate(media.value, "keys", "html", disable_numparse=True)
+            writer.add_text(media.name, str(table), media.step)
+        else:
+            writer.add_text(media.name, f"<pre>{html.escape(media.value)}</pre>", media.step)
+        writer.flush()
+
+    def _writer(self, stage: str, step: int) -> Any:
         if stage not in self._writers:
             # Hide what an earlier attempt logged beyond its last checkpoint.
             self._writers[stage] = self._module.SummaryWriter(self._folder / stage, purge_step=step)
-        for name, value in _values(record).items():
-            self._writers[stage].add_scalar(name, value, step)
-        self._writers[stage].flush()
+        return self._writers[stage]
 
     def close(self, status: str) -> None:
         for writer in self._writers.values():
@@ -124,13 +174,33 @@ class Loggers:
     """All of a run's loggers. One that fails is reported and switched off; the run goes on."""
 
     def __init__(self, configs: Sequence[Lazy[Logger]], run: Run) -> None:
-        self._configs = list(configs)
+        self._waiting, self._run = list(configs), run
+        self._configs: list[Lazy[Logger]] = []
         self._open: dict[Lazy[Logger], Logger] = {}
         self._failed: set[Lazy[Logger]] = set()
-        self._for_each(lambda config: self._open.update({config: config.build(run)}))
+
+    def open(self) -> None:
+        """Calling it again does nothing."""
+        if self._waiting:
+            self._configs, self._waiting = self._waiting, []
+            self._for_each(lambda config: self._open.update({config: config.build(self._run)}))
 
     def log(self, record: Mapping[str, Any]) -> None:
         self._for_each(lambda config: self._open[config].log(dict(record)))
+
+    def log_usage(self, record: Mapping[str, Any]) -> None:
+        def send(config: Lazy[Logger]) -> None:
+            if isinstance(logger := self._open[config], LogsUsage):
+                logger.log_usage(dict(record))
+
+        self._for_each(send)
+
+    def log_media(self, stage: str, media: Media) -> None:
+        def send(config: Lazy[Logger]) -> None:
+            if isinstance(logger := self._open[config], LogsMedia):
+                logger.log_media(stage, media, Logged(self._run.path / "stages" / stage).path)
+
+        self._for_each(send)
 
     def close(self, status: str) -> None:
         self._configs, self._failed = list(self._open), set()

@@ -26,6 +26,7 @@ from fw.core import (
 )
 from fw.core.abilities import SetsUp
 from fw.core.runs.stored_models import build_model
+from fw.core.runtime.phases import phase
 from fw.core.runtime.randomness import private_random
 from fw.data import Feed
 from fw.evaluation.scoring import without_training
@@ -55,6 +56,7 @@ class Training:
     """Whatever is declared here is scheduled, logged and checkpointed by the trainer."""
 
     max_steps: int
+    """The number of steps that the stage will take."""
     examples: Sequence[Example]
     """Those of the trainer's `data`, for a method to check before it trains."""
 
@@ -96,6 +98,7 @@ class Training:
 
     @property
     def tokens(self) -> int:
+        """How many tokens all ranks have been given since this attempt at the stage began."""
         return self._made_tokens + sum(feed.tokens for feed in self._feeds)
 
     def accumulate(
@@ -146,7 +149,12 @@ class Training:
         """
         built = decoder.build() if isinstance(decoder, Lazy) else decoder
         seed = derive_seed(self.context.seeds.model, "samples", self.context.step)
-        with without_training(self.model), self.engine.evaluating(), self.runtime.autocast():
+        with (
+            phase("sampling"),
+            without_training(self.model),
+            self.engine.evaluating(),
+            self.runtime.autocast(),
+        ):
             return on_policy.sample(self.model, built, batch, seed)
 
     def sample_examples(
@@ -236,6 +244,7 @@ class Training:
             batch_size=batch_size or self._template.batch_size,
             seed=derive_seed(self.context.seeds.data, name),
         )
+        feed._drawn = []
         self._feeds.append(feed)
         self.data[name] = self.keep(f"data/{name}", scheduler.build(feed))
 
@@ -245,6 +254,10 @@ class Training:
             raise ValueError(f'"{name}" is declared twice')
         self._kept[name] = part
         return part
+
+    def _pop_drawn(self) -> list[Example]:
+        """The examples that the data schedulers have chosen since the last call."""
+        return [example for feed in self._feeds for example in feed._pop_drawn()]
 
     def _train_mode(self) -> Model:
         """The model itself stays in training mode, since activation checkpointing asks it."""

@@ -21,9 +21,11 @@ class Best:
     metric: str = _Default("val/loss")
     """By default `val/objective` if that is reported, and otherwise `val/loss`."""
     mode: Mode | None = None
+    """Whether a lower or a higher score is better. A loss or a perplexity needs none."""
     patience: Count | None = None
     """Stop after this many evaluations in a row without improvement."""
     min_delta: NonNegative = 0.0
+    """A smaller improvement counts as none."""
 
     def __attrs_post_init__(self) -> None:
         cost_sign(self.metric, self.mode)

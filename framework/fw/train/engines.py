@@ -14,6 +14,7 @@ from fw.core.abilities import MayUseEngine
 from fw.core.building import conditions
 from fw.core.model import held_in_fp32
 from fw.core.runs.stored_models import load_weights
+from fw.core.runtime.phases import phase
 from fw.core.weights import widen
 from fw.optim import Updater
 from fw.train.buffers import ChangingBuffers
@@ -48,14 +49,15 @@ class Engine:
     def losses(
         self, batch: Batch, objective: Objective | None = None
     ) -> Mapping[str, torch.Tensor]:
-        with self.runtime.autocast():
+        with phase("forward pass"), self.runtime.autocast():
             return dict(self._losses(batch, objective))
 
     def backward(self, updater: Updater, loss: torch.Tensor) -> None:
         if not self.reduces:
             updater.backward(loss)
         elif loss.requires_grad:
-            updater.scaled(loss).backward()
+            with phase("backward pass"):
+                updater.scaled(loss).backward()
         else:  # the other ranks would wait for ever for this one's gradient
             raise UserError(
                 "on several ranks every loss needs a gradient. For none, use 0 * logits.sum().",

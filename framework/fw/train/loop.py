@@ -1,14 +1,17 @@
 """The only training loop."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import attrs
 
 from fw.config import UserError
 from fw.core import Algorithm, Evaluator, Interrupted
+from fw.core.building import conditions
 from fw.core.prefixes import TokenCounts, counting_tokens
+from fw.core.runs.logged import is_number, split_media
 from fw.core.runtime.randomness import TrainingRandom
 from fw.core.scores import not_finite
 from fw.evaluation.scoring import score
@@ -18,7 +21,10 @@ from fw.train.algorithm_context import MAIN, Training
 from fw.train.averages import Averages, finite_mean
 from fw.train.best import Best, BestSoFar
 from fw.train.blocks import wrapped_blocks
+from fw.train.profiling import StepProfile
 from fw.train.skips import SkippedUpdates
+from fw.train.usage import Usage
+from fw.train.weight_average import WeightAverage
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +45,7 @@ class LoopSettings:
     best: Best | None
     activation_checkpointing: bool
     compile: bool
+    ema_decay: float | None = None
 
 
 class Loop:
@@ -56,10 +63,14 @@ class Loop:
         self.averages = training.keep("averages", Averages(runtime.ranks))
         self.skips = training.keep("skips", SkippedUpdates(runtime.precision))
         self.best = training.keep("best", BestSoFar(settings.best))
+        self.average = None
+        if settings.ema_decay is not None:
+            average = WeightAverage(training.model, settings.ema_decay)
+            self.average = training.keep("fw/weight_average", average)
         # Kept last, so restored last: nothing can draw from it afterwards.
         training.keep("random", TrainingRandom(runtime, context.seeds.model, context.step))
 
-        self.tokens = TokenCounts()
+        self.tokens, self.usage = TokenCounts(), Usage(runtime)
         self.scores: dict[str, float] = {}
         self.reported = not (settings.eval_at_start and evaluators)
         if context.resumed:
@@ -78,15 +89,21 @@ class Loop:
         self.context.model = model  # under FSDP2, the sharded copy
         progress = Progress(self.context.id, self.training.max_steps, self.context.step)
         blocks = wrapped_blocks(model, settings.activation_checkpointing, settings.compile)
+        profile = (
+            StepProfile(self.context, self.training.max_steps) if conditions().profiles else None
+        )
         with self.runtime.signals.held(), progress, blocks:
             if not self.reported:
                 self.after_step(progress)
             while not self.finished and not self.runtime.signalled():
-                self.take_step(progress)
+                with profile.step() if profile else nullcontext(), self.usage.timing():
+                    self.take_step(progress)
                 self.after_step(progress)
             self.save()
             self.runtime.stop_if_signalled()
         self.skips.check_progress(MAIN, self.context.step)
+        if self.average:
+            self.average.swap()
         self.training.engine.finish(self.context)
         self.tell_of_shared_prefixes()
         if self.best.out_of_patience:
@@ -99,8 +116,10 @@ class Loop:
         with wrapped_blocks(self.training.model, self.settings.activation_checkpointing, False):
             values = self.algorithm.step(0, self.training.data)
         self.training.model.eval()
-        self.averages.add({f"{MAIN}/{name}": value for name, value in values.items()})
-        record = {name: each[0] for name, each in self.averages.pop().items()}
+        self.record_step(values)
+        self.skips.explain()
+        window = self.averages.pop().items()
+        record = {name: each[0] for name, each in window if not name.endswith("/grad_norm")}
         record |= score(self.evaluators, self.context)
         log.info("%s: one step.  %s", self.context.id, format_values(record))
         if lost := not_finite(record):
@@ -124,14 +143,31 @@ class Loop:
             raise
         self.context.step += 1
         self.scores, self.reported = {}, False
-        self.averages.add({f"{MAIN}/{name}": value for name, value in values.items()})
-        for name, updater in self.training.updaters.items():
-            for norm in updater.pop_norms():
-                self.averages.add({f"{name}/grad_norm": norm})
+        self.record_step(values)
+        if self.average:
+            self.average.update()
         progress.update(self.context.step, self.training.tokens)
         # On a GPU, reading the loss would make the host wait, so the bar shows the last report's.
-        if "loss" in values and self.runtime.device.type == "cpu":
-            progress.show(loss=self.averages.latest(f"{MAIN}/loss"))
+        if self.runtime.device.type == "cpu":
+            self.skips.explain()
+            if is_number(values.get("loss")):
+                progress.show(loss=self.averages.latest(f"{MAIN}/loss"))
+
+    def record_step(self, values: Mapping[str, Any]) -> None:
+        numbers, media = split_media({f"{MAIN}/{name}": value for name, value in values.items()})
+        self.averages.add(numbers)
+        if media:
+            self.context._log_media(media)
+        examples = self.training._pop_drawn()
+        for name, updater in self.training.updaters.items():
+            for norms in updater._gradient_norms:
+                self.skips.note(self.context.step, examples, norms)
+            for norm in updater.pop_norms():
+                self.averages.add({f"{name}/grad_norm": norm})
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the model has the weights that are evaluated and saved."""
+        return self.average.applied() if self.average else nullcontext()
 
     def after_step(self, progress: Progress) -> None:
         settings, step = self.settings, self.context.step
@@ -143,16 +179,21 @@ class Loop:
 
         evaluating = bool(self.evaluators) and (due(settings.eval_every_n) or self.finished)
         saving = bool(step) and due(settings.save_every_n)
+        reporting = step and (due(settings.report_every_n) or self.finished)
+        if evaluating or saving or reporting:
+            self.usage.wait_for_device()
+            self.skips.explain()
         if evaluating and self.runtime.ranks.size > 1 and (saving or self.finished):
             self.save()  # if one rank fails in the evaluation, they can no longer save together
         if evaluating:
             self.evaluate(periodic=due(settings.eval_every_n))
-        reporting = step and (due(settings.report_every_n) or self.finished)
         record = self.since_last_report() if reporting else {}
         record |= self.scores
         if record:
             self.context.log(record)
             progress.report(record, routine=not evaluating)
+        if reporting:
+            self.context._log_usage(self.usage.pop(self.training.tokens))
         if f"{MAIN}/loss" in record:
             progress.show(loss=record[f"{MAIN}/loss"])
         self.reported = True
@@ -187,6 +228,7 @@ class Loop:
         alone = self.runtime.ranks.size == 1
         try:
             with (
+                self.averaged(),
                 self.training.engine.evaluating(),
                 self.runtime.signals.held(not alone),
             ):
@@ -204,12 +246,14 @@ class Loop:
         moment = (self.context.step, self.reported)
         if moment == self.saved:
             return
-        state = {
-            "scores": self.scores,
-            "reported": self.reported,
-            "training": self.training.state_dict(),
-        }
-        self.context.save(state, self.best.step)
+        self.skips.explain()
+        with self.averaged():
+            state = {
+                "scores": self.scores,
+                "reported": self.reported,
+                "training": self.training.state_dict(),
+            }
+            self.context.save(state, self.best.step)
         if self.runtime.ranks.is_main:
             self.context.checkpoints.retire(self.settings.keep_last, self.settings.keep_every_n)
         self.saved = moment

@@ -23,6 +23,8 @@ class Likelihood:
     """
 
     per: Literal["token", "example", "sequence"] = "token"
+    """Whether the loss is the mean over tokens, over each example's mean, or over each example's
+    sum."""
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
         for example in (each for each in batch.examples if not each.scored):

@@ -1,10 +1,16 @@
-"""Counting the updates that were skipped because their gradient was not finite."""
+"""Counting and explaining the updates that were skipped because their gradient was not finite."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
 
+from fw.core import Example
+from fw.optim.gradients import GradientNorms
+
 log = logging.getLogger(__name__)
+
+_EXAMPLES_SHOWN, _UPDATES_SHOWN = 32, 3
+"""On the console. The run's log has them all."""
 
 
 class SkippedUpdates:
@@ -15,6 +21,31 @@ class SkippedUpdates:
         self._limit = 30 if precision == "fp16" else 10
         self._precision = precision
         self._streaks: dict[str, int] = {}
+        self._unread: list[tuple[int, Sequence[Example], GradientNorms]] = []
+        self._explained, self._latest = 0, ""
+
+    def note(self, step: int, examples: Sequence[Example], norms: GradientNorms) -> None:
+        self._unread.append((step, examples, norms))
+
+    def explain(self) -> None:
+        """Says of each skipped update since the last call what it was made from."""
+        unread, self._unread = self._unread, []
+        for step, examples, norms in unread:
+            if not (names := norms.not_finite()):
+                continue
+            origins = list(dict.fromkeys(each.origin for each in examples if each.origin))
+            origins = origins or [
+                repr((each.prompt_text + each.target_text)[:40]) for each in examples
+            ]
+            self._latest = _describe(step, names, len(norms.parameters), origins, _EXAMPLES_SHOWN)
+            # In fp16, overflows are how the loss scale finds its level.
+            is_shown = self._explained < _UPDATES_SHOWN and self._precision != "fp16"
+            self._explained += 1
+            if is_shown:
+                log.warning("%s", self._latest)
+            if not is_shown or len(origins) > _EXAMPLES_SHOWN:
+                whole = _describe(step, names, len(norms.parameters), origins, len(origins))
+                log.info("%s", whole, extra={"file_only": True})
 
     def count(self, updater: str, norms: Sequence[float], step: int) -> int:
         skipped = 0
@@ -29,7 +60,8 @@ class SkippedUpdates:
                 raise FloatingPointError(
                     f'by step {step}, {streak} updates of "{updater}" in a row had a gradient that '
                     "was not finite. None reached the weights. Look for a fault in the loss or the "
-                    "data, or try a lower rate, a warm-up or another precision, with --redo."
+                    "data, or try a lower rate, a warm-up or another precision, with --redo.\n"
+                    f"{self._latest}"
                 )
         if skipped:
             log.warning(
@@ -46,7 +78,7 @@ class SkippedUpdates:
         if steps and self._streaks.get(updater, 0) >= steps and self._precision != "fp16":
             raise FloatingPointError(
                 f"in all {steps} steps the gradient was not finite, so nothing was trained. "
-                "Look for a fault in the loss or the data."
+                f"Look for a fault in the loss or the data.\n{self._latest}"
             )
 
     def state_dict(self) -> dict[str, int]:
@@ -54,3 +86,17 @@ class SkippedUpdates:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._streaks = dict(state)
+
+
+def _describe(
+    step: int, names: Sequence[str], total: int, origins: Sequence[str], shown: int
+) -> str:
+    text = f"The gradient of step {step} is not finite. The first parameter that it reached"
+    text += f", counting back from the loss, is {names[0]}"
+    if len(names) > 1:
+        text += f", and the last is {names[-1]} ({len(names)} of {total} in all)"
+    if origins:
+        text += f". The step's examples: {'; '.join(origins[:shown])}"
+    if len(origins) > shown:
+        text += f"; and {len(origins) - shown} more, which log.txt names"
+    return f"{text}."

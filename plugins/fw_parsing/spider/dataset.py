@@ -28,6 +28,18 @@ class Spider(Pairs):
     out, and `max_columns` leaves out larger ones. `links` marks the names that a question mentions.
     `types` and `keys` add those to a text prompt. With the folder of `databases`, a `sql_parser`
     links words to the columns whose cells have them. `encoding` is the text encoding of both files.
+
+    Args:
+        path: A published file of questions and queries.
+        tables: The file `tables.json`, which has the schemas.
+        question: The key under which the file has its questions.
+        links: Whether a text prompt marks the names that the question mentions.
+        only: The databases to keep. By default all are.
+        without: The databases to leave out.
+        max_columns: A database with more columns is left out.
+        types: Whether a text prompt gives each column's type.
+        keys: Whether a text prompt gives the primary and the foreign keys.
+        databases: The folder of SQLite files, with which a `sql_parser` links words to cells.
     """
 
     def __init__(

@@ -69,7 +69,9 @@ class SpiderAccuracy(DecodingEvaluator):
     """
 
     databases: Path | None = None
+    """The folder of SQLite files. With it, queries are also scored by executing them."""
     time_limit: Positive = 10.0
+    """The seconds that a query may run before it counts as wrong."""
 
     @property
     def scores(self) -> list[str]:

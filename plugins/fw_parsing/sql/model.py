@@ -41,6 +41,13 @@ class SqlParser(Model):
 
     `pretrained` is a model of BERT's family, whose parameters are named `bert`. Without one, words
     get fresh vectors. `linking` and `schema_relations` are there to be turned off in ablations.
+
+    Args:
+        pretrained: A BERT-family model that reads the question and the names. Without one, words
+            are hashed.
+        relation_layers: The number of relation-aware layers.
+        linking: Whether it is told which words match which names and values.
+        schema_relations: Whether it is told the keys, and which table a column is in.
     """
 
     text: SqlFormat

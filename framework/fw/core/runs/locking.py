@@ -28,3 +28,16 @@ def exclusive_lock(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(path: Path) -> bool | None:
+    """Whether a process is working there. None if that cannot be told, as in a read-only folder."""
+    if not (path / ".lock").exists():
+        return False
+    try:
+        with filelock.FileLock(path / ".lock", blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:
+        return None

@@ -4,18 +4,20 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from fw.base.errors import suggest
+from fw.base.errors import import_extra, suggest
 from fw.base.paths import file_sha256
 from fw.config import THIS_RUN, RunFolder, UserError
 from fw.core.model import Model
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint, Checkpoints, Choice
+from fw.core.runs.logged import Logged
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.stored_models import check_format
 
@@ -34,6 +36,7 @@ class StageFolder:
         self.path = path
         self.id = path.name
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.logged = Logged(path)
         self._file = path / "stage.json"
         self.record: dict[str, Any] = {}
         if self._file.exists() or self.checkpoints.all():
@@ -51,7 +54,9 @@ class StageFolder:
         """Whether starting it afresh would lose anything."""
         ours = (self._file, storage.partial_path(self._file))
         return any(
-            (path.is_symlink() or path.is_file()) and path not in ours
+            (path.is_symlink() or path.is_file())
+            and path not in ours
+            and path.parent != self.logged.path
             for path in self.path.rglob("*")
         )
 
@@ -79,6 +84,8 @@ class StageFolder:
 
 
 class Run:
+    """A run's folder, to read its settings, records, scores and models from."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         if not (self.path / "run.json").is_file():
@@ -99,10 +106,20 @@ class Run:
 
     @property
     def info(self) -> dict[str, Any]:
+        """Its `run.json`: the status, the library versions, the hardware and the data's hashes."""
         return storage.read_json(self.path / "run.json", advice=_RECREATE_ADVICE)
 
     @property
+    def started(self) -> datetime:
+        """When its first attempt began. For a run that did not note that, its files tell."""
+        if "started" in (info := self.info):
+            return datetime.fromisoformat(info["started"])
+        times = [file.stat().st_mtime for file in self.path.glob("*.json*")]
+        return datetime.fromtimestamp(min(times), UTC)
+
+    @property
     def config(self) -> dict[str, Any]:
+        """The experiment, as it was evaluated."""
         if not (config := storage.read_json(self.path / "config.json", advice=_RECREATE_ADVICE)):
             raise storage.damaged(self.path / "config.json", "it is empty", _RECREATE_ADVICE)
         return config
@@ -114,7 +131,16 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
+        """Its records, each with its `stage` and `step`, in the order in which they were made."""
         return MetricsFile(self.path / "metrics.jsonl").read()
+
+    def to_pandas(self) -> Any:
+        """Its records as a DataFrame, with the speed and the peak memory at each report."""
+        pandas = import_extra("pandas", "pandas")
+        usage = {(s.id, each["step"]): each for s in self.stages() for each in s.logged.usage()}
+        return pandas.DataFrame(
+            [record | usage.get((record["stage"], record["step"]), {}) for record in self.metrics]
+        )
 
     def stages(self) -> list[StageFolder]:
         """Those that have begun, in order."""
@@ -141,6 +167,7 @@ class Run:
         return saved[stage_id or (trained if trained and checkpoint != "last" else list(saved))[-1]]
 
     def checkpoint(self, stage: str | None = None, checkpoint: Choice = "last") -> Checkpoint:
+        """The last one, the best one or that of a step, in a stage."""
         folder = self.stage(stage, checkpoint)
         chosen = folder.checkpoints.choose(checkpoint)
         log.info("Using step %d of stage %s in %s.", chosen.step, folder.id, self.path)
@@ -174,7 +201,9 @@ class EarlierStage:
     """An argument that names a stage. Only `run` may read it, since a dry run has no files."""
 
     stage: str
+    """The id of that stage."""
     run: RunFolder = THIS_RUN
+    """The run that has it. By default it is this one."""
 
     def file(self, name: str) -> Path:
         stages = {stage.id: stage for stage in Run(self.run).stages()}

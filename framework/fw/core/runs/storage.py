@@ -101,10 +101,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a value as JSON, so that a kill leaves the old file or the new one."""
     write_text(path, to_json(value, indent=2) + "\n")
 
 
 def write_lines(path: Path, rows: Iterable[Any], replace: bool = True) -> None:
+    """Writes rows as JSON Lines, so that a kill leaves the old file or the new one."""
     write_text(path, "".join(to_json(row) + "\n" for row in rows), replace)
 
 

@@ -11,6 +11,8 @@ from fw.core.runtime import torch_internals
 # Below these sizes, the call costs more than it saves.
 _MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
 _FEW_ROWS = 64
+_MIN_CHANCE = 1e-30
+"""Not far below this, a probability in fp32 loses its digits."""
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -80,6 +82,32 @@ def linear(
     return torch.nn.functional.linear(rows, matrix.T, bias)
 
 
+class _TiedOutput(torch.autograd.Function):
+    """Its weight's gradient is no view, so autograd adds an embedding's to it without a copy."""
+
+    twice_differentiable = True
+
+    @staticmethod
+    def forward(ctx: Any, rows: Any, weight: Any) -> torch.Tensor:
+        ctx.save_for_backward(rows, weight)
+        return linear(rows, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, weight = ctx.saved_tensors
+        # Not with oneDNN, which would first copy the logits' gradient to transpose it.
+        return linear(upstream, weight), upstream.flatten(0, -2).T @ rows.flatten(0, -2)
+
+
+def tied_output(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """rows @ weight.T, for an output layer that shares its weight with the embedding."""
+    is_trained = torch.is_grad_enabled() and weight.requires_grad
+    if not (is_trained and rows.ndim > 1 and _is_plain(rows)):
+        return linear(rows, weight.T)
+    result: torch.Tensor = _TiedOutput.apply(rows, weight)
+    return result
+
+
 def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
     """NumPy draws the mask several times as fast. Its seed comes from torch's generator."""
     if torch.overrides.has_torch_function_unary(values):  # a mode sees it as it sees torch's own
@@ -97,27 +125,33 @@ def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
 
 
 class _TokenLosses(torch.autograd.Function):
-    """Cross-entropy whose backward pass makes one tensor of the logits' size, and not two."""
+    """Cross-entropy that takes each exponential once, and whose gradient is one more pass."""
 
     twice_differentiable = True
 
     @staticmethod
     def forward(ctx: Any, logits: Any, targets: Any) -> tuple[torch.Tensor, torch.Tensor]:
         # An output too, so that a second derivative can pass through it.
-        log_probabilities = logits.log_softmax(-1)
-        ctx.save_for_backward(log_probabilities, targets)
+        chances = logits.softmax(-1)
+        ctx.save_for_backward(chances, targets)
         ctx.set_materialize_grads(False)
-        return -log_probabilities.gather(1, targets[:, None])[:, 0], log_probabilities
+        of_targets = chances.gather(1, targets[:, None])[:, 0]
+        losses = -of_targets.log()
+        if (is_tiny := of_targets < _MIN_CHANCE).any():
+            losses[is_tiny] = torch.nn.functional.cross_entropy(
+                logits[is_tiny], targets[is_tiny], reduction="none"
+            )
+        return losses, chances
 
     @staticmethod
     def backward(ctx: Any, upstream: Any, through: Any) -> tuple[torch.Tensor, None]:
-        log_probabilities, targets = ctx.saved_tensors
-        weight = log_probabilities.new_zeros(len(targets)) if upstream is None else upstream
-        scale = (weight if through is None else weight - through.sum(-1))[:, None]
-        chances = log_probabilities.exp()
-        gradient = chances * scale if torch.is_grad_enabled() else chances.mul_(scale)
-        gradient.scatter_add_(1, targets[:, None], -weight[:, None])
-        return (gradient if through is None else gradient.add_(through)), None
+        chances, targets = ctx.saved_tensors
+        weight = (chances.new_zeros(len(targets)) if upstream is None else upstream)[:, None]
+        if through is None:
+            gradient = chances * weight
+        else:
+            gradient = chances * (weight + through - (chances * through).sum(-1, keepdim=True))
+        return gradient.scatter_add_(1, targets[:, None], -weight), None
 
 
 def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,8 @@ HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @attrs.frozen
 class Runtime:
+    """Where and how a stage computes: its device, its precision and its ranks."""
+
     device: torch.device = attrs.field(factory=lambda: torch.device("cpu"))
     precision: Precision = "fp32"
     parallel: Parallel = "ddp"

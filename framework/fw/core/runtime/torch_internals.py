@@ -1,12 +1,11 @@
 """Every use of a part of torch that is not public.
 
 Those that training needs have a safe answer for when the part is gone.
-A step on one GPU calls none of them, unless it takes a second derivative and so has its graph read.
 """
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +40,13 @@ def onednn_works() -> bool:
         log.debug("oneDNN failed its self-test.", exc_info=True)
         return False
     return torch.equal(result, torch.addmm(probe[0], probe, probe))
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each one's Euclidean norm. On a GPU, one kernel computes many."""
+    if hasattr(torch, "_foreach_norm"):
+        return list(torch._foreach_norm(list(tensors)))
+    return [torch.linalg.vector_norm(each) for each in tensors]
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -26,6 +26,12 @@ class Chat:
     """Rows of `messages`, ShareGPT or Alpaca, from the files at `path` or the data set `hub`.
 
     `score` is `all` of the assistant's turns, the `last`, or `none`, for prompts alone.
+
+    Args:
+        score: Which of the assistant's turns are scored. With `none`, the conversations are
+            prompts.
+        max_length: A conversation with more tokens loses whole turns. By default it is the model's
+            limit.
     """
 
     def __init__(

@@ -16,6 +16,12 @@ class Clinc(TemplatedRows):
     """The requests of some `domains` (default: all), labelled with their intents.
 
     `path` is the published data_full.json, and `domains_path` its domains.json.
+
+    Args:
+        path: The published file of questions and intents.
+        domains_path: The published file that lists each domain's intents.
+        split: The part of that file to read.
+        domains: The domains whose intents are kept. By default all are.
     """
 
     def __init__(

@@ -36,6 +36,7 @@ class Concat:
     """The examples of each of `parts` in turn."""
 
     parts: Sequence[Dataset]
+    """The data sets, in the order in which their examples follow each other."""
 
     def examples(self, model: Model) -> Sequence[Example]:
         parts = []

@@ -24,7 +24,14 @@ def is_conll(path: Path) -> bool:
 
 @register("dataset", "conll")
 class Conll(TemplatedRows):
-    """A word on each line, in columns that count from 0, and a blank line after each sentence."""
+    """A word on each line, in columns that count from 0, and a blank line after each sentence.
+
+    Args:
+        path: The files, which have a word on each line and a blank line after each sentence.
+        word_column: The number of the words' column, counted from 0.
+        tag_column: The number of the tags' column. A negative one counts from the end.
+        max_length: A sentence with more tokens is an error. By default it is the model's limit.
+    """
 
     def __init__(
         self,

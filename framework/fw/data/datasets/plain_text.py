@@ -66,6 +66,13 @@ class Text:
     """Text files, or one `column` of tables. Every token of every document is scored once.
 
     A document over `max_length` is split into pieces, each led by the token before it.
+
+    Args:
+        document: What counts as one document, after which end-of-text follows.
+        max_length: A longer document is split into pieces. By default it is the model's limit.
+        limit: Only this many of the first documents are kept.
+        column: If it is given, the files are tables, and each cell of this column is a document.
+        format: The files' format. `text` reads even a file of JSON rows as text.
     """
 
     def __init__(

@@ -31,6 +31,13 @@ class Preferences:
     """Each example has the variants `chosen` and `rejected`, and is itself the chosen one.
 
     Rows that hold messages go through the chat template, and with `chat` plain texts do too.
+
+    Args:
+        prompt: The template of the prompt. An empty one takes the tokens that both answers begin
+            with.
+        chosen: The template of the better answer.
+        rejected: The template of the worse answer.
+        chat: Whether plain texts go through the model's chat template too.
     """
 
     def __init__(

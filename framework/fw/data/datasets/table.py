@@ -77,7 +77,14 @@ class TemplatedRows:
 
 @register("dataset", "table")
 class Table(TemplatedRows):
-    """Rows of CSV, TSV, JSON, JSON Lines, Parquet or Excel files, put through templates."""
+    """Rows of CSV, TSV, JSON, JSON Lines, Parquet or Excel files, put through templates.
+
+    Args:
+        columns: The names of the columns, for a file that has no header.
+        delimiter: The character between columns. By default it is the one that finds the wanted
+            columns.
+        sheet: The sheet of a workbook. By default it is the one that has the wanted columns.
+    """
 
     def __init__(
         self,
@@ -135,7 +142,12 @@ class Table(TemplatedRows):
 
 @register("dataset", "hub")
 class Hub(TemplatedRows):
-    """One split of a data set that the `datasets` library loads: a hub name, or local files."""
+    """One split of a data set that the `datasets` library loads: a hub name, or local files.
+
+    Args:
+        path: A name on the hub, local data files, a folder that `save_to_disk` wrote, or a list of
+            those.
+    """
 
     def __init__(
         self,

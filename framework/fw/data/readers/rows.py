@@ -43,6 +43,8 @@ class Cells(dict[str, Any]):
 
 @attrs.frozen
 class Row:
+    """One row of a table, which knows where it came from."""
+
     cells: Mapping[str, Any] = attrs.field(converter=Cells)
     origin: str = attrs.field(converter=Origin)
     """The file and line, for error messages."""

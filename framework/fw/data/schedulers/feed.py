@@ -14,6 +14,7 @@ from fw.config import UserError, register
 from fw.core import Batch, Example, Model, Runtime, derive_seed
 from fw.core.abilities import AddsNoise
 from fw.core.prefixes import keep_together
+from fw.core.runtime.phases import phase
 
 Item = TypeVar("Item")
 
@@ -46,6 +47,8 @@ class Feed:
     """The step of the last draw, and its number within that step."""
     tokens: int = attrs.field(default=0, init=False)
     """How many tokens it has handed out, to all ranks, since it was made."""
+    _drawn: list[Example] | None = attrs.field(default=None, init=False)
+    """What it has handed out, if someone collects that."""
 
     def random(self, *keys: int | str) -> np.random.Generator:
         """A generator that depends on the seed and `keys` alone."""
@@ -54,12 +57,18 @@ class Feed:
     def draw(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Counts their tokens, and adds the model's noise. All ranks must draw the same ones."""
         self.tokens += sum(sum(map(len, each.variants.values())) or len(each) for each in examples)
+        if self._drawn is not None:
+            self._drawn += examples
         if not isinstance(self.model, AddsNoise):
             return examples
         step, (last, number) = self.step(), self._draws
         self._draws = step, number + 1 if step == last else 0
         random = self.random("noise", *self._draws)
         return [self.model.with_noise(example, random) for example in examples]
+
+    def _pop_drawn(self) -> list[Example]:
+        drawn, self._drawn = self._drawn or [], []
+        return drawn
 
     def split(
         self, examples: Sequence[Example], owners: Sequence[int] | None = None
@@ -69,14 +78,15 @@ class Feed:
         Every rank gets the same number, so that none waits for ever. A rank that has run out of
         examples repeats one, with a share of zero. `owners` fixes each example's rank.
         """
-        examples, ranks = self.draw(examples), self.runtime.ranks
-        if owners is None:
-            own, longest = self._own_rows(examples), math.ceil(len(examples) / ranks.size)
-        else:
-            pairs = zip(range(len(examples)), owners, strict=True)
-            own = [row for row, rank in pairs if rank == ranks.rank]
-            longest = max(Counter(owners).values())
-        return self._batches(examples, own, longest)
+        with phase("batching"):
+            examples, ranks = self.draw(examples), self.runtime.ranks
+            if owners is None:
+                own, longest = self._own_rows(examples), math.ceil(len(examples) / ranks.size)
+            else:
+                pairs = zip(range(len(examples)), owners, strict=True)
+                own = [row for row, rank in pairs if rank == ranks.rank]
+                longest = max(Counter(owners).values())
+            return self._batches(examples, own, longest)
 
     def _split_own(self, examples: Sequence[Example]) -> list[Batch]:
         """As `split`, where each rank has made examples of its own."""

@@ -20,6 +20,11 @@ class FewShotEpisodes(EpisodeCursor):
 
     The classes are numbered anew, from 0. Examples that do not have one class each are grouped by
     their domain instead, and `ways` then defaults to 1.
+
+    Args:
+        ways: The number of classes, or of domains, in an episode.
+        shots: The number of examples of each to adapt to.
+        queries: The number of other examples of each by which the adapted model is judged.
     """
 
     def __init__(

@@ -61,6 +61,11 @@ class StringKernelEpisodes(KernelEpisodes):
 
     Each has at most `max_words` words, and counts `decay` to the power of its two spans.
     A kept `column` can take the prompt's place.
+
+    Args:
+        decay: A shared subsequence counts this to the power of the words that it spans.
+        max_words: The length of the longest subsequences that are counted.
+        column: A kept column to compare in the place of the prompt.
     """
 
     def __init__(

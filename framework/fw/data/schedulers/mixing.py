@@ -12,8 +12,11 @@ from fw.data.schedulers.feed import Cursor, Feed, Stream
 @attrs.frozen(kw_only=True)
 class Part:
     data: DataKey
+    """Its key under `data`."""
     weight: NonNegative = 1.0
+    """The weight of its mean loss."""
     batch_size: Count | None = None
+    """The number of its examples in a step. By default it is the trainer's."""
 
 
 @register("data_scheduler", "mix")
@@ -22,6 +25,10 @@ class Mix(Cursor):
 
     The loss is the weighted sum of their means. Each set is shuffled anew whenever it runs out, and
     the trainer's own sets the length of an epoch. A set of weight 0 is left out of the steps.
+
+    Args:
+        others: The data sets that join the trainer's own in each step.
+        weight: The weight of the loss on the trainer's own data set.
     """
 
     def __init__(self, feed: Feed, others: Sequence[Part], weight: NonNegative = 1.0) -> None:

@@ -33,6 +33,12 @@ class Streams:
     A model with a memory keeps `memory` (default: `length`) tokens of a row's present example.
     The examples are shuffled anew when every row has run out. With `random_offset`, a row skips up
     to `length` - 1 tokens of each, so that the segments differ between epochs.
+
+    Args:
+        length: The number of tokens that each row advances by in a step.
+        memory: How many earlier tokens a model with a memory keeps. By default it is `length`.
+        random_offset: Whether to skip a random few of each example's first tokens, so that epochs
+            differ.
     """
 
     def __init__(

@@ -19,8 +19,11 @@ class Bleu:
     """Corpus BLEU from sacrebleu, 0-100, with its exponential smoothing."""
 
     lowercase: bool = False
+    """Whether case is ignored."""
     max_order: Count = 4
+    """The length of the longest n-grams that are counted."""
     tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    """The name of sacrebleu's tokenizer."""
 
     def __call__(self, predictions: Sequence[str], references: References) -> float:
         check_aligned(predictions, references)

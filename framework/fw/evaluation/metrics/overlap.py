@@ -38,6 +38,7 @@ class ExactMatch:
     """
 
     normalize: bool = False
+    """Whether case, punctuation and English articles are ignored, as in SQuAD."""
 
     def __call__(self, predictions: Sequence[str], references: References) -> float:
 
@@ -70,7 +71,9 @@ class Rouge:
     """ROUGE F1 from rouge-score, 0-100, as the mean of `variants`. It sees only a-z and 0-9."""
 
     variants: Sequence[Literal["rouge1", "rouge2", "rougeL", "rougeLsum"]] = ("rougeL",)
+    """The score is the mean of these."""
     stem: bool = True
+    """Whether words are compared by their Porter stems."""
 
     def __attrs_post_init__(self) -> None:
         if not self.variants:

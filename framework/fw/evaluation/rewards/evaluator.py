@@ -26,7 +26,9 @@ class RewardEvaluator(DecodingEvaluator):
     """
 
     reward: Lazy[Reward]
+    """What judges each output."""
     cut_off_reward: float | None = None
+    """The reward of an output that the length limit cuts off. By default it is judged."""
 
     @property
     def scores(self) -> list[str]:

@@ -21,6 +21,12 @@ class RewardModel:
     """The number that a classifier gives a prompt with its answer, or the probability of `label`.
 
     Without `with_prompt` it reads the answer alone, as a sentiment classifier should.
+
+    Args:
+        model: A classifier, or one that predicts a number.
+        label: The class whose probability is the reward, if the model has classes.
+        with_prompt: Whether the model reads the prompt too, and not only the answer.
+        batch_size: The number of texts in a forward pass.
     """
 
     def __init__(

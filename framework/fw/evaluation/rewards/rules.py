@@ -28,6 +28,7 @@ class MetricReward:
     """A metric of each text against its example's target, on the metric's own scale."""
 
     metric: Metric
+    """It compares each text with its example's target."""
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.metric, Cider | SelfBleu):
@@ -49,7 +50,13 @@ class MetricReward:
 
 @register("reward", "regex")
 class Regex:
-    """1 for a text in which `pattern` is found, or which it matches as a `whole`, and else 0."""
+    """1 for a text in which `pattern` is found, or which it matches as a `whole`, and else 0.
+
+    Args:
+        pattern: A regular expression, as Python's `re` reads it.
+        whole: Whether it must match the whole text, and not only a part.
+        ignore_case: Whether capitals and small letters count as the same.
+    """
 
     def __init__(self, pattern: str, whole: bool = False, ignore_case: bool = False) -> None:
         try:
@@ -68,7 +75,9 @@ class Length:
     """A text's length or, with `target`, minus its distance from that length."""
 
     target: Natural | None = None
+    """If it is given, the reward is minus the distance from this length."""
     unit: Literal["words", "characters"] = "words"
+    """What is counted."""
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
         lengths = [len(text.split() if self.unit == "words" else text.strip()) for text in texts]
@@ -81,6 +90,10 @@ class FinalAnswer:
 
     The final number is the last one. With `marker`, such as "####", a text's is the first one
     after the marker's last occurrence, and a text without the marker gets 0.
+
+    Args:
+        marker: If it is given, the number must follow this text.
+        column: A kept column that has the right answer. By default the target has it.
     """
 
     def __init__(self, marker: str | None = None, column: str | None = None) -> None:
@@ -115,7 +128,9 @@ class Sum:
     """The sum of `rewards`, each times its weight. The default weights are 1."""
 
     rewards: Sequence[Reward]
+    """The rewards to add up."""
     weights: Sequence[float] | None = None
+    """A factor for each of them. By default all are 1."""
 
     def __attrs_post_init__(self) -> None:
         if not self.rewards:

@@ -18,8 +18,11 @@ class Houlsby:
     """A bottleneck on the output of both self-attention and the MLP (Houlsby et al., 2019)."""
 
     reduction: Count = 16
+    """The bottleneck is this many times narrower than the model."""
     activation: Literal["swish", "relu", "gelu"] = "swish"
+    """The function between the two projections."""
     scale: Positive = 1.0
+    """The bottleneck's output is multiplied by this."""
 
     places: ClassVar[tuple[str, ...]] = ("attention", "feed-forward")
     reads_input: ClassVar[bool] = False

@@ -38,7 +38,9 @@ class LowRank(torch.nn.Module):
 @attrs.frozen
 class Size:
     rank: Count
+    """The rank of this layer's update."""
     alpha: Positive
+    """The `alpha` of this layer's update."""
 
 
 @register("adapter", "lora")
@@ -51,10 +53,15 @@ class Lora:
     """
 
     rank: Count = 8
+    """The rank of each update."""
     alpha: Positive | None = None
+    """An update is multiplied by `alpha` / `rank`. By default it is twice the rank."""
     dropout: Fraction = 0.0
+    """The rate of dropout on an update's input."""
     targets: Sequence[str] | None = None
+    """Name patterns for the linear layers to adapt. By default they are those of attention."""
     layers: Mapping[str, Size] | None = None
+    """Other sizes for single layers, by their full names."""
 
     def modules(self, network: torch.nn.Module) -> dict[str, torch.nn.Module]:
         linear, attentions = sites.linear_layers(network), sites.attentions(network)

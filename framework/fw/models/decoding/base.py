@@ -128,7 +128,9 @@ class ModelGuide:
     """Multiplies the model's probabilities by a second model's, to the power `weight`."""
 
     model: Model
+    """The second model, which must have the same tokens."""
     weight: float = 1.0
+    """The power to which its probabilities are raised. A negative one steers away from it."""
 
     def begin(self, model: Model, prompts: Sequence[Tokens]) -> Continuation:
         if vocabulary_of(self.model.text) != vocabulary_of(model.text):

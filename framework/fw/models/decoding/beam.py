@@ -25,7 +25,9 @@ class Beam(DecoderSettings):
     """The best of `num_beams` by log-probability / length ** `length_penalty`."""
 
     num_beams: Count = 4
+    """The number of candidates that are kept for each prompt."""
     length_penalty: float = 1.0
+    """A finished candidate's log-probability is divided by its length to this power."""
 
     @property
     def rows_per_prompt(self) -> int:

@@ -63,9 +63,13 @@ class Sample(DecoderSettings):
     """Draws at `temperature`, from the `top_k` tokens, and of those from the `top_p` nucleus."""
 
     temperature: Positive = 1.0
+    """The logits are divided by this."""
     top_k: Count | None = None
+    """Only this many of the likeliest tokens can be drawn."""
     top_p: Annotated[float, Range(0, 1, open_low=True)] = 1.0
+    """Only the likeliest tokens that together have this probability can be drawn."""
     num_samples: Count = 1
+    """The number of outputs for each prompt."""
 
     @property
     def rows_per_prompt(self) -> int:

@@ -15,9 +15,13 @@ from fw.models.casting import CastingConv1D, CastingLinear, is_mixed
 
 
 class _Linear(CastingLinear):
+    is_tied = False
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if is_mixed(input, self.weight):
             return super().forward(input)
+        if self.is_tied and self.bias is None:
+            return cpu_kernels.tied_output(input, self.weight)
         return cpu_kernels.linear(input, self.weight.T, self.bias)
 
 
@@ -98,6 +102,7 @@ def speed_up(network: Any) -> None:
     plain = type(embedding) is torch.nn.Embedding and embedding.padding_idx is None
     if plain and type(head) is _Linear and head.weight is embedding.weight:
         embedding.__class__ = _Embedding
+        head.is_tied = True
 
 
 def untie(embedding: torch.nn.Module) -> None:

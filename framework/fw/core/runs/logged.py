@@ -1,0 +1,138 @@
+"""What a stage logs besides its scores: text, tables, pictures, and its use of the machine."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+import attrs
+import numpy as np
+import torch
+
+from fw.config import UserError
+from fw.core.plain_values import is_data_frame, is_instance, is_list_of_rows, plain_rows
+from fw.core.runs import storage
+
+FOLDER = "logged"
+_CHANNELS = (3, 4)
+
+
+@attrs.frozen
+class Media:
+    step: int
+    name: str
+    kind: Literal["text", "table", "picture"]
+    value: Any
+    """The text, the table's rows, or the name of the picture's file."""
+
+    @property
+    def columns(self) -> list[str]:
+        """Of a table."""
+        return list(dict.fromkeys(column for row in self.value for column in row))
+
+
+def is_number(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return value.size == 1 if isinstance(value, np.ndarray) else hasattr(value, "__float__")
+
+
+def is_media(value: object) -> bool:
+    """Whether it is clearly a text, a table or a picture, and not some other container."""
+    is_picture = (
+        isinstance(value, os.PathLike)
+        or is_instance(value, "matplotlib.figure", "Figure")
+        or is_instance(value, "PIL.Image", "Image")
+    )
+    return is_picture or isinstance(value, str) or is_data_frame(value) or is_list_of_rows(value)
+
+
+def split_media(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The numbers, and the rest."""
+    numbers = {name: value for name, value in values.items() if is_number(value)}
+    return numbers, {name: value for name, value in values.items() if name not in numbers}
+
+
+class Logged:
+    """The folder `logged/` of a stage."""
+
+    def __init__(self, stage: Path) -> None:
+        self.path = stage / FOLDER
+        self._media, self._usage = self.path / "media.jsonl", self.path / "usage.jsonl"
+
+    def media(self) -> list[Media]:
+        return [Media(**entry) for _, entry in storage.read_journal(self._media)]
+
+    def usage(self) -> list[dict[str, Any]]:
+        return [entry for _, entry in storage.read_journal(self._usage)]
+
+    def add_media(self, step: int, name: str, value: Any) -> Media:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if isinstance(value, str):
+            media = Media(step, name, "text", value)
+        elif is_data_frame(value) or is_list_of_rows(value):
+            media = Media(step, name, "table", plain_rows(value, name))
+        elif isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+            media = Media(step, name, "table", [{"text": each} for each in value])
+        else:
+            media = Media(step, name, "picture", f"{quote(name, safe='')}-step-{step:08d}.png")
+            storage.write_bytes(self.path / media.value, _as_png(name, value))
+        storage.append_to_journal(self._media, attrs.asdict(media))
+        return media
+
+    def add_usage(self, step: int, values: Mapping[str, float]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        storage.append_to_journal(self._usage, {"step": step, **values})
+
+    def keep_until(self, step: int | None) -> None:
+        """Forgets what an earlier attempt logged after its last checkpoint, if it had one."""
+        for file in filter(Path.exists, (self._media, self._usage)):
+            kept = []
+            for line, entry in storage.read_journal(file):
+                if step is not None and entry["step"] <= step:
+                    kept.append(line)
+                elif entry.get("kind") == "picture":
+                    (self.path / Path(entry["value"]).name).unlink(missing_ok=True)
+            storage.write_text(file, "".join(kept))
+
+
+def _as_png(name: str, value: Any) -> bytes:
+    from PIL import Image
+
+    output = io.BytesIO()
+    if is_instance(value, "matplotlib.figure", "Figure"):
+        value.savefig(output, format="png")
+    elif isinstance(value, Image.Image):
+        value.save(output, format="png")
+    elif isinstance(value, os.PathLike):
+        with Image.open(os.fspath(value)) as image:
+            image.save(output, format="png")
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        Image.fromarray(_pixels(name, torch.as_tensor(value))).save(output, format="png")
+    else:
+        raise UserError(
+            f'cannot log "{name}", which is a {type(value).__name__}. Give a number, a string, a '
+            "table (a list of dicts or a DataFrame) or a picture (a matplotlib figure, a PIL "
+            "image, an array or a file's Path)."
+        )
+    return output.getvalue()
+
+
+def _pixels(name: str, array: torch.Tensor) -> np.ndarray:
+    array = array.detach().cpu()
+    if array.ndim == 3 and array.shape[2] not in _CHANNELS and len(array) in _CHANNELS:
+        array = array.permute(1, 2, 0)
+    if not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
+        raise UserError(
+            f'cannot log "{name}", which has the shape {list(array.shape)}. Give one number, such '
+            "as its mean, or a picture: [height, width], perhaps with 3 or 4 colours."
+        )
+    if array.dtype != torch.uint8:
+        if not ((array >= 0) & (array <= 1)).all():
+            raise UserError(
+                f'cannot log "{name}" as a picture. Scale its values to between 0 and 1.'
+            )
+        array = (array.float() * 255).round().to(torch.uint8)
+    return array.contiguous().numpy()

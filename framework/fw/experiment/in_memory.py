@@ -1,0 +1,98 @@
+"""Data that an experiment is given as Python objects.
+
+Each table becomes a file that is named by its content, and the config gets that name. So it is
+read, fingerprinted and compared as any other file is, and the run keeps a copy.
+"""
+
+import json
+import shutil
+import tempfile
+import weakref
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fw.base.downloads import PublicFile
+from fw.base.paths import IN_MEMORY, file_sha256
+from fw.config import UserError
+from fw.core.plain_values import is_data_frame, is_instance, is_list_of_rows, plain, plain_rows
+from fw.core.runs import storage
+
+
+class InMemoryTables:
+    def __init__(self) -> None:
+        self.root: Path | None = None
+        """What the files' names are relative to, once there is one. It lasts as long as this."""
+
+    def plain(self, config: Any, place: str = "") -> Any:
+        """`config` as JSON, with a file's name in the place of each table."""
+        return plain(config, place, self._replace)
+
+    def _replace(self, value: Any, place: str) -> Any:
+        if is_instance(value, "datasets", "DatasetDict"):
+            raise UserError(f"give one of its splits: {', '.join(value)}.", place)
+        if is_instance(value, "datasets", "IterableDataset"):
+            raise UserError("a stream has no end. Give list(stream.take(N)).", place)
+        keys = place.split(".")
+        is_data_set = len(keys) == 2 and keys[0] == "data"
+        is_dataset = is_instance(value, "datasets", "Dataset")
+        has_rows = (is_data_set or keys[-1] == "path") and _has_rows(value)
+        if not (has_rows or is_dataset or is_data_frame(value)):
+            return value
+        if not len(value):
+            raise UserError("it has no rows.", place)
+        if is_dataset:  # Parquet keeps the names of its classes
+            columns, file = value.column_names, self._new_file(".parquet")
+            value.to_parquet(file)
+        else:
+            rows, file = plain_rows(value, place), self._new_file(".jsonl")
+            columns = {column for row in rows for column in row}
+            file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        named = file.replace(file.with_stem(file_sha256(file)[:16]))
+        path = f"{IN_MEMORY}/{named.name}"
+        return {"path": path, **_by_columns(columns, place)} if is_data_set else path
+
+    def _new_file(self, suffix: str) -> Path:
+        if self.root is None:
+            self.root = Path(tempfile.mkdtemp(prefix="fw-"))
+            weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
+            (self.root / IN_MEMORY).mkdir()
+        return self.root / IN_MEMORY / f"new{suffix}"
+
+
+def _has_rows(value: Any) -> bool:
+    """A list of files to download is a list of dicts too."""
+    keys = attrs.fields_dict(PublicFile).keys()
+    return is_list_of_rows(value) and not any(
+        {"url", "sha256"} <= row.keys() <= keys for row in value
+    )
+
+
+def _by_columns(columns: Collection[str], place: str) -> Mapping[str, str]:
+    """The data set for a table that is given alone, which must have conventional columns."""
+    if {"chosen", "rejected"} <= set(columns):
+        return {"name": "preferences"}
+    if "messages" in columns:
+        return {"name": "chat"}
+    text = "prompt" if "label" in columns else "target"
+    roles = {"prompt": "prompt", "target": "target", "completion": "target", "label": "label"}
+    found = [
+        (role, f"{{{name}}}") for name, role in (roles | {"text": text}).items() if name in columns
+    ]
+    if len(found) != len(columns) or len(dict(found)) != len(found):
+        raise UserError(
+            f"say what the columns {', '.join(sorted(map(str, columns)))} are for, as in "
+            '{"name": "table", "path": rows, "prompt": "{question}", "target": " {answer}"}.',
+            place,
+        )
+    return {"name": "table", **dict(found)}
+
+
+def keep_in_run(root: Path, run: Path) -> None:
+    (run / IN_MEMORY).mkdir(exist_ok=True)
+    for file in (root / IN_MEMORY).iterdir():
+        if not (kept := run / IN_MEMORY / file.name).exists():
+            shutil.copyfile(file, storage.partial_path(kept))
+            storage.partial_path(kept).replace(kept)

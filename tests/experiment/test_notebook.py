@@ -1,0 +1,91 @@
+"""Data that is given as Python objects, and what a notebook shows."""
+
+import gc
+import json
+import shutil
+from pathlib import Path
+
+import datasets
+import nbclient
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+
+import fw
+from tests.helpers import GPT2, assert_same_run, experiment, train, write_config
+
+
+def rows():
+    return pd.read_csv("train.csv", dtype=str).to_dict("records")
+
+
+def with_rows(table, **settings):
+    config = experiment(**settings)
+    config["data"]["train"]["path"] = table
+    return config
+
+
+@pytest.mark.parametrize("convert", [list, pd.DataFrame, datasets.Dataset.from_list])
+def test_a_table_trains_as_its_file_does_and_the_run_keeps_it(convert):
+    run = train(with_rows(convert(rows()), max_steps=2))
+    assert_same_run(run, train(experiment(max_steps=2), "from-file"))
+    gc.collect()  # which removes the experiment's own copy
+    shutil.move(run.path, "moved")
+    assert fw.evaluate("moved", data="train") == fw.evaluate("runs/from-file", data="train")
+
+
+def test_the_same_rows_resume_and_other_rows_are_refused():
+    train(with_rows(rows(), max_steps=2))
+    with pytest.raises(fw.UserError, match=r"data\.train"):
+        train(with_rows(rows()[1:], max_steps=4))
+    assert train(with_rows(pd.DataFrame(rows()), max_steps=4)).results["train"]["step"] == 4
+
+
+def test_a_table_may_be_an_override_or_a_whole_data_set():
+    features = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
+    table = datasets.Dataset.from_dict(
+        {"text": ["a", "b"], "label": [1, 0]}, datasets.Features(features)
+    )
+    file = write_config(experiment(top={"model": {"name": "classifier", "config": GPT2}}))
+    report = fw.Experiment.load(file, overrides={"data.train": table, "data.val": None}).check()
+    assert "2 examples" in report and "«yes»" in report
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"train": {"optimizer": {"lr": object()}}}, r"train\.optimizer\.lr: JSON cannot hold"),
+        ({"train": {"evaluators": [len]}}, r"train\.evaluators\.0: .*fw\.register"),
+        ({"train": {"clip_grad": float("nan")}}, r"train\.clip_grad: JSON cannot hold NaN"),
+        ({"data": {"train": [{"prompt": "a"}, {"prompt": {1}}]}}, r"data\.train\.1\.prompt: "),
+        ({"data": {"train": [{"question": "a", "target": "b"}]}}, "columns question, target"),
+        ({"data": {"train": pd.DataFrame()}}, r"data\.train: it has no rows"),
+        ({"data": {"train": datasets.DatasetDict(a=None)}}, "one of its splits: a"),
+    ],
+)
+def test_what_cannot_be_stored_is_an_error_with_its_place(change, told):
+    with pytest.raises(fw.UserError, match=told):
+        fw.Experiment(experiment() | change)
+
+
+def test_numpys_numbers_are_numbers():
+    config = fw.Experiment(experiment(max_steps=np.int64(3), clip_grad=np.float32(2))).config
+    assert json.dumps([config["train"][key] for key in ("max_steps", "clip_grad")]) == "[3, 2.0]"
+
+
+def test_a_model_that_fails_to_load_leaves_no_run():
+    Path("empty").mkdir()
+    top = {"model": {"name": "causal_lm", "pretrained": "empty"}, "loggers": ["wandb"]}
+    with pytest.raises(fw.UserError, match="empty"):
+        train(with_rows(rows(), top=top))
+    assert not list(Path("runs").iterdir())
+
+
+@pytest.mark.slow
+def test_a_notebook_shows_one_bar_that_fills():
+    cell = nbformat.v4.new_code_cell(f"import fw\nfw.Experiment({experiment()}).train('runs')")
+    nbclient.execute(nbformat.v4.new_notebook(cells=[cell]))
+    [bar] = [each.data["text/html"] for each in cell.outputs if each.output_type == "display_data"]
+    assert '<progress value="8" max="8">' in bar and "loss" in bar
+    assert "train 2/8" not in str(cell.outputs)

@@ -1,0 +1,195 @@
+"""The two reference pages: every registered component, and the Python API."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import textwrap
+from collections.abc import Iterator
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import fw
+from fw.cli.list import documented_arguments
+from fw.config import annotations
+from fw.config.docstrings import attribute_docstrings, description
+from fw.config.registry import Component, registry
+from fw.config.signature import describe
+
+_GENERATED = "`python -m tools.surface` generates this page from the code."
+_OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__", "__next__")
+
+
+def entry_points(group: str) -> list[metadata.EntryPoint]:
+    return list(metadata.distribution("fw-train").entry_points.select(group=group))
+
+
+@cache
+def is_ours(module: str) -> bool:
+    packages = {point.module.partition(".")[0] for point in entry_points("fw.plugins")}
+    return module.partition(".")[0] in packages
+
+
+def is_public(member: str) -> bool:
+    return not member.startswith("_") or member in _OPERATORS
+
+
+def components() -> Iterator[Component]:
+    for kind in registry.kinds():
+        found = (registry.component(kind, name) for name in registry.names(kind))
+        yield from (each for each in found if is_ours(each.provider))
+
+
+def exports() -> Iterator[tuple[str, str, Any]]:
+    """Each package's name, with the name and the value of all that it exports."""
+    packages = {f"fw.{each.name}" for each in pkgutil.iter_modules(fw.__path__) if each.ispkg}
+    plugins = {point.module for point in entry_points("fw.plugins")}
+    for package in sorted({"fw", *packages, *plugins}):
+        module = importlib.import_module(package)
+        for name in getattr(module, "__all__", ()):
+            yield package, name, getattr(module, name)
+
+
+def component_reference() -> str:
+    lines = ["# Components", "", f"{_GENERATED} `fw list KIND NAME` shows the same."]
+    kind = None
+    for component in components():
+        if component.kind != kind:
+            kind = component.kind
+            lines += ["", f"## {kind.name}"]
+        package = component.provider.partition(".")[0]
+        lines += ["", f"### `{component.name}`" + ("" if package == "fw" else f" ({package})")]
+        lines += ["", description(component.factory)]
+        if arguments := documented_arguments(component):
+            lines += ["", "| Argument | Default | Meaning | Takes |", "|---|---|---|---|"]
+        for each in arguments:
+            default = each.default if each.default == "required" else f"`{each.default}`"
+            cells = [f"`{each.name}`", default, each.meaning, each.takes]
+            lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    return "\n".join([*lines, ""])
+
+
+def api_reference() -> str:
+    lines = ["# Python API", "", f"{_GENERATED} [Concepts](concepts.md) shows how the parts fit."]
+    first_names: dict[int, str] = {}
+    section = None
+    for package, name, value in exports():
+        if package != section:
+            section = package
+            lines += ["", f"## {package}", "", _first_paragraph(importlib.import_module(package))]
+        full_name = f"{package}.{name}"
+        first = first_names.setdefault(id(value), full_name)
+        lines += ["", f"### `{full_name}`", ""]
+        if first != full_name and is_defined(value):
+            lines.append(f"The same as [`{first}`](#{first.replace('.', '').lower()}).")
+        else:
+            lines += _entry(name, value)
+    return "\n".join([*lines, ""])
+
+
+def is_defined(value: Any) -> bool:
+    """Whether it is a class or a function, and so can have a docstring."""
+    return inspect.isclass(value) or inspect.isroutine(value)
+
+
+def own_docstring(value: Any) -> str:
+    """Not one that a class inherits."""
+    text = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
+    return description(value) if text else ""
+
+
+def _entry(name: str, value: Any) -> list[str]:
+    if not is_defined(value):
+        if name in vars(annotations) and name != "THIS_RUN":
+            return [f"The annotation of an argument that takes {describe(value)}."]
+        return [f"`{_plain(repr(str(value) if isinstance(value, Path) else value))}`"]
+    is_protocol = getattr(value, "_is_protocol", False)
+    signature = f"{name}  # a protocol" if is_protocol else name + _signature(value)
+    wrapped = textwrap.fill(signature, 100, subsequent_indent="    ", break_long_words=False)
+    lines = ["```text", wrapped, "```", "", own_docstring(value)]
+    if inspect.isclass(value) and (members := list(_members(value))):
+        lines += ["", *members]
+    return lines
+
+
+@cache
+def _exported_ids() -> set[int]:
+    return {id(value) for _, _, value in exports()}
+
+
+def _members(cls: type) -> Iterator[str]:
+    """Its own, and those of its bases that the page does not show."""
+    shown = _exported_ids() - {id(cls)}
+    bases = [each for each in cls.__mro__ if is_ours(each.__module__)]
+    if listed := [f"`{each.__name__}`" for each in bases if id(each) in shown]:
+        yield f"- It also has the members of {', '.join(listed)}."
+    seen = set()
+    for base in (each for each in bases if id(each) not in shown):
+        notes, types = attribute_docstrings(base), inspect.get_annotations(base)
+        for name in filter(is_public, dict.fromkeys([*types, *notes, *vars(base)])):
+            if name in seen:
+                continue
+            seen.add(name)
+            member, head, text = vars(base).get(name), name, notes.get(name)
+            if isinstance(member, property | cached_property):
+                text = _first_paragraph(member)
+            elif inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
+                method = getattr(base, name)
+                head, text = name + _signature(method), inspect.getdoc(method)
+            elif name in types:
+                head = f"{name}: {_plain(inspect.formatannotation(types[name]))}"
+            yield f"- `{head}`" + (f": {' '.join(text.split())}" if text else "")
+
+
+def _first_paragraph(value: Any) -> str:
+    return " ".join(inspect.cleandoc(value.__doc__ or "").split("\n\n")[0].split())
+
+
+def _signature(value: Any) -> str:
+    signature = inspect.signature(value)
+    kept = [each for each in signature.parameters.values() if each.name != "self"]
+    returns = signature.empty if inspect.isclass(value) else signature.return_annotation
+    shortened = [each.replace(default=_Shown.of(each.default)) for each in kept]
+    return _plain(str(signature.replace(parameters=shortened, return_annotation=returns)))
+
+
+@attrs.frozen(repr=False)
+class _Shown:
+    """Stands for a default whose own `repr` is long, or differs from run to run."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+    @classmethod
+    def of(cls, default: Any) -> Any:
+        is_simple = isinstance(default, str | int | float | tuple | None)
+        return default if is_simple or default is inspect.Parameter.empty else cls()
+
+
+def _plain(text: str) -> str:
+    """Without the modules' names, the bounds of numbers, and what differs between Pythons."""
+    text = re.sub(r"(?<![\w'./])(?:[a-z_]\w*\.)+(?=[A-Za-z_]\w*)", "", text)
+    text = re.sub(r"Annotated\[(\w+), Range\([^)]*\)\]", r"\1", text)
+    while union := re.search(r"\b(Union|Optional)\[", text):
+        members, end = _bracketed(text, union.end())
+        members += ["None"] if union[1] == "Optional" else []
+        text = text[: union.start()] + " | ".join(members) + text[end:]
+    return text.replace("NoneType", "None")
+
+
+def _bracketed(text: str, start: int) -> tuple[list[str], int]:
+    """The items from `start` up to the bracket that closes there, and where that ends."""
+    items, depth = [""], 0
+    for index, character in enumerate(text[start:], start):
+        depth += (character in "[(") - (character in "])")
+        if depth < 0:
+            return [item.strip() for item in items], index + 1
+        if character == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    raise ValueError(f"a bracket is never closed in {text}")
