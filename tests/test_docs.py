@@ -1,0 +1,84 @@
+"""The manual's examples run as they are written, and its links lead somewhere."""
+
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import fw
+from fw.cli import main
+from fw.config.jsonnet import evaluate_code
+from fw.train.supervised import Supervised
+from tests.helpers import ROOT, experiment, train
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+_BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def blocks(page):
+    return _BLOCK.findall((ROOT / "docs" / page).read_text("utf-8"))
+
+
+def follow(page):
+    """A block that begins with a file's name is saved as that file, and any other is run."""
+    session = {"__name__": "__main__"}
+    for language, code in blocks(page):
+        if named := re.match(r"(?:#|//) (\S+\.\w+)\n", code):
+            Path(named[1]).write_text(code, "utf-8")
+        elif language == "python":
+            exec(code, session)
+        else:
+            for line in code.splitlines():
+                assert main(shlex.split(line)[1:]) == 0, line
+    return session
+
+
+def test_the_method_on_the_page_of_concepts_learns():
+    run = follow("concepts.md")["run"]
+    assert fw.generate(run, ["ox="])[0]["output"] == "OX"
+
+
+def test_the_five_components_train_together():
+    follow("examples.md")
+    results = fw.Run("runs/adding").results
+    assert results["imitate"]["val/loss"] < 1 and results["reinforce"]["val/reward"] > 0.4
+    assert "val/hardest" in Path("report.html").read_text("utf-8")
+
+
+def test_the_notebook_trains():
+    losses = follow("notebooks.md")["run"].to_pandas()["train/loss"]
+    assert losses[1] < losses[0] / 2
+
+
+def test_the_optimizers_settings_train():
+    for number, (_, code) in enumerate(blocks("optimizers.md")):
+        given = evaluate_code(f"{{{code}}}", "optimizers.md")
+        settings = given.get("train", given)
+        fw.Experiment(experiment(**settings)).check(step=True)
+        if "max_steps" not in settings:
+            assert train(experiment(**settings), f"run{number}").results["train"]["step"] == 8
+
+
+def test_the_step_that_logs_a_text():
+    [code] = [code for language, code in blocks("logging.md") if language == "python"]
+    exec(f"class Logging(Supervised):\n{textwrap.indent(code, '    ')}", scope := globals() | {})
+    assert issubclass(scope["Logging"], Supervised)
+    fw.register("algorithm", "test_logging")(scope["Logging"])
+    [text] = train(experiment(algorithm="test_logging", max_steps=2)).stage().logged.media()
+    assert text.name == "train/first_prompt" and text.value.startswith("say ")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    text = re.sub(r"`[^`\n]*`", "code", _BLOCK.sub("", page.read_text("utf-8")))
+    for file, _, anchor in (
+        each.partition("#") for each in re.findall(r"\]\((?!http)(.*?)\)", text)
+    ):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in anchors, f"{file}#{anchor}"
