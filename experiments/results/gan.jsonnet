@@ -18,7 +18,7 @@ local likelihood = shared + adam(3e-3) {
 };
 local adversarial(rate, discriminator_updates) = shared {
   id: 'adversarial',
-  max_steps: 300,
+  max_steps: 500,
   evaluators: [{ name: 'loss', data: 'val' }],
   eval_every_n: 50,
   best: { metric: 'val/loss' },
@@ -67,8 +67,8 @@ function(args={}) {
   },
   stages: [likelihood] + common.by_method(args, 'adversarial', {
     start: [evaluate('last', { stage: 'likelihood' })],
-    lower_temperature: [evaluate('last', { stage: 'likelihood' }, std.get(args, 'temperature', 0.8))],
-    untrained_discriminator: [adversarial(common.rate(args, 1e-3), null)] + both_checkpoints,
+    lower_temperature: [evaluate('last', { stage: 'likelihood' }, std.get(args, 'temperature', 0.9))],
+    untrained_discriminator: [adversarial(common.rate(args, 3e-4), null)] + both_checkpoints,
     adversarial: [adversarial(common.rate(args, 1e-3), player(3e-3))] + both_checkpoints,
   }),
 }

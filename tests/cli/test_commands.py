@@ -109,7 +109,7 @@ def test_check_marks_the_scored_tokens(cli):
 
 
 def test_list_describes_every_component(cli):
-    assert "adafactor, adam, adamw" in cli("list")[1]
+    assert "adagrad, adam, adamax, adamw" in cli("list")[1]
     assert "LAMB" in cli("list", "optimizer")[1]
     shown = cli("list", "optimizer", "adamw")[1]
     assert "fw.optim.optimizers.adamw" in shown and "0.01" in shown and "params" not in shown

@@ -1,6 +1,5 @@
 """Data that is given as Python objects, and what a notebook shows."""
 
-import gc
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +12,7 @@ import pandas as pd
 import pytest
 
 import fw
+from fw.base.paths import scratch_folder
 from tests.helpers import GPT2, assert_same_run, experiment, train, write_config
 
 
@@ -30,7 +30,7 @@ def with_rows(table, **settings):
 def test_a_table_trains_as_its_file_does_and_the_run_keeps_it(convert):
     run = train(with_rows(convert(rows()), max_steps=2))
     assert_same_run(run, train(experiment(max_steps=2), "from-file"))
-    gc.collect()  # which removes the experiment's own copy
+    shutil.rmtree(Path(scratch_folder().name) / "in-memory")  # as when the process ends
     shutil.move(run.path, "moved")
     assert fw.evaluate("moved", data="train") == fw.evaluate("runs/from-file", data="train")
 

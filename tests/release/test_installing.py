@@ -44,6 +44,31 @@ def environment():
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, f"source/{name}")
 
 
+THREE_KINDS = """
+import fw
+
+shape = {"model_type": "gpt2", "n_layer": 1, "n_embd": 16, "n_head": 1}
+turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+for name, model, rows, objective in [
+    ("chat", {"chat_template": "./chatml.jinja"}, [{"messages": turns}], "likelihood"),
+    ("labels", {"name": "classifier"}, [{"text": t, "label": t} for t in "ab"], "likelihood"),
+    ("dpo", {}, [{"prompt": "a", "chosen": "b", "rejected": "c"}], "dpo"),
+]:
+    train = {"max_steps": 20, "optimizer": {"lr": 0.01}, "objective": objective}
+    config = {"model": {"name": "causal_lm", "config": shape} | model, "data": {"train": rows}}
+    fw.Experiment(config | {"train": train}, name).train("kinds")
+"""
+
+
+def assert_trains_a_chat_model_a_classifier_and_dpo():
+    shutil.copy(ROOT / "experiments/chat/chatml.jinja", ".")
+    Path("three_kinds.py").write_text(THREE_KINDS)
+    sh("python three_kinds.py")
+    for name in ("chat", "labels", "dpo"):
+        first, last = fw.Run(f"kinds/{name}").metrics
+        assert last["train/loss"] < 0.9 * first["train/loss"]
+
+
 @pytest.mark.slow
 def test_from_a_wheel_the_guide_runs_as_written(environment):
     sh("pip wheel ./source --wheel-dir wheels")
@@ -64,6 +89,7 @@ def test_from_a_wheel_the_guide_runs_as_written(environment):
             file = Path("mean_teacher/experiments/smoke.jsonnet")
             file.write_text(re.sub("objective:.*\n", code, file.read_text()))
     assert "weight=1" in told[-1] and "train/divergence" in Path("report.html").read_text("utf-8")
+    assert_trains_a_chat_model_a_classifier_and_dpo()
 
 
 @pytest.mark.slow
@@ -83,6 +109,7 @@ def test_from_a_git_url_the_starters_and_the_libraries_work(environment):
     )
     code = "from fw.config.jsonnet import *; print(evaluate_file(Path('libraries.jsonnet')))"
     assert sh(f'python -c "{code}"').count("function") == 4
+    assert_trains_a_chat_model_a_classifier_and_dpo()
 
 
 @pytest.mark.parametrize(

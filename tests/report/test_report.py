@@ -59,9 +59,9 @@ def test_every_format_has_the_scores_and_keeps_text_as_text(runs, capsys):
     assert texts[".html"].count("<img") == 1 and texts[".html"].count('class="line"') == 15
 
     assert main(["report", "runs/odd", "--metric", "val/l*"]) == 0
-    assert "perplexity" not in capsys.readouterr().out and "show:outputs" not in terminal
+    assert "perplexity" not in capsys.readouterr().out and "cut_off" not in terminal
     assert main(["report", "runs/odd", "--metric", "*"]) == 0
-    assert "show:outputs" in capsys.readouterr().out
+    assert "cut_off" in capsys.readouterr().out
     for words, told in [
         (["runs", "--metric", "val/lsos"], "Did you mean"),
         (["runs", "--out", "train.csv"], "is no report"),

@@ -62,6 +62,7 @@ def uneven(family="gpt2", **top):
         "optimizer": {"eps": 1e-6, "weight_decay": 0.1},
         "eval_at_start": True,
     }
+    own_optimizer = {"match": ["adapters.used"], "optimizer": {"name": "sgd", "momentum": 0.5}}
     stages = [
         {
             "id": "grow",
@@ -69,7 +70,7 @@ def uneven(family="gpt2", **top):
             "add": {"used": "lora", "idle": "houlsby"},
             "use": "used",
         },
-        trainer(id="all", trainable=["*"], **common),
+        trainer(id="all", trainable=["*"], ema_decay=0.5, param_groups=[own_optimizer], **common),
         {
             "id": "samples",
             "name": "generate",

@@ -5,6 +5,7 @@ import glob as globbing
 import hashlib
 import logging
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -26,8 +27,6 @@ class SearchPath:
     run: Path | None = None
     """What `THIS_RUN` stands for, once that is known."""
     folders_first: bool = False
-    tables: Path | None = None
-    """Holds the folder `IN_MEMORY` until the run does."""
 
     @classmethod
     def recorded(cls, roots: Iterable[str], run: Path | None) -> "SearchPath":
@@ -41,7 +40,7 @@ class SearchPath:
 
     def candidates(self, name: str) -> list[Path]:
         if Path(name).parent == Path(IN_MEMORY):
-            for root in filter(None, [self.run, self.tables]):
+            for root in filter(None, [self.run, Path(scratch_folder().name)]):
                 if (root / name).is_file():
                     return [root / name]
         return list(dict.fromkeys(root / Path(name).expanduser() for root in self.roots()))
@@ -110,6 +109,12 @@ def files_in(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
     return sorted(files)
+
+
+@functools.cache
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """It holds the folder `IN_MEMORY` for as long as this process lasts."""
+    return tempfile.TemporaryDirectory(prefix="fw-")
 
 
 def cache_folder() -> Path:

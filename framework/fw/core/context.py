@@ -62,12 +62,15 @@ class StageContext(Context):
     _loggers: Any = attrs.field(init=False, default=None)
     """The run's `Loggers`, for what is no record."""
     _began: float = attrs.field(init=False, factory=time.monotonic)
+    _media: int = attrs.field(init=False, default=0)
+    """How many texts, tables and pictures it has logged."""
     records: int = attrs.field(init=False, default=0)
 
     def __attrs_post_init__(self) -> None:
         if self.resumed:
             self.step = self.resumed.step
             self.records = self.resumed.manifest["records"]
+            self._media = self.resumed.manifest.get("media", 0)
             self._began -= self.resumed.manifest["elapsed"]
 
     @property
@@ -82,7 +85,9 @@ class StageContext(Context):
         media = {name: value for name, value in values.items() if is_media(value)}
         self._log_media(media)
         # A stage could always put any JSON into its records, so text and rows are there as well.
-        plain = {k: v for k, v in values.items() if k not in media or isinstance(v, str | list)}
+        plain = {
+            k: v for k, v in values.items() if k not in media or isinstance(v, str | list | tuple)
+        }
         record = {"stage": self.id, "step": self.step, "elapsed": self._elapsed(), **plain}
         self.records += 1
         if self.runtime.ranks.is_main:
@@ -91,7 +96,8 @@ class StageContext(Context):
 
     def save(self, state: Mapping[str, Any], best_step: int | None = None) -> None:
         """Checkpoint the model at this step, with `state` for `resumed.load_state()`."""
-        notes = {"best_step": best_step, "records": self.records, "elapsed": self._elapsed()}
+        counts = {"records": self.records, "media": self._media}
+        notes = {"best_step": best_step, **counts, "elapsed": self._elapsed()}
 
         def write() -> None:
             storage.sync(self._metrics.path)
@@ -102,6 +108,7 @@ class StageContext(Context):
 
     def _log_media(self, values: Mapping[str, Any]) -> list[Media]:
         stored = super()._log_media(values)
+        self._media += len(stored)
         for media in stored if self._loggers else ():
             self._loggers.log_media(self.id, media)
         return stored

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from fw.config import UserError
 
@@ -32,7 +33,7 @@ def plain(value: Any, place: str, convert: Callable[[Any, str], Any] | None = No
     `convert` is given each value and its place first, and may return another.
     """
     value = convert(value, place) if convert else value
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         return plain(value.tolist(), place, convert)
     if isinstance(value, os.PathLike):
         return os.fspath(value)

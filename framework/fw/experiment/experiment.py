@@ -14,7 +14,7 @@ from fw.config.jsonnet import evaluate_file
 from fw.core import Run
 from fw.core.building import building
 from fw.experiment.check import check
-from fw.experiment.in_memory import InMemoryTables
+from fw.experiment.in_memory import as_json
 from fw.experiment.plan import Plan, check_run_name
 from fw.experiment.runner import Runner
 from fw.tracking.console import show_messages
@@ -33,22 +33,12 @@ class Experiment:
 
         A list of dicts, a DataFrame or a `datasets.Dataset` may stand for a data set's `path`.
         """
-        self._set_up(config, name, folder, InMemoryTables())
-
-    def _set_up(
-        self,
-        config: Mapping[str, Any],
-        name: str,
-        folder: str | os.PathLike[str] | None,
-        tables: InMemoryTables,
-    ) -> None:
         show_messages()
         check_run_name(name)
-        self.name, self._tables = name, tables
+        self.name = name
         # Sorted as Jsonnet sorts, so that a dict and a file give the same run.
-        self.config: dict[str, Any] = json.loads(json.dumps(tables.plain(config), sort_keys=True))
-        folders = (Path(folder).resolve(),) if folder else ()
-        self._plan = Plan(self.config, SearchPath(folders, tables=tables.root))
+        self.config: dict[str, Any] = json.loads(json.dumps(as_json(config), sort_keys=True))
+        self._plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
 
     @classmethod
     def load(
@@ -59,18 +49,12 @@ class Experiment:
         name: str | None = None,
     ) -> Self:
         """`args` and `overrides` are as --config-args and --set, or the same as dicts."""
-        tables = InMemoryTables()
         if isinstance(args, Mapping):
-            args = json.dumps(tables.plain(args, "args"))
+            args = json.dumps(as_json(args, "args"))
         if isinstance(overrides, Mapping):
-            overrides = [f"{k}={json.dumps(tables.plain(v, k))}" for k, v in overrides.items()]
+            overrides = [f"{k}={json.dumps(as_json(v, k))}" for k, v in overrides.items()]
         file = Path(path)
-        config = evaluate_file(file, args, overrides)
-        if tables.root is None:
-            return cls(config, name or file.stem, file.parent)
-        experiment = cls.__new__(cls)  # the constructor takes no tables
-        experiment._set_up(config, name or file.stem, file.parent, tables)
-        return experiment
+        return cls(evaluate_file(file, args, overrides), name or file.stem, file.parent)
 
     def check(self, examples: int = 3, step: bool = False) -> str:
         """Read the data and set every stage up. Returns counts and a few `examples` of each set.

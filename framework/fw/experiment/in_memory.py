@@ -6,8 +6,6 @@ read, fingerprinted and compared as any other file is, and the run keeps a copy.
 
 import json
 import shutil
-import tempfile
-import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,51 +13,43 @@ from typing import Any
 import attrs
 
 from fw.base.downloads import PublicFile
-from fw.base.paths import IN_MEMORY, file_sha256
+from fw.base.paths import IN_MEMORY, file_sha256, scratch_folder
 from fw.config import UserError
+from fw.config.construct import Reference, walk
 from fw.core.plain_values import is_data_frame, is_instance, is_list_of_rows, plain, plain_rows
 from fw.core.runs import storage
+from fw.experiment.plan import Plan
 
 
-class InMemoryTables:
-    def __init__(self) -> None:
-        self.root: Path | None = None
-        """What the files' names are relative to, once there is one. It lasts as long as this."""
+def as_json(config: Any, place: str = "") -> Any:
+    """With a file's name in the place of each table."""
+    return plain(config, place, _replace_table)
 
-    def plain(self, config: Any, place: str = "") -> Any:
-        """`config` as JSON, with a file's name in the place of each table."""
-        return plain(config, place, self._replace)
 
-    def _replace(self, value: Any, place: str) -> Any:
-        if is_instance(value, "datasets", "DatasetDict"):
-            raise UserError(f"give one of its splits: {', '.join(value)}.", place)
-        if is_instance(value, "datasets", "IterableDataset"):
-            raise UserError("a stream has no end. Give list(stream.take(N)).", place)
-        keys = place.split(".")
-        is_data_set = len(keys) == 2 and keys[0] == "data"
-        is_dataset = is_instance(value, "datasets", "Dataset")
-        has_rows = (is_data_set or keys[-1] == "path") and _has_rows(value)
-        if not (has_rows or is_dataset or is_data_frame(value)):
-            return value
-        if not len(value):
-            raise UserError("it has no rows.", place)
-        if is_dataset:  # Parquet keeps the names of its classes
-            columns, file = value.column_names, self._new_file(".parquet")
-            value.to_parquet(file)
-        else:
-            rows, file = plain_rows(value, place), self._new_file(".jsonl")
-            columns = {column for row in rows for column in row}
-            file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-        named = file.replace(file.with_stem(file_sha256(file)[:16]))
-        path = f"{IN_MEMORY}/{named.name}"
-        return {"path": path, **_by_columns(columns, place)} if is_data_set else path
-
-    def _new_file(self, suffix: str) -> Path:
-        if self.root is None:
-            self.root = Path(tempfile.mkdtemp(prefix="fw-"))
-            weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
-            (self.root / IN_MEMORY).mkdir()
-        return self.root / IN_MEMORY / f"new{suffix}"
+def _replace_table(value: Any, place: str) -> Any:
+    if is_instance(value, "datasets", "DatasetDict"):
+        raise UserError(f"give one of its splits: {', '.join(value)}.", place)
+    if is_instance(value, "datasets", "IterableDataset"):
+        raise UserError("a stream has no end. Give list(stream.take(N)).", place)
+    keys = place.split(".")
+    is_data_set = keys[0] == "data" and len(keys) == 2
+    takes_rows = is_data_set or (keys[0] == "data" and keys[-1] == "path")
+    is_dataset = is_instance(value, "datasets", "Dataset")
+    if not (is_dataset or is_data_frame(value) or (takes_rows and _has_rows(value))):
+        return value
+    if not len(value):
+        raise UserError("it has no rows.", place)
+    folder = Path(scratch_folder().name) / IN_MEMORY
+    folder.mkdir(exist_ok=True)
+    if is_dataset:  # Parquet keeps the names of its classes
+        columns, file = value.column_names, folder / "new.parquet"
+        value.to_parquet(file)
+    else:
+        rows, file = plain_rows(value, place), folder / "new.jsonl"
+        columns = {column for row in rows for column in row}
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    path = f"{IN_MEMORY}/{file.replace(file.with_stem(file_sha256(file)[:16])).name}"
+    return {"path": path, **_by_columns(columns, place)} if is_data_set else path
 
 
 def _has_rows(value: Any) -> bool:
@@ -90,9 +80,12 @@ def _by_columns(columns: Collection[str], place: str) -> Mapping[str, str]:
     return {"name": "table", **dict(found)}
 
 
-def keep_in_run(root: Path, run: Path) -> None:
-    (run / IN_MEMORY).mkdir(exist_ok=True)
-    for file in (root / IN_MEMORY).iterdir():
-        if not (kept := run / IN_MEMORY / file.name).exists():
-            shutil.copyfile(file, storage.partial_path(kept))
+def keep_in_run(plan: Plan, run: Path) -> None:
+    configs = [*plan.data.values(), *(planned.config for planned in plan.stages)]
+    references = (part for part in walk(configs) if isinstance(part, Reference))
+    for reference in references:
+        name = Path(str(reference.value))
+        if name.parent == Path(IN_MEMORY) and not (kept := run / name).exists():
+            kept.parent.mkdir(exist_ok=True)
+            shutil.copyfile(reference.resolve(), storage.partial_path(kept))
             storage.partial_path(kept).replace(kept)

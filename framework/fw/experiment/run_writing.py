@@ -27,6 +27,8 @@ from fw.experiment.plan import Plan
 log = logging.getLogger(__name__)
 
 _LIBRARIES = ("fw-train", "torch", "transformers", "tokenizers", "safetensors", "numpy", "jsonnet")
+_FIRST_FILES = ("config.json", "results.json", "log.txt", "run.json", ".lock")
+"""What a run has before its first stage. Until `run.json` is gone, the folder is still a run."""
 
 
 @contextmanager
@@ -41,18 +43,19 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def removed_unless_begun(path: Path) -> Iterator[None]:
+def removed_unless_begun(path: Path, keeps_folder: bool) -> Iterator[None]:
     """A new run that fails before its first stage, as on loading the model, leaves nothing."""
     is_new = not (path / "run.json").exists() and not _has_stages(path)
     try:
         yield
     except BaseException:
-        if is_new and not (path / "stages").exists():
-            shutil.rmtree(path / IN_MEMORY, ignore_errors=True)
-            with suppress(OSError):
-                for name in ("run.json", "config.json", "results.json", "log.txt", ".lock"):
+        with suppress(OSError):
+            if is_new and {file.name for file in path.glob("[!.]*")} <= {IN_MEMORY, *_FIRST_FILES}:
+                shutil.rmtree(path / IN_MEMORY, ignore_errors=True)
+                for name in _FIRST_FILES:
                     (path / name).unlink(missing_ok=True)
-                path.rmdir()
+                if not keeps_folder:
+                    path.rmdir()
         raise
 
 

@@ -70,13 +70,13 @@ class Runner:
                 stack.enter_context(naming_hung_rank(self.ranks.rank))
 
             def prepare() -> tuple[int, list[str]]:
-                if not self.path.exists():  # so that a mistake in the data leaves no folder
+                had_folder = self.path.exists()
+                if not had_folder:  # so that a mistake in the data leaves no folder
                     self.datasets.read(self.plan.given_data)
                 stack.enter_context(run_writing.locked(self.path))
-                stack.enter_context(run_writing.removed_unless_begun(self.path))
+                stack.enter_context(run_writing.removed_unless_begun(self.path, had_folder))
                 point = prepare_run(self.plan, self.path, self.datasets, redo, self.runtime.device)
-                if self.plan.search.tables:
-                    in_memory.keep_in_run(self.plan.search.tables, self.path)
+                in_memory.keep_in_run(self.plan, self.path)
                 return point
 
             finished, notices = self.ranks.on_main(prepare)
@@ -164,7 +164,7 @@ class Runner:
             context.examples(key)
         ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
         self.metrics.keep(ends | {planned.id: (context.step, context.records)})
-        folder.logged.keep_until(context.step if context.resumed else None)
+        folder.logged.keep(context.step, context._media)
         run_writing.summarize(Run(self.path), "running")
 
     def _record_end(

@@ -97,7 +97,8 @@ def _readable(runs: Sequence[Run]) -> list[Run]:
     whole, errors = [], {}
     for run in runs:
         try:
-            _ = run.config, run.results, training_values(run)
+            _ = run.config, run.results, run.metrics
+            _ = [(stage.logged.usage(), stage.logged.media()) for stage in run.stages()]
             whole.append(run)
         except UserError as error:
             errors[run.path] = error

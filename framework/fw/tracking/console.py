@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import rich.console
 import rich.progress
@@ -97,6 +97,10 @@ class _NotebookBar:
         self._label, self._total, self._drawn = label, total, -math.inf
         self._handle: Any = importlib.import_module("IPython.display").DisplayHandle()
 
+    def clear(self) -> None:
+        if self._drawn > -math.inf:
+            self._handle.update({"text/html": "", "text/plain": ""}, raw=True)
+
     def draw(self, done: int, status: str, is_last: bool = False) -> None:
         if not is_last and time.monotonic() - self._drawn < _SECONDS_BETWEEN_DRAWS:
             return
@@ -113,6 +117,8 @@ class _NotebookBar:
 
 class Progress:
     """A bar on a terminal or in a notebook. Elsewhere, a line for each report or silence."""
+
+    _open: ClassVar[int] = 0
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self._label, self._total, self._done, self._done_before = label, total, done, done
@@ -135,13 +141,17 @@ class Progress:
         self._live = in_notebook or (self._bar.console.file.isatty() and not current_rank())
 
     def __enter__(self) -> Self:
+        Progress._open += 1
         if self._live and not self._notebook:
             with suppress(OSError):
                 self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._notebook:
+        Progress._open -= 1
+        if self._notebook and Progress._open:  # or each evaluation would leave a bar behind
+            self._notebook.clear()
+        elif self._notebook:
             self._notebook.draw(self._done, self._status(), is_last=True)
         elif self._live:
             with suppress(OSError):

@@ -19,7 +19,7 @@ from fw.config import Lazy, register
 from fw.core import Logger, Run
 from fw.core.abilities import LogsMedia, LogsUsage
 from fw.core.runs import storage
-from fw.core.runs.logged import Logged, Media, split_media
+from fw.core.runs.logged import Logged, Media, is_media, split_media
 from fw.core.runtime.randomness import private_random
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,8 @@ _SECONDS_TO_ANSWER = 10
 
 
 def _values(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in record.items() if key not in ("stage", "step")}
+    """Text and tables reach a logger by `log_media`."""
+    return {k: v for k, v in record.items() if k not in ("stage", "step") and not is_media(v)}
 
 
 def _obstacle_to_wandb() -> str | None:
@@ -98,16 +99,17 @@ class Wandb:
             settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
 
-    def log(self, record: Mapping[str, Any]) -> None:
+    def log(self, record: Mapping[str, Any], commit: bool = True) -> None:
         stage = record["stage"]
         # wandb drops a step lower than its last. Ours can go back, so they are a custom axis.
         if stage not in self._stages:
             self._stages.add(stage)
             self._run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
         values = {"step": record["step"], **_values(record)}
-        self._run.log({f"{stage}/{key}": value for key, value in values.items()})
+        self._run.log({f"{stage}/{key}": value for key, value in values.items()}, commit=commit)
 
-    log_usage = log
+    def log_usage(self, record: Mapping[str, Any]) -> None:
+        self.log(record, commit=False)  # it joins the same step's record, which follows
 
     def log_media(self, stage: str, media: Media, folder: Path) -> None:
         import wandb

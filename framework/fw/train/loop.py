@@ -189,11 +189,11 @@ class Loop:
             self.evaluate(periodic=due(settings.eval_every_n))
         record = self.since_last_report() if reporting else {}
         record |= self.scores
+        if reporting:
+            self.context._log_usage(self.usage.pop(self.training.tokens))
         if record:
             self.context.log(record)
             progress.report(record, routine=not evaluating)
-        if reporting:
-            self.context._log_usage(self.usage.pop(self.training.tokens))
         if f"{MAIN}/loss" in record:
             progress.show(loss=record[f"{MAIN}/loss"])
         self.reported = True

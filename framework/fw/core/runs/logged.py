@@ -1,8 +1,9 @@
 """What a stage logs besides its scores: text, tables, pictures, and its use of the machine."""
 
 import io
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
@@ -46,7 +47,12 @@ def is_media(value: object) -> bool:
         or is_instance(value, "matplotlib.figure", "Figure")
         or is_instance(value, "PIL.Image", "Image")
     )
-    return is_picture or isinstance(value, str) or is_data_frame(value) or is_list_of_rows(value)
+    is_table = is_data_frame(value) or is_list_of_rows(value) or _is_list_of_texts(value)
+    return is_picture or is_table or isinstance(value, str)
+
+
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
 
 
 def split_media(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -63,10 +69,10 @@ class Logged:
         self._media, self._usage = self.path / "media.jsonl", self.path / "usage.jsonl"
 
     def media(self) -> list[Media]:
-        return [Media(**entry) for _, entry in storage.read_journal(self._media)]
+        return [Media(**entry) for _, entry in _entries(self._media, attrs.fields_dict(Media))]
 
     def usage(self) -> list[dict[str, Any]]:
-        return [entry for _, entry in storage.read_journal(self._usage)]
+        return [entry for _, entry in _entries(self._usage, ["step"])]
 
     def add_media(self, step: int, name: str, value: Any) -> Media:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -74,10 +80,12 @@ class Logged:
             media = Media(step, name, "text", value)
         elif is_data_frame(value) or is_list_of_rows(value):
             media = Media(step, name, "table", plain_rows(value, name))
-        elif isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        elif _is_list_of_texts(value):
             media = Media(step, name, "table", [{"text": each} for each in value])
         else:
-            media = Media(step, name, "picture", f"{quote(name, safe='')}-step-{step:08d}.png")
+            stem = f"{quote(name, safe='')}-step-{step:08d}"
+            files = (self.path / f"{stem}-{number}.png" for number in itertools.count(1))
+            media = Media(step, name, "picture", next(f for f in files if not f.exists()).name)
             storage.write_bytes(self.path / media.value, _as_png(name, value))
         storage.append_to_journal(self._media, attrs.asdict(media))
         return media
@@ -86,16 +94,24 @@ class Logged:
         self.path.mkdir(parents=True, exist_ok=True)
         storage.append_to_journal(self._usage, {"step": step, **values})
 
-    def keep_until(self, step: int | None) -> None:
-        """Forgets what an earlier attempt logged after its last checkpoint, if it had one."""
-        for file in filter(Path.exists, (self._media, self._usage)):
-            kept = []
-            for line, entry in storage.read_journal(file):
-                if step is not None and entry["step"] <= step:
-                    kept.append(line)
-                elif entry.get("kind") == "picture":
+    def keep(self, step: int, media: int) -> None:
+        """Forgets what an earlier attempt logged after its checkpoint, which counts the `media`."""
+        if entries := _entries(self._media, attrs.fields_dict(Media)):
+            for _, entry in entries[media:]:
+                if entry["kind"] == "picture":
                     (self.path / Path(entry["value"]).name).unlink(missing_ok=True)
-            storage.write_text(file, "".join(kept))
+            storage.write_text(self._media, "".join(line for line, _ in entries[:media]))
+        if entries := _entries(self._usage, ["step"]):
+            kept = (line for line, entry in entries if entry["step"] <= step)
+            storage.write_text(self._usage, "".join(kept))
+
+
+def _entries(file: Path, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
+    entries = storage.read_journal(file)
+    for number, (_, entry) in enumerate(entries, 1):
+        if not isinstance(entry, dict) or not entry.keys() >= set(keys):
+            raise UserError(f"{file}:{number} is no record of fw's. Remove that line.")
+    return entries
 
 
 def _as_png(name: str, value: Any) -> bytes:

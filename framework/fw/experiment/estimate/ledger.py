@@ -31,8 +31,12 @@ class Ledger:
     def __init__(self) -> None:
         self._alive: dict[int, _Block] = {}
         self._events: list[tuple[_Block, int]] = []
-        self.trained_bytes = 0
+        self._trained: dict[int, int] = {}
+
+    @property
+    def trained_bytes(self) -> int:
         """Of the parameters that an optimizer has updated."""
+        return sum(self._trained.values())
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -58,7 +62,7 @@ class Ledger:
     def restart(self) -> None:
         """Forgets the past, but not what is still alive."""
         self._events = [(block, 1) for block in self._alive.values()]
-        self.trained_bytes = 0
+        self._trained = {}
 
     def peak(self, factors: Mapping[Use, float]) -> Counter[Use]:
         """The bytes by use when most were alive, with those of some uses multiplied."""
@@ -94,7 +98,7 @@ class Ledger:
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         trained = [each for group in optimizer.param_groups for each in group["params"]]
-        self.trained_bytes = sum(each.nbytes for each in trained)
+        self._trained |= {id(each): each.nbytes for each in trained}
         self.note(trained, "weights")
         self.note((each.grad for each in trained), "optimizer")
         states = (each for state in optimizer.state.values() for each in state.values())
