@@ -140,6 +140,8 @@ def _members(cls: type) -> Iterator[str]:
             elif inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
                 method = getattr(base, name)
                 head, text = name + _signature(method), inspect.getdoc(method)
+                if method.__name__ != name:
+                    text = f"Another name for `{method.__name__}`."
             elif name in types:
                 head = f"{name}: {_plain(inspect.formatannotation(types[name]))}"
             yield f"- `{head}`" + (f": {' '.join(text.split())}" if text else "")

@@ -1,11 +1,11 @@
 // RNNLG's restaurants, WOZ and RNNLG's hotels in turn, on the text backbone.
-// Every method makes four passes over each task. The compositional one spends two of them on deciding.
+// Every method makes eight passes over each task. The compositional one spends four of them on deciding.
 local rnnlg = import '../lib/rnnlg.libsonnet';
 local woz = import '../lib/woz.libsonnet';
 local common = import 'common.libsonnet';
 local continual = import 'fw_continual/continual.libsonnet';
 
-local epochs = 4, decision_epochs = 2, examples = 400;
+local epochs = 8, decision_epochs = 4, examples = 400;
 local rates = { compositional: 3e-3, adapter_cl: 8e-3, adapter_lamol: 3e-3, finetune: 2e-3 };
 
 function(args={})
@@ -39,7 +39,7 @@ function(args={})
       report_every_n: 50,
       save_every_n: 500,
     },
-    // In their 50 steps, the choices can then move as far as in the 4,500 of the published runs.
+    // In their 100 steps, the choices can then move at least as far as in the 4,500 of the published runs.
     decision: { param_groups: [{ name: 'choices', match: ['choices'], lr: 0.015 }] },
     evaluator: { decoder: { max_new_tokens: 50 }, metrics: [{ name: 'rouge', variants: ['rouge1', 'rouge2', 'rougeL'] }] },
   })

@@ -1,5 +1,5 @@
 // The backbone's data and size, trained so that it learns to copy words from its prompt, which the
-// oracle `concepts` and the continual tasks need. That takes Muon, normalised queries and keys, and more steps.
+// continual tasks need. That takes Muon, normalised queries and keys, and more steps.
 local backbone = import 'backbone.jsonnet';
 
 local round(id, steps, decay_steps) = backbone.train {

@@ -1,4 +1,4 @@
-// Steering a backbone on CommonGen, by the oracle `concepts` or by three banned `words`.
+// Steering the backbone on CommonGen, by the oracle `concepts` or by three banned `words`.
 // Every method learns from the same number of the model's own samples, 16 for each prompt.
 local commongen = import '../dinado/data.libsonnet';
 local common = import 'common.libsonnet';
@@ -7,14 +7,12 @@ local dinado = import 'fw_dinado/dinado.libsonnet';
 local oracles = {
   concepts: {
     oracle: 'concepts',
-    backbone: common.copying_backbone,
     prompts: 640,
     decoder: { name: 'beam', num_beams: 4, max_new_tokens: 40 },
     rates: { end: 1e-4, prefixes: 1e-4, positives: 1e-4, grpo: 1e-4 },
   },
   words: {
     oracle: { name: 'words', banned: ['in', 'on', 'with'] },
-    backbone: common.backbone,
     prompts: 400,
     decoder: { name: 'sample', max_new_tokens: 40 },
     rates: { end: 3e-4, prefixes: 1e-3, positives: 3e-4, grpo: 1e-4 },
@@ -36,7 +34,7 @@ function(args={})
     keep_last: 1,
   };
   local pipeline(options) = dinado({
-    model: { pretrained: task.backbone, prompt_prefix: '<|endoftext|> ' },
+    model: { pretrained: common.backbone, prompt_prefix: '<|endoftext|> ' },
     oracle: task.oracle,
     data: {
       prompts: commongen.train { limit: task.prompts, shuffle_seed: 0 },

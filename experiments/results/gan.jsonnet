@@ -8,17 +8,19 @@ local streams = { name: 'streams', length: 64, memory: 64 };
 local adam(lr) = { optimizer: { name: 'adam', lr: lr }, clip_grad: 1 };
 // With less momentum and a falling rate, the two players circle each other less.
 local player(lr) = adam(lr) { optimizer+: { betas: [0.5, 0.99] } };
+// Weight decay keeps the discriminator from growing so sure that its gradient tells nothing.
+local bounded_player = player(3e-3) { optimizer+: { name: 'adamw', weight_decay: 3 } };
 local shared = { batch_size: 32, data_scheduler: streams, report_every_n: 25, save_every_n: 100, keep_last: 1 };
 
 local likelihood = shared + adam(3e-3) {
   id: 'likelihood',
-  max_steps: 60,
+  max_steps: 90,
   lr_scheduler: { name: 'cosine', warmup_steps: 20, min_lr: 2e-4 },
   evaluators: [],
 };
 local adversarial(rate, discriminator_updates) = shared {
   id: 'adversarial',
-  max_steps: 500,
+  max_steps: 250,
   evaluators: [{ name: 'loss', data: 'val' }],
   eval_every_n: 50,
   best: { metric: 'val/loss' },
@@ -32,7 +34,7 @@ local adversarial(rate, discriminator_updates) = shared {
     sampling: { length: 8, prefix: 3, memory: 32 },
     likelihood_updates: null,
     discriminator_updates: discriminator_updates,
-    generator_updates: player(rate) { after: 40, lr_scheduler: 'linear' },
+    generator_updates: player(rate) { after: 10, lr_scheduler: { name: 'linear', warmup_steps: 50 } },
   },
 };
 local evaluate(id, model, temperature=1) = {
@@ -69,6 +71,6 @@ function(args={}) {
     start: [evaluate('last', { stage: 'likelihood' })],
     lower_temperature: [evaluate('last', { stage: 'likelihood' }, std.get(args, 'temperature', 0.9))],
     untrained_discriminator: [adversarial(common.rate(args, 3e-4), null)] + both_checkpoints,
-    adversarial: [adversarial(common.rate(args, 1e-3), player(3e-3))] + both_checkpoints,
+    adversarial: [adversarial(common.rate(args, 1e-3), bounded_player)] + both_checkpoints,
   }),
 }

@@ -38,8 +38,8 @@ class Samples:
     decoder: Lazy[Decoder] = Lazy("decoder", "sample")
     batch_size: Count = 64
     judge: Lazy[Model] | None = None
-    """A trained masked language model, which adds the classifier's accuracy and the pseudo-log-
-    likelihood."""
+    """A trained masked language model, which adds the classifier's accuracy and the
+    pseudo-log-likelihood."""
     classifier_samples: Count = 256
     """The number of samples that the classifier has to tell from the data."""
     block_length: Count = 128

@@ -13,6 +13,7 @@ import pytest
 
 import fw
 from fw.base.paths import scratch_folder
+from fw.core.plain_values import plain_rows
 from tests.helpers import GPT2, assert_same_run, experiment, train, write_config
 
 
@@ -89,3 +90,27 @@ def test_a_notebook_shows_one_bar_that_fills():
     [bar] = [each.data["text/html"] for each in cell.outputs if each.output_type == "display_data"]
     assert '<progress value="8" max="8">' in bar and "loss" in bar
     assert "train 2/8" not in str(cell.outputs)
+
+
+def test_a_finished_run_takes_a_frame_and_warns_of_numbers_among_sorted_classes(messages):
+    frame = pd.DataFrame({"text": ["a", "b", "c"], "label": ["pos", "neg", "pos"]})
+    top = {"model": {"name": "classifier", "config": GPT2}, "data": {"train": frame}}
+    run = train(experiment(top=top, max_steps=1))
+    assert [row["text"] for row in fw.predict(run, frame)] == ["a", "b", "c"]
+    assert fw.evaluate(run, frame)["val/loss"] == fw.evaluate(run, "train")["train/loss"]
+    assert "sorted order" not in messages.text
+    fw.evaluate(run, frame.assign(label=[0, 1, 0]))
+    assert messages.text.count('sorted order: 0 is "neg"') == 1
+
+
+def test_rows_read_as_their_user_sees_them():
+    def shout(columns):
+        return {"text": [each.upper() for each in columns["text"]]}
+
+    transformed = datasets.Dataset.from_dict({"text": ["quiet"]}).with_transform(shout)
+    parts = [transformed, pd.DataFrame({"text": np.float32([0.1])})]
+    report = fw.Experiment(
+        experiment(top={"data": {"train": {"name": "concat", "parts": parts}}})
+    ).check()
+    assert "«QUIET" in report and "«0.1<" in report
+    assert plain_rows(pd.DataFrame({"x": [2]}).describe(), "")[1] == {"index": "mean", "x": 2}

@@ -15,7 +15,17 @@ from fw.config.construct import check_call
 from fw.config.registry import registry
 from fw.core.runs import storage
 from fw.optim import Updater
-from tests.helpers import assert_same_run, experiment, final_weights, interrupt, tiny_model, train
+from fw.train.trainable import embedding_weights
+from tests import toys  # noqa: F401 (registers its components)
+from tests.helpers import (
+    GPT2,
+    assert_same_run,
+    experiment,
+    final_weights,
+    interrupt,
+    tiny_model,
+    train,
+)
 
 STEPS = 12
 OPTIMIZERS = [
@@ -159,6 +169,7 @@ def test_warm_up_stable_decay_is_that_of_transformers(decay):
     [
         ({"lr_scheduler": {"name": "lambda_lr", "lr_lambda": [1, 1]}}, "rates for 2 of 12 steps"),
         ({"optimizer": "adagrad", "lr_scheduler": "one_cycle_lr"}, "cycle_momentum: false"),
+        ({"lr_scheduler": {"name": "one_cycle_lr", "pct_start": 1 / 12}}, "has no steps"),
         ({"optimizer": "rprop", "lr_scheduler": "cosine"}, "Remove the schedule"),
         ({"lr_scheduler": {"name": "wsd", "warmup_steps": 11}}, "do not fit into 12"),
         ({"lr_scheduler": {"name": "chained_scheduler", "schedulers": ["cosine"]}}, "only torch"),
@@ -219,3 +230,18 @@ def test_a_class_whose_rate_may_be_a_tensor_can_be_registered():
     assert built.defaults["lr"] == 0.5 and built.defaults["betas"] == (0.5, 0.75)
     with pytest.raises(fw.UserError, match='expected a number; got "high"'):
         fw.build("optimizer", config | {"lr": "high"}, [matrix()])
+
+
+def test_added_tokens_and_a_classifiers_head_count_as_embeddings():
+    model = fw.build("model", {"name": "classifier", "config": GPT2, "labels": ["a", "b"]})
+    model.add_tokens(["<new>"])
+    chosen = set(embedding_weights(model))
+    names = {name.split(".")[-2] for name, each in model.named_parameters() if each in chosen}
+    assert names == {"wte", "wpe", "score", "0"}
+
+
+@pytest.mark.parametrize(("more", "is_told"), [({"eta_min": 0.01}, True), ({}, False)])
+def test_a_scheduler_that_overrides_a_groups_rate_says_so(more, is_told, messages):
+    schedule = {"name": "cosine_annealing_lr", **more}
+    updater_for({"w": matrix()}, lr_scheduler=schedule, param_groups=[{"match": ["w"], "lr": 0}])
+    assert ("override lr/0" in messages.text) == is_told

@@ -34,18 +34,17 @@ _STEERING: dict[str, Any] = {
         "BLEU": "after:val/bleu",
         "held-out loss": "after:val/accepted_loss",
     },
+    "needs": ["backbone"],
 }
 
 STUDIES = {
     "dinado_words": Study(
         **_STEERING,
-        needs=["backbone"],
         arguments="{oracle: 'words'}",
         searches={_STEERED: "args.rate=3e-5,1e-4,3e-4,1e-3"},
     ),
     "dinado_concepts": Study(
         **_STEERING,
-        needs=["copying_backbone"],
         arguments="{oracle: 'concepts'}",
         searches={_STEERED: "args.rate=1e-4,3e-4"},
     ),

@@ -21,6 +21,7 @@ from fw.data.readers.conversations import has_conversation
 from fw.evaluation import score
 from fw.evaluation.defaults import default_evaluators
 from fw.experiment.data_loading import Datasets
+from fw.experiment.in_memory import as_json
 
 _KEY = "val"
 _SELECTING = ("limit", "skip", "shuffle_seed", "hub", "split", "subset", "revision")
@@ -56,7 +57,8 @@ def evaluate_model(
 def given_dataset(
     data: str | os.PathLike[str] | Mapping[str, Any], chat: bool | None, trained: Mapping[str, Any]
 ) -> Lazy[Dataset]:
-    """From a file or a config. `trained` is the config of the data that the model trained on."""
+    """From a file, a table or a config. `trained` is the config of the data that the model trained on."""
+    data = as_json(data, f"data.{_KEY}" if isinstance(data, Mapping) else f"data.{_KEY}.path")
     if not isinstance(data, Mapping):
         data = _reading(SearchPath().find(os.fspath(data)), chat, trained)
     elif chat is not None and chat != (data.get("name") == "chat"):

@@ -49,8 +49,9 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a checkpoint with the run's evaluators, or the default ones, on `data` if given.
 
-    `data` is a key of the run's. It may also be a file or a data set's config, for the default
-    evaluator; `run` may then be any export, or a name on the hub. `chat` reads it as conversations.
+    `data` is a key of the run's. It may also be a file, a table in memory or a data set's config,
+    for the default evaluator; `run` may then be any export, or a name on the hub. `chat` reads it
+    as conversations.
     With `task`, a model that has tasks treats every example as that one's.
     `precision` defaults to the run's.
     """

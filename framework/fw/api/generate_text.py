@@ -13,6 +13,7 @@ from fw.base.text_files import TextFile
 from fw.config import Lazy, UserError, located
 from fw.core import Decoder, Model
 from fw.core.labels import check_generates
+from fw.core.plain_values import listed
 from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import Precision
 from fw.core.text_format import chat_template
@@ -159,7 +160,7 @@ def _read_prompts(
             TextFile(SearchPath().find(str(prompts)), encoding), "prompt", ["prompt"], encoding
         )
     else:
-        texts = [prompts] if isinstance(prompts, str) else prompts
+        texts = [prompts] if isinstance(prompts, str) else listed(prompts)
         cells = (each if isinstance(each, Mapping) else {"prompt": each} for each in texts)
         rows = [Row(each, f"prompt {number}") for number, each in enumerate(cells, 1)]
     if not rows:

@@ -14,6 +14,7 @@ from fw.api.rows import check_output, read_input, save_rows
 from fw.base.paths import SearchPath
 from fw.base.text_files import TextFile, uncompressed_suffix
 from fw.config import UserError
+from fw.core.plain_values import listed
 from fw.core.runs.checkpoints import Choice
 from fw.core.runtime.devices import Precision
 from fw.data import Row
@@ -115,8 +116,8 @@ def _read(
     if isinstance(rows, Path):
         table = _read_file(SearchPath().find(str(rows)), column, templates, trained, encoding)
     else:
-        listed = [rows] if isinstance(rows, str) else rows
-        cells = ({column: each} if isinstance(each, str) else dict(each) for each in listed)
+        given = [rows] if isinstance(rows, str) else listed(rows)
+        cells = ({column: each} if isinstance(each, str) else dict(each) for each in given)
         table = [Row(each, f"row {number}") for number, each in enumerate(cells, 1)]
     if not table:
         raise UserError("there are no rows.")

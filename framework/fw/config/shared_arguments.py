@@ -63,7 +63,7 @@ SHARED: dict[str, dict[str, str]] = {
     },
     "lr_scheduler": {
         "warmup_steps": "The number of steps in which the rate rises from 0 to its peak.",
-        "min_lr": "The rate never falls below this.",
+        "min_lr": "The floor of the decay, unless the peak itself is lower.",
         "max_lr": "The highest rate. By default it is the optimizer's.",
         "gamma": "The factor by which the rate is multiplied.",
         "power": "The exponent. With 1, the rate falls in a straight line.",

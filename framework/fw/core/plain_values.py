@@ -57,13 +57,23 @@ def plain(value: Any, place: str, convert: Callable[[Any, str], Any] | None = No
 def plain_rows(table: Any, place: str) -> list[dict[str, Any]]:
     """Of a DataFrame or a list of dicts. A missing value becomes None, and a date its ISO text."""
     if is_data_frame(table):
-        if any(name is not None and name not in table.columns for name in table.index.names):
+        is_named = any(name is not None for name in table.index.names)
+        says_something = is_named or table.index.inferred_type not in ("integer", "empty")
+        if says_something and not any(name in table.columns for name in table.index.names):
             table = table.reset_index()
         if repeated := list(table.columns[table.columns.duplicated()]):
             raise UserError(f'two columns are named "{repeated[0]}". Rename one.', place)
+        # By way of text, so that 0.1 does not become 0.10000000149011612.
+        narrow = table.select_dtypes(["float32", "float16"]).columns
+        table = table.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
         table = table.to_dict("records")
     rows: list[dict[str, Any]] = plain(table, place, _cell)
     return rows
+
+
+def listed(items: Any) -> Any:
+    """Going through a DataFrame would give the names of its columns, so it becomes its rows."""
+    return plain_rows(items, "the DataFrame") if is_data_frame(items) else items
 
 
 def _cell(value: Any, place: str) -> Any:

@@ -32,9 +32,14 @@ def _replace_table(value: Any, place: str) -> Any:
     if is_instance(value, "datasets", "IterableDataset"):
         raise UserError("a stream has no end. Give list(stream.take(N)).", place)
     keys = place.split(".")
-    is_data_set = keys[0] == "data" and len(keys) == 2
+    is_data_set = keys[0] == "data" and len(keys) > 1 and (len(keys) == 2 or keys[-2] == "parts")
     takes_rows = is_data_set or (keys[0] == "data" and keys[-1] == "path")
     is_dataset = is_instance(value, "datasets", "Dataset")
+    if is_dataset and value.format["type"] == "custom":  # a file would not have its transform
+        value, is_dataset, takes_rows = list(value), False, True
+    has_columns = isinstance(value, Mapping) and all(isinstance(v, list) for v in value.values())
+    if keys[0] == "data" and keys[-1] == "path" and has_columns and value:
+        raise UserError("give a dict for each row, or make a DataFrame of these columns.", place)
     if not (is_dataset or is_data_frame(value) or (takes_rows and _has_rows(value))):
         return value
     if not len(value):
@@ -80,7 +85,9 @@ def _by_columns(columns: Collection[str], place: str) -> Mapping[str, str]:
     return {"name": "table", **dict(found)}
 
 
-def keep_in_run(plan: Plan, run: Path) -> None:
+def keep_in_run(plan: Plan, run: Path) -> bool:
+    """Returns whether there was anything new to keep."""
+    is_new = False
     configs = [*plan.data.values(), *(planned.config for planned in plan.stages)]
     references = (part for part in walk(configs) if isinstance(part, Reference))
     for reference in references:
@@ -89,3 +96,5 @@ def keep_in_run(plan: Plan, run: Path) -> None:
             kept.parent.mkdir(exist_ok=True)
             shutil.copyfile(reference.resolve(), storage.partial_path(kept))
             storage.partial_path(kept).replace(kept)
+            is_new = True
+    return is_new

@@ -14,10 +14,12 @@ import torch
 from fw.base import allocator
 from fw.base.errors import located, refusing_exits, summarize
 from fw.base.streams import guarded_console
+from fw.config import UserError
 from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
 from fw.core.building import building, conditions
 from fw.core.model import narrowed_parts
+from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
@@ -76,7 +78,9 @@ class Runner:
                 stack.enter_context(run_writing.locked(self.path))
                 stack.enter_context(run_writing.removed_unless_begun(self.path, had_folder))
                 point = prepare_run(self.plan, self.path, self.datasets, redo, self.runtime.device)
-                in_memory.keep_in_run(self.plan, self.path)
+                if in_memory.keep_in_run(self.plan, self.path):
+                    # Read anew, so that messages name the files that last.
+                    self.datasets = Datasets(self.plan.data, self.plan.seeds.data)
                 return point
 
             finished, notices = self.ranks.on_main(prepare)
@@ -89,6 +93,8 @@ class Runner:
                     log.info("%s", notice)
                 for stage_id, results in list(run.results.items())[:finished]:
                     log.info("%s: already finished.%s", stage_id, format_results(results))
+                if conditions().profiles and finished == len(self.plan.stages):
+                    log.warning("There is nothing left to profile. Choose another --name.")
                 self._run_stages(run, self.plan.stages[finished:])
         return run
 
@@ -133,6 +139,7 @@ class Runner:
                 with allocator.giving_back(bool(narrowed_parts(context.model))):
                     scores = planned.stage.run(context)
         results = {"step": context.step, **scores}
+        _require_storable(results, planned)
         self.model = context.model  # the stage may have wrapped it
         self.model.zero_grad(set_to_none=True)
         infinite_before = self.ranks.on_main(lambda: folder.record["infinite_weights"])
@@ -250,6 +257,18 @@ class Runner:
                 else None
             )
             self.previous_checkpoint = context.checkpoints.save(context.step, unchanged or model)
+
+
+def _require_storable(results: Mapping[str, Any], planned: StagePlan) -> None:
+    for name, value in results.items():
+        try:
+            storage.to_json(value)
+        except TypeError as error:
+            raise UserError(
+                f'its result "{name}" is a {type(value).__name__}, which JSON cannot hold. '
+                "Pass a table or a picture to context.log.",
+                planned.config.place,
+            ) from error
 
 
 def _resume_point(folder: StageFolder) -> Checkpoint | None:

@@ -58,6 +58,7 @@ class LabellingModel(ReadingModel, LabelModel):
         self.text = TextFormat(vocabulary, False, configs.position_count(self.network))
         self._give_padding_token()
         self._output_layer = _output_layer(self.network)
+        self._order_is_unconfirmed = labels is None
         self._untrained: str | None = None
         """The fingerprint of its output layer, if that was made at random."""
         self.labels = self._labels_of_adapter() or (self._trained_labels() if pretrained else ())
@@ -174,7 +175,18 @@ class LabellingModel(ReadingModel, LabelModel):
         if name in numbers:
             return int(numbers[name])
         is_index = name.isdecimal() and int(name) < len(numbers)
-        return int(name) if is_index and not any(map(_INTEGER.fullmatch, numbers)) else name
+        if not is_index or any(map(_INTEGER.fullmatch, numbers)):
+            return name
+        if self._order_is_unconfirmed and list(self.labels) == sorted(self.labels):
+            self._order_is_unconfirmed = False
+            log.warning(
+                "Some labels are numbers, and count among the classes in sorted order: %s is "
+                '"%s". If the data numbers them otherwise, give their names in it, or list them '
+                "in its order as the model's labels.",
+                name,
+                self.labels[int(name)],
+            )
+        return int(name)
 
     def _head_modules(self) -> list[str]:
         body = self.network.base_model_prefix

@@ -47,7 +47,7 @@ class _Floored(Constant):
 @register("lr_scheduler", "linear")
 @attrs.define
 class Linear(_Floored):
-    """A straight line to `min_lr`, reached after `decay_steps` (default: at the last step)."""
+    """A straight line to `min_lr`, reached after `decay_steps` (by default, at the end)."""
 
     decay_steps: Count | None = None
     """The number of steps from the end of the warm-up to `min_lr`. By default they are all."""

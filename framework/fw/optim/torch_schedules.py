@@ -4,6 +4,7 @@ torch computes the rates, so they are the same as in a plain loop that calls `sc
 after each update. What torch calls an epoch is a step here.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -27,7 +28,10 @@ from fw.config import (
 from fw.core import LRScheduler
 from fw.core.scores import Mode, cost_sign
 
+log = logging.getLogger(__name__)
+
 Share = Annotated[float, Range(0, 1)]
+_STEPS_TRIED = 10
 MakeScheduler = Callable[[torch.optim.Optimizer], Any]
 
 
@@ -46,7 +50,10 @@ class TorchSchedule:
     ) -> None:
         """`length` is the number of steps that it has rates for."""
         self.make, self.cycles_momentum, self.length = make, cycles_momentum, length
-        self._restart(peak=1.0)  # so that torch refuses bad arguments now
+        try:
+            self._restart(peak=1.0)  # so that torch refuses bad arguments now
+        except ZeroDivisionError as error:
+            raise UserError("one of its phases has no steps. Make that one longer.") from error
 
     def __call__(self, step: int, peak: float) -> float:
         if step < self._step or peak != self._peak:
@@ -69,6 +76,10 @@ class TorchSchedule:
         if self.cycles_momentum and {"betas", "momentum"}.isdisjoint(optimizer.defaults):
             name = type(optimizer).__name__
             raise UserError(f"{name} has no momentum to cycle. Set cycle_momentum: false.")
+
+    def ignores_peak(self, steps: int) -> bool:
+        """Whether it has rates of its own, such as a `max_lr`, that hold even for a peak of 0."""
+        return any(self(step, 0.0) for step in range(min(steps, _STEPS_TRIED)))
 
     def _restart(self, peak: float) -> None:
         self._step, self._peak = 0, peak
@@ -118,7 +129,10 @@ def constant_lr(max_steps: int, factor: Share = 1 / 3, total_iters: Natural = 5)
 
 @register("lr_scheduler", "linear_lr")
 def linear_lr(
-    max_steps: int, start_factor: Share = 1 / 3, end_factor: Share = 1.0, total_iters: Count = 5
+    max_steps: int,
+    start_factor: Annotated[float, Range(0, 1, open_low=True)] = 1 / 3,
+    end_factor: Share = 1.0,
+    total_iters: Count = 5,
 ) -> LRScheduler:
     """torch's LinearLR: a straight line between two shares of the rate.
 
@@ -288,6 +302,8 @@ def sequential_lr(
     """
     if len(milestones) != len(schedulers) - 1 or list(milestones) != sorted(set(milestones)):
         raise UserError("give one between each two schedulers, in rising order.", ".milestones")
+    if milestones and milestones[-1] >= max_steps:
+        log.warning("The milestone %d is never reached in %d steps.", milestones[-1], max_steps)
     starts, parts = [0, *milestones], []
     for config, start, end in zip(schedulers, starts, [*milestones, max_steps], strict=True):
         parts.append(_torch_schedule(config, max(1, end - start)))

@@ -109,6 +109,17 @@ class Updater:
             with located(config.place):
                 schedule.check_length(self._max_steps)
                 schedule.check_optimizer(optimizer)
+            has_own_rate = group.settings.lr is not None or group.settings.optimizer is not None
+            if (
+                has_own_rate
+                and not group.settings.lr_scheduler
+                and schedule.ignores_peak(self._max_steps)
+            ):
+                log.warning(
+                    "%s has rates of its own, which override %s. Give that group its own schedule.",
+                    config.component.name,
+                    group.label,
+                )
         self._scheduled.append(_Scheduled(group, optimizer, schedule, peak))
 
     def _with_settings(self) -> list[tuple[_Scheduled, dict[str, Any]]]:

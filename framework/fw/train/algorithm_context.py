@@ -115,6 +115,12 @@ class Training:
                 losses = self.engine.losses(batch, objective)
                 self.engine.backward(self.updater, losses["loss"] * batch.share)
             for name, loss in losses.items():
+                if not isinstance(loss, torch.Tensor):
+                    raise UserError(
+                        f'its "{name}" is a {type(loss).__name__}. An objective returns tensors, '
+                        "and an algorithm or an evaluator can log anything else.",
+                        ".objective",
+                    )
                 totals[name] += loss.detach() * batch.share
                 if batch.source:
                     key, weight = batch.source

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ import torch
 from fw.base.errors import located
 from fw.base.patterns import select
 from fw.core import Model
+from fw.core.labels import LabelModel
 from fw.core.model import fixed_parameters, narrowed_parts
 from fw.core.weights import HALF_TYPES
+from fw.models.added_tokens import AddedTokens
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +43,17 @@ def choose_trainable(model: Model, patterns: Sequence[str] | None) -> str:
 
 
 def embedding_weights(model: Model) -> list[torch.nn.Parameter]:
-    """Of its embeddings, and of the output layers of its `transformers` networks."""
+    """Of its embeddings, its added tokens, and the layers that give its logits."""
     parts: list[Any] = list(model.modules())
     tables = [each for each in parts if isinstance(each, torch.nn.Embedding)]
-    networks = [each for each in parts if hasattr(each, "get_output_embeddings")]
-    heads = [head for each in networks if (head := each.get_output_embeddings()) is not None]
-    return [parameter for each in (*tables, *heads) for parameter in each.parameters()]
+    found: list[Any] = [*tables, *(each for each in parts if isinstance(each, AddedTokens))]
+    if networks := [each for each in parts if hasattr(each, "get_output_embeddings")]:
+        found += [each.get_output_embeddings() for each in networks]
+    else:  # in a model of another kind, an output layer shows by its size
+        vocabulary = max((table.num_embeddings for table in tables), default=0)
+        linear = (each for each in parts if isinstance(each, torch.nn.Linear))
+        found += [each for each in linear if each.out_features == vocabulary]
+    if isinstance(model, LabelModel):
+        with suppress(NotImplementedError):
+            found.append(model.get_submodule(model.output_layer()))
+    return [parameter for each in found if each is not None for parameter in each.parameters()]

@@ -123,8 +123,11 @@ def _as_png(name: str, value: Any) -> bytes:
     elif isinstance(value, Image.Image):
         value.save(output, format="png")
     elif isinstance(value, os.PathLike):
-        with Image.open(os.fspath(value)) as image:
-            image.save(output, format="png")
+        try:
+            with Image.open(os.fspath(value)) as image:
+                image.save(output, format="png")
+        except OSError as error:
+            raise UserError(f'cannot log "{name}" as a picture: {error}.') from error
     elif isinstance(value, torch.Tensor | np.ndarray):
         Image.fromarray(_pixels(name, torch.as_tensor(value))).save(output, format="png")
     else:
