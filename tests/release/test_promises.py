@@ -76,3 +76,15 @@ def test_a_released_name_imports_from_the_module_that_defined_it():
     for line in Path(__file__).with_name("imports.txt").read_text("utf-8").splitlines():
         module, name = line.split()
         assert callable(getattr(importlib.import_module(module), name))
+
+
+def test_a_half_finished_run_with_format_1s_optional_parts_resumes():
+    """It has a weight average, two optimizers, a table from memory, and a logged table."""
+    shutil.copytree(Path(__file__).with_name("format-1-optional"), ".", dirs_exist_ok=True)
+    stored = fw.Run("run")
+    assert stored.info["status"] == "interrupted" and stored.stage().logged.media()[0].value
+    assert stored.to_pandas()["usage/tokens_per_second"].notna().all()
+    run = fw.Experiment(stored.config, "run").train(".")
+    expected = float(Path("loss-at-step-4.txt").read_text())
+    assert run.results["train"]["val/loss"] == pytest.approx(expected, rel=1e-4)
+    assert [each.step for each in run.stage().logged.media()] == [2]

@@ -57,7 +57,7 @@ def evaluate_model(
 def given_dataset(
     data: str | os.PathLike[str] | Mapping[str, Any], chat: bool | None, trained: Mapping[str, Any]
 ) -> Lazy[Dataset]:
-    """From a file, a table or a config. `trained` is the config of the data that the model trained on."""
+    """From a file, a table or a config. `trained` is the config of the model's training data."""
     data = as_json(data, f"data.{_KEY}" if isinstance(data, Mapping) else f"data.{_KEY}.path")
     if not isinstance(data, Mapping):
         data = _reading(SearchPath().find(os.fspath(data)), chat, trained)
