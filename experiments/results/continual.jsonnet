@@ -6,7 +6,7 @@ local common = import 'common.libsonnet';
 local continual = import 'fw_continual/continual.libsonnet';
 
 local epochs = 8, decision_epochs = 4, examples = 400;
-local rates = { compositional: 3e-3, adapter_cl: 8e-3, adapter_lamol: 3e-3, finetune: 2e-3 };
+local rates = { compositional: 3e-3, adapter_cl: 8e-3, adapter_lamol: 8e-3, finetune: 5e-4 };
 
 function(args={})
   local method = std.get(args, 'method', 'compositional');
