@@ -9,6 +9,7 @@ import attrs
 import matplotlib
 import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -50,6 +51,16 @@ def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
 
+def _draw_band(axes: Axes, line: Line, unit: float, name: str) -> None:
+    steps, means = np.array(_thinned([(step, value / unit) for step, value in line.points])).T
+    pairs = zip(line.points, line.deviations, strict=True)
+    _, spread = np.array(_thinned([(step, each / unit) for (step, _), each in pairs])).T
+    # Around a single point, only the outline shows.
+    outline = 5 if len(steps) == 1 else 0
+    low, high = means - spread, means + spread
+    axes.fill_between(steps, low, high, color=line.colour, alpha=0.2, linewidth=outline, gid=name)
+
+
 def chart(lines: Sequence[Line]) -> Markup:
     """An <svg> element, in which each line shows its name under the pointer."""
     output = io.StringIO()
@@ -65,20 +76,7 @@ def chart(lines: Sequence[Line]) -> Markup:
             marker = "o" if len(steps) == 1 else None
             axes.plot(steps, values, color=line.colour, marker=marker, gid=f"curve-{number}")
             if line.deviations:
-                pairs = zip(line.points, line.deviations, strict=True)
-                spread = np.array(_thinned([(step, each / unit) for (step, _), each in pairs]))[
-                    :, 1
-                ]
-                low, high = np.array(values) - spread, np.array(values) + spread
-                axes.fill_between(
-                    steps,
-                    low,
-                    high,
-                    color=line.colour,
-                    alpha=0.2,
-                    linewidth=0,
-                    gid=f"band-{number}",
-                )
+                _draw_band(axes, line, unit, f"band-{number}")
         if unit != 1:
             axes.set_ylabel(f"in units of {unit:g}")
         axes.set_xlim(left=0)

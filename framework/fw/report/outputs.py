@@ -15,6 +15,7 @@ from fw.report.confusion import Confusion
 from fw.report.tables import Group, Table
 
 _PROMPTS, _TABLE_ROWS = 5, 50
+_PROMPT_CHARACTERS = 400
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".svg": "svg+xml"}
 
 
@@ -77,9 +78,16 @@ def _samples(by_run: dict[str, StageFolder]) -> Iterator[tuple[str, Table]]:
     for label, by_prompt in found.items():
         names = [name for name in by_run if any(name in each for each in by_prompt.values())]
         rows = [
-            [prompt, *(own.get(n, "") for n in names)] for (prompt, _), own in by_prompt.items()
+            [_shortened(prompt), *(own.get(n, "") for n in names)]
+            for (prompt, _), own in by_prompt.items()
         ]
         yield label, Table(["prompt", *names], rows)
+
+
+def _shortened(prompt: str) -> str:
+    """Its middle goes, since a question may stand at either end."""
+    half = _PROMPT_CHARACTERS // 2
+    return prompt if len(prompt) <= _PROMPT_CHARACTERS else f"{prompt[:half]} … {prompt[-half:]}"
 
 
 def _first_outputs(file: Path) -> Iterator[tuple[str, str]]:
