@@ -23,6 +23,10 @@ def _torch_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits, targets, reduction="none")
 
 
+def _plain_output(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return cpu_kernels.linear(rows, weight.T)
+
+
 def _torch_attention(module: Any, query: Any, key: Any, value: Any, options: Any) -> Any:
     return packing.sdpa_attention_forward(module, query, key, value, None, **options)[0]
 
@@ -53,6 +57,9 @@ _CASES = {
     ),
     "Sparse gradient of a tied embedding": _Case(
         lambda: replaced(layers, "ending_in_head", nullcontext), 2, 768, 2
+    ),
+    "That gradient added without a copy": _Case(
+        lambda: replaced(cpu_kernels, "tied_output", _plain_output), 2, 768, 2
     ),
 }
 if cpu_kernels.prefers_onednn():

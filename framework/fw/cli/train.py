@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import os
 from collections import defaultdict
 from itertools import islice
 from pathlib import Path
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.nproc < 1:
         raise UserError(f"expected at least 1; got {arguments.nproc}.", "--nproc")
+    if arguments.profile:  # or torch's profiler announces each of its starts and stops
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     experiment = options.load_experiment(arguments, arguments.name)
     if arguments.nproc > 1 and launched_ranks() == 1:
         from fw.core.runtime.launch import launch
