@@ -1,5 +1,6 @@
 """Text, tables and pictures, from an algorithm or an evaluator to wherever they are shown."""
 
+import sys
 from pathlib import Path
 
 import matplotlib.figure
@@ -40,7 +41,9 @@ def config(*loggers):
     return experiment(top=top, algorithm="test_talkative", evaluators=["test_showing"])
 
 
-def test_they_reach_the_run_the_loggers_and_the_report(messages):
+def test_they_reach_the_run_the_loggers_and_the_report(messages, monkeypatch):
+    for hook in ("exit", "excepthook"):  # wandb replaces them for the whole process
+        monkeypatch.setattr(sys, hook, getattr(sys, hook))
     run = train(config("tensorboard", {"name": "wandb", "mode": "offline"}))
     assert "switched off" not in messages.text and run.results["train"] == {"step": 8, "val/one": 1}
     logged = {(each.name, each.step): each.value for each in run.stage().logged.media()}
