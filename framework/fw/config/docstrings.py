@@ -47,7 +47,7 @@ def attribute_docstrings(cls: type) -> dict[str, str]:
         [definition] = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
     except (OSError, TypeError, SyntaxError):  # as for a class that was typed into a console
         return {}
-    body = getattr(definition, "body", [])
+    body = definition.body if isinstance(definition, ast.ClassDef) else []
     constructors = [n for n in body if isinstance(n, ast.FunctionDef) and n.name == "__init__"]
     found = {}
     for statements in (body, *(each.body for each in constructors)):

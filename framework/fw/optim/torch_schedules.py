@@ -5,7 +5,6 @@ after each update. What torch calls an epoch is a step here.
 """
 
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -27,65 +26,11 @@ from fw.config import (
 )
 from fw.core import LRScheduler
 from fw.core.scores import Mode, cost_sign
+from fw.optim.scheduler_adapter import TorchSchedule, stand_in
 
 log = logging.getLogger(__name__)
 
 Share = Annotated[float, Range(0, 1)]
-_STEPS_TRIED = 10
-MakeScheduler = Callable[[torch.optim.Optimizer], Any]
-
-
-def _stand_in(peak: float) -> torch.optim.Optimizer:
-    """An optimizer with nothing to update, for a scheduler to write its rate and momentum to."""
-    optimizer = torch.optim.SGD([torch.zeros(1, device="cpu")], lr=peak)
-    optimizer.param_groups[0]["params"] = []
-    return optimizer
-
-
-class TorchSchedule:
-    """Runs a scheduler up to the step that is asked for, and so has no state to save."""
-
-    def __init__(
-        self, make: MakeScheduler, cycles_momentum: bool = False, length: float = math.inf
-    ) -> None:
-        """`length` is the number of steps that it has rates for."""
-        self.make, self.cycles_momentum, self.length = make, cycles_momentum, length
-        try:
-            self._restart(peak=1.0)  # so that torch refuses bad arguments now
-        except ZeroDivisionError as error:
-            raise UserError("one of its phases has no steps. Make that one longer.") from error
-
-    def __call__(self, step: int, peak: float) -> float:
-        if step < self._step or peak != self._peak:
-            self._restart(peak)
-        while self._step < step:
-            self._scheduler.step()
-            self._step += 1
-        return float(self._optimizer.param_groups[0]["lr"])
-
-    @property
-    def momentum(self) -> float | None:
-        """For the step that was asked for last."""
-        return self._optimizer.param_groups[0]["momentum"] if self.cycles_momentum else None
-
-    def check_length(self, steps: int) -> None:
-        if self.length < steps:
-            raise UserError(f"it has rates for {self.length} of {steps} steps. Make it longer.")
-
-    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.cycles_momentum and {"betas", "momentum"}.isdisjoint(optimizer.defaults):
-            name = type(optimizer).__name__
-            raise UserError(f"{name} has no momentum to cycle. Set cycle_momentum: false.")
-
-    def ignores_peak(self, steps: int) -> bool:
-        """Whether it has rates of its own, such as a `max_lr`, that hold even for a peak of 0."""
-        return any(self(step, 0.0) for step in range(min(steps, _STEPS_TRIED)))
-
-    def _restart(self, peak: float) -> None:
-        self._step, self._peak = 0, peak
-        self._optimizer = _stand_in(peak)
-        self._scheduler = self.make(self._optimizer)
-        self._optimizer.step()  # torch warns of a scheduler that steps first
 
 
 @register("lr_scheduler", "step_lr")
@@ -371,7 +316,7 @@ class ReduceLROnPlateau:
         self._scores: list[float] = []
 
     def __call__(self, step: int, peak: float) -> float:
-        optimizer = _stand_in(peak)
+        optimizer = stand_in(peak)
         scheduler = self._make(optimizer)
         for score in self._scores:
             scheduler.step(score)

@@ -19,8 +19,8 @@ from fw.optim.groups import ParamGroup as ParamGroup
 from fw.optim.groups import UpdateRule as UpdateRule
 from fw.optim.muon import Muon
 from fw.optim.optimizers import skips_on_device, supports_sharding
+from fw.optim.scheduler_adapter import TorchSchedule
 from fw.optim.schedules import Constant
-from fw.optim.torch_schedules import TorchSchedule
 
 log = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ def curves(groups: Sequence[Group]) -> dict[str, dict[str, list[Line]]]:
 
 
 def _points(run: Run) -> dict[tuple[str, str], Points]:
-    usage = [{"stage": s.id, **each} for s in run.stages() for each in s.logged.usage()]
+    usage = [each for stage in run.stages() for each in stage.logged.usage()]
     points: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for record in [*run.metrics, *usage]:
         for name, value in record.items():

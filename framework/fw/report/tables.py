@@ -217,7 +217,7 @@ def final_scores(run: Run) -> dict[str, float | None]:
 def training_values(run: Run) -> dict[str, float | None]:
     """The last that each finished stage recorded of its other values, such as `train/loss`."""
     finished = {stage.id: stage for stage in run.stages() if stage.finished}
-    usage = [{"stage": id_, **each} for id_, s in finished.items() for each in s.logged.usage()]
+    usage = [each for stage in finished.values() for each in stage.logged.usage()]
     return {
         f"{record['stage']}:{name}": value
         for record in [*run.metrics, *usage]

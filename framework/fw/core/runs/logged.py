@@ -3,7 +3,7 @@
 import io
 import itertools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
@@ -32,6 +32,9 @@ class Media:
     def columns(self) -> list[str]:
         """Of a table."""
         return list(dict.fromkeys(column for row in self.value for column in row))
+
+
+_MEDIA_KEYS = list(attrs.fields_dict(Media))
 
 
 def is_number(value: object) -> bool:
@@ -69,10 +72,12 @@ class Logged:
         self._media, self._usage = self.path / "media.jsonl", self.path / "usage.jsonl"
 
     def media(self) -> list[Media]:
-        return [Media(**entry) for _, entry in _entries(self._media, attrs.fields_dict(Media))]
+        return [Media(**entry) for _, entry in storage.read_records(self._media, _MEDIA_KEYS)]
 
     def usage(self) -> list[dict[str, Any]]:
-        return [entry for _, entry in _entries(self._usage, ["step"])]
+        """As a run's records are, each has its `stage` and its `step`."""
+        entries = storage.read_records(self._usage, ["step"])
+        return [{"stage": self.path.parent.name, **entry} for _, entry in entries]
 
     def add_media(self, step: int, name: str, value: Any) -> Media:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -96,22 +101,14 @@ class Logged:
 
     def keep(self, step: int, media: int) -> None:
         """Forgets what an earlier attempt logged after its checkpoint, which counts the `media`."""
-        if entries := _entries(self._media, attrs.fields_dict(Media)):
+        if entries := storage.read_records(self._media, _MEDIA_KEYS):
             for _, entry in entries[media:]:
                 if entry["kind"] == "picture":
                     (self.path / Path(entry["value"]).name).unlink(missing_ok=True)
             storage.write_text(self._media, "".join(line for line, _ in entries[:media]))
-        if entries := _entries(self._usage, ["step"]):
+        if entries := storage.read_records(self._usage, ["step"]):
             kept = (line for line, entry in entries if entry["step"] <= step)
             storage.write_text(self._usage, "".join(kept))
-
-
-def _entries(file: Path, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
-    entries = storage.read_journal(file)
-    for number, (_, entry) in enumerate(entries, 1):
-        if not isinstance(entry, dict) or not entry.keys() >= set(keys):
-            raise UserError(f"{file}:{number} is no record of fw's. Remove that line.")
-    return entries
 
 
 def _as_png(name: str, value: Any) -> bytes:

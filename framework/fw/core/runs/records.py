@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fw.config import UserError
 from fw.core.runs import storage
 
 log = logging.getLogger(__name__)
@@ -36,8 +35,4 @@ class MetricsFile:
         storage.write_text(self.path, "".join(kept))
 
     def _entries(self) -> list[tuple[str, dict[str, Any]]]:
-        entries = storage.read_journal(self.path)
-        for number, (_, record) in enumerate(entries, 1):
-            if not isinstance(record, dict) or not record.keys() >= {"stage", "step"}:
-                raise UserError(f"{self.path}:{number} is no record of fw's. Remove that line.")
-        return entries
+        return storage.read_records(self.path, ["stage", "step"])

@@ -144,6 +144,15 @@ def read_journal(path: Path) -> list[tuple[str, Any]]:
     return entries
 
 
+def read_records(path: Path, needs: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
+    """As `read_journal`, where each line is an object with at least the keys that it `needs`."""
+    entries = read_journal(path)
+    for number, (_, record) in enumerate(entries, 1):
+        if not isinstance(record, dict) or not record.keys() >= set(needs):
+            raise UserError(f"{path}:{number} is no record of fw's. Remove that line.")
+    return entries
+
+
 def append_to_journal(path: Path, value: Any) -> None:
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))

@@ -1,0 +1,65 @@
+"""Using one of torch's schedulers as a function of the step and the peak rate."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fw.config import UserError
+
+_STEPS_TRIED = 10
+MakeScheduler = Callable[[torch.optim.Optimizer], Any]
+
+
+def stand_in(peak: float) -> torch.optim.Optimizer:
+    """An optimizer with nothing to update, for a scheduler to write its rate and momentum to."""
+    optimizer = torch.optim.SGD([torch.zeros(1, device="cpu")], lr=peak)
+    optimizer.param_groups[0]["params"] = []
+    return optimizer
+
+
+class TorchSchedule:
+    """Runs a scheduler up to the step that is asked for, and so has no state to save."""
+
+    def __init__(
+        self, make: MakeScheduler, cycles_momentum: bool = False, length: float = math.inf
+    ) -> None:
+        """`length` is the number of steps that it has rates for."""
+        self.make, self.cycles_momentum, self.length = make, cycles_momentum, length
+        try:
+            self._restart(peak=1.0)  # so that torch refuses bad arguments now
+        except ZeroDivisionError as error:
+            raise UserError("one of its phases has no steps. Make that one longer.") from error
+
+    def __call__(self, step: int, peak: float) -> float:
+        if step < self._step or peak != self._peak:
+            self._restart(peak)
+        while self._step < step:
+            self._scheduler.step()
+            self._step += 1
+        return float(self._optimizer.param_groups[0]["lr"])
+
+    @property
+    def momentum(self) -> float | None:
+        """For the step that was asked for last."""
+        return self._optimizer.param_groups[0]["momentum"] if self.cycles_momentum else None
+
+    def check_length(self, steps: int) -> None:
+        if self.length < steps:
+            raise UserError(f"it has rates for {self.length} of {steps} steps. Make it longer.")
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.cycles_momentum and {"betas", "momentum"}.isdisjoint(optimizer.defaults):
+            name = type(optimizer).__name__
+            raise UserError(f"{name} has no momentum to cycle. Set cycle_momentum: false.")
+
+    def ignores_peak(self, steps: int) -> bool:
+        """Whether it has rates of its own, such as a `max_lr`, that hold even for a peak of 0."""
+        return any(self(step, 0.0) for step in range(min(steps, _STEPS_TRIED)))
+
+    def _restart(self, peak: float) -> None:
+        self._step, self._peak = 0, peak
+        self._optimizer = stand_in(peak)
+        self._scheduler = self.make(self._optimizer)
+        self._optimizer.step()  # torch warns of a scheduler that steps first
