@@ -6,6 +6,7 @@ import torch
 
 import fw
 from fw.cli import main
+from fw.core.runs import storage
 from fw.models.decoding.sampling import Sample
 from tests import toys  # noqa: F401
 from tests.helpers import (
@@ -203,6 +204,23 @@ def test_a_generate_stage_resumes_part_way(stops_at_third_batch):
     run = train(self_training())
     assert sum(stops_at_third_batch) == 7 and not journal.exists()
     assert_same_run(run, train(self_training(), "unbroken"))
+
+
+def test_an_interruption_just_after_the_outputs_are_written_leaves_no_trace(monkeypatch):
+    sync = storage.sync
+
+    def interrupted(path):
+        if (path / "outputs.jsonl").exists():
+            raise KeyboardInterrupt
+        sync(path)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(storage, "sync", interrupted)
+        train(self_training())
+    [journal] = Path("runs/run/stages/samples").glob("*.unfinished")
+    run, unbroken = train(self_training()), train(self_training(), "unbroken")
+    assert not journal.exists()
+    assert run.stages()[1].record["outputs"] == unbroken.stages()[1].record["outputs"] != {}
 
 
 def test_fw_generate_resumes_and_keeps_the_other_columns(stops_at_third_batch, capsys):

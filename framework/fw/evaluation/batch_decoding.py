@@ -27,6 +27,13 @@ log = logging.getLogger(__name__)
 
 BATCH_SIZE = 64
 JOURNAL = ".unfinished"
+_KEY_LENGTH = 12
+
+
+def remove_journals(folder: Path) -> None:
+    """Those of `Generation.write` anywhere in a folder whose work is done."""
+    for journal in folder.rglob(f"*.{'?' * _KEY_LENGTH}{JOURNAL}"):
+        journal.unlink()
 
 
 @attrs.frozen
@@ -187,7 +194,7 @@ class Generation:
             [(prompt.task, prompt.tokens) for prompt in self.prompts],
         ]
         # Named after the work, so that another model's or decoder's outputs are never taken up.
-        key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:12]
+        key = hashlib.sha256(json.dumps(work).encode()).hexdigest()[:_KEY_LENGTH]
         journal = destination.with_name(f"{destination.name}.{key}{JOURNAL}")
         journal.parent.mkdir(parents=True, exist_ok=True)
         outputs = self.run(label, journal)

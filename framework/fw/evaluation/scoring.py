@@ -19,7 +19,7 @@ from fw.core.example_scores import PooledScore, scores_file
 from fw.core.runs import storage
 from fw.core.runs.logged import split_media
 from fw.core.runtime.randomness import private_random
-from fw.evaluation.batch_decoding import JOURNAL
+from fw.evaluation.batch_decoding import remove_journals
 
 
 def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
@@ -62,8 +62,7 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
             file = scores_file(context.folder, context.step)
             file.parent.mkdir(parents=True, exist_ok=True)
             storage.write_text(file, json.dumps(by_example))
-        for journal in context.folder.glob(f"predictions/*{JOURNAL}"):
-            journal.unlink()
+        remove_journals(context.folder / "predictions")
     # All ranks must draw the same conclusions, whatever an evaluator does.
     return context.runtime.ranks.gather(scores)[0]
 

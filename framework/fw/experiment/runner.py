@@ -28,6 +28,7 @@ from fw.core.runtime.devices import HALF_PRECISIONS, deterministic_kernels
 from fw.core.runtime.hangs import naming_hung_rank
 from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.core.runtime.ranks import noting_failure
+from fw.evaluation.batch_decoding import remove_journals
 from fw.experiment import code_record, config_changes, divergence, in_memory, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
@@ -178,6 +179,7 @@ class Runner:
         self, folder: StageFolder, context: StageContext, results: Mapping[str, Any]
     ) -> None:
         self._save_final_checkpoint(context)
+        remove_journals(folder.path)  # a kill can come between an output and its journal's removal
         records = [record for record in self.metrics.read() if record["stage"] == folder.id]
         if lost := divergence.lost_scores(results, records):
             log.warning("%s: not finite, so the run will fail: %s.", folder.id, ", ".join(lost))

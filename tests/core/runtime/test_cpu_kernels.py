@@ -110,3 +110,17 @@ def test_a_wide_model_decodes_past_its_spare_room_as_plain_transformers(family, 
         steps.advance(rows[:, length], order)
     expected = load_plain(tmp_path / "plain")(rows).logits[:, -1]
     torch.testing.assert_close(steps.logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("spread", [0, 0.5, 3, 30])
+@pytest.mark.parametrize("mass", [1e-6, 0.3, 0.9, 0.999, 2])
+def test_the_nucleus_ends_where_a_whole_sort_ends_it(spread, mass):
+    torch.manual_seed(0)
+    for chances in (torch.randn(5, 20_001) * spread).softmax(-1):
+        descending = chances[chances > 0].sort(descending=True).values
+        last = min(int((descending.double().cumsum(0) < mass).sum()), len(descending) - 1)
+        found = cpu_kernels.nucleus_cutoff(chances, mass)
+        if mass < 1:
+            assert found == float(descending[last])
+        else:  # what it leaves out is lost in rounding
+            assert float(chances[chances < found].sum()) < 1e-12

@@ -11,6 +11,8 @@ from fw.core.runtime import torch_internals
 # Below these sizes, the call costs more than it saves.
 _MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
 _FEW_ROWS = 64
+_BITS_WITHIN_A_BIN = 19
+"""Of the 23 in a mantissa, which leaves 16 bins for each power of two."""
 _MIN_CHANCE = 1e-30
 """Not far below this, a probability in fp32 loses its digits."""
 
@@ -161,6 +163,22 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return losses
 
 
+def nucleus_cutoff(chances: torch.Tensor, mass: float) -> float:
+    """The least of the largest fp32 `chances` that together reach `mass`, without a whole sort.
+
+    A positive float's leading bits rise with its value, so they serve as the bins of a histogram.
+    Only the bin in which the mass is reached is sorted.
+    """
+    values = chances.detach().numpy()
+    bins = values.view(np.int32) >> _BITS_WITHIN_A_BIN
+    from_top = np.bincount(bins, values)[::-1].cumsum()
+    # Through rounding, the whole may fall short of a mass near 1.
+    passed = int(from_top.searchsorted(min(mass, from_top[-1])))
+    inside = np.sort(values[bins == len(from_top) - 1 - passed])[::-1]
+    missing = mass - from_top[passed - 1] if passed else mass
+    return float(inside[min(inside.cumsum(dtype=float).searchsorted(missing), len(inside) - 1)])
+
+
 class _RMSNorm(torch.autograd.Function):
     """torch has no fused form of it for a CPU, but its gradient is nearly a layer norm's."""
 
@@ -183,9 +201,8 @@ class _RMSNorm(torch.autograd.Function):
             unit, weighted = states * scale, upstream * weight
             along = (weighted * unit).mean(-1, keepdim=True)
             return scale * (weighted - unit * along), (upstream * unit).flatten(0, -2).sum(0), None
-        wanted = [True, ctx.needs_input_grad[1], False]
-        for_states, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, states, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        for_states, for_weight = torch_internals.layer_norm_gradients(
+            upstream, states, weight, scale, ctx.needs_input_grad[1]
         )
         # A layer norm's gradient is centred, and this one is not.
         mean = (upstream @ weight)[..., None] / len(weight)

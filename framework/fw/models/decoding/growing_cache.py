@@ -1,4 +1,4 @@
-"""A cache of keys and values with spare room, so that a step writes only its own token."""
+"""A cache of keys and values that is changed in place, so that a step copies little of it."""
 
 from typing import Any
 
@@ -9,25 +9,52 @@ _SPARE_TOKENS = 32
 
 
 class _Room:
-    """A tensor of [rows, heads, tokens, size], of which the first tokens are in use."""
+    """Keys and values of [rows, heads, tokens, size], of which the first tokens are in use."""
 
-    def __init__(self, used: torch.Tensor, wanted: int, rows: torch.Tensor | None = None) -> None:
-        count = len(used if rows is None else rows)
-        self.whole = used.new_empty(count, used.shape[1], wanted + _SPARE_TOKENS, used.shape[3])
-        self.used = self.whole[:, :, : used.shape[2]]
-        if rows is None:
-            self.used.copy_(used)
-        else:
-            torch.index_select(used, 0, rows, out=self.used)
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self.used = [keys, values]
+        self._whole: list[torch.Tensor] = []
+        self._writers = torch.empty(len(keys), 0, dtype=torch.long, device=keys.device)
+        """The row that wrote each token. Two rows are equal wherever they have the same one."""
 
-    def can_extend(self, used: torch.Tensor, wanted: int) -> bool:
-        return used is self.used and wanted <= self.whole.shape[2]
+    def extend(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        start = self.used[0].shape[2]
+        end = start + keys.shape[2]
+        if not self._whole or end > self._whole[0].shape[2]:
+            self._allocate(end)
+        self.used = [whole[:, :, :end] for whole in self._whole]
+        for used, new in zip(self.used, (keys, values), strict=True):
+            used[:, :, start:].copy_(new)
 
-    def extend(self, new: torch.Tensor) -> torch.Tensor:
-        start = self.used.shape[2]
-        self.used = self.whole[:, :, : start + new.shape[2]]
-        self.used[:, :, start:].copy_(new)
-        return self.used
+    def reorder(self, sources: torch.Tensor) -> None:
+        count, length = len(self._writers), self.used[0].shape[2]
+        if not sources.is_cpu:  # a GPU copies it all sooner than it reports what has changed
+            self._allocate(length, sources)
+            return
+        newest = torch.arange(count)[:, None].expand(-1, length - self._writers.shape[1])
+        before = torch.cat([self._writers, newest], 1)
+        self._writers = before[sources]
+        if not self._whole or len(sources) > count:
+            self._allocate(length, sources)
+            return
+        # Beams share their prompt and most of their history, so few tokens change.
+        rows, tokens = (self._writers != before[: len(sources)]).nonzero(as_tuple=True)
+        for whole in self._whole:
+            whole[rows, :, tokens] = whole[sources[rows], :, tokens]
+        self._whole = [whole[: len(sources)] for whole in self._whole]
+        self.used = [whole[:, :, :length] for whole in self._whole]
+
+    def _allocate(self, tokens: int, sources: torch.Tensor | None = None) -> None:
+        self._whole = []
+        for number, old in enumerate(self.used):
+            count, heads, length, size = old.shape
+            count = count if sources is None else len(sources)
+            self._whole.append(old.new_empty(count, heads, tokens + _SPARE_TOKENS, size))
+            self.used[number] = self._whole[number][:, :, :length]
+            if sources is None:
+                self.used[number].copy_(old)
+            else:
+                torch.index_select(old, 0, sources, out=self.used[number])
 
 
 class GrowingLayer(DynamicLayer):
@@ -35,26 +62,29 @@ class GrowingLayer(DynamicLayer):
 
     keys: Any
     values: Any
-    _rooms: tuple[_Room, _Room] | None = None
+    _room: _Room | None = None
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if torch.is_grad_enabled():  # autograd keeps the old keys, which must not change
             return super().update(key_states, value_states, *args, **kwargs)
-        wanted = self.keys.shape[2] + key_states.shape[2]
-        if not (self._rooms and self._rooms[0].can_extend(self.keys, wanted)):
-            self._rooms = _Room(self.keys, wanted), _Room(self.values, wanted)
-        self.keys = self._rooms[0].extend(key_states)
-        self.values = self._rooms[1].extend(value_states)
+        room = self._current_room()
+        room.extend(key_states, value_states)
+        self.keys, self.values = room.used
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if torch.is_grad_enabled():
             return super().reorder_cache(beam_idx)
-        wanted = self.keys.shape[2]
-        self._rooms = _Room(self.keys, wanted, beam_idx), _Room(self.values, wanted, beam_idx)
-        self.keys, self.values = (room.used for room in self._rooms)
+        room = self._current_room()
+        room.reorder(beam_idx)
+        self.keys, self.values = room.used
+
+    def _current_room(self) -> _Room:
+        if not self._room or self._room.used[0] is not self.keys:
+            self._room = _Room(self.keys, self.values)
+        return self._room
 
 
 def give_room(cache: Any) -> None:

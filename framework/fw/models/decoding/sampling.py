@@ -11,6 +11,7 @@ import torch
 from fw.config import Count, Positive, Range, register
 from fw.core import Model, derive_seed
 from fw.core.examples import Tokens
+from fw.core.runtime import cpu_kernels
 from fw.models.decoding.base import DecoderSettings, Steps
 
 # Most nuclei are small, and sorting the whole vocabulary is slow.
@@ -38,11 +39,18 @@ def _decode(
             done = list(map(tuple, sequences))
             return [done[start : start + copies] for start in range(0, len(done), copies)]
         if len(going) < len(alive):
+            going = _filling_gaps(going)
             kept = steps.tensor(going)
             tokens, rows = tokens[kept], kept if rows is None else rows[kept]
             alive = [alive[row] for row in going]
         steps.advance(tokens, rows)
         rows = None
+
+
+def _filling_gaps(rows: list[int]) -> list[int]:
+    """The last rows take the places of those that left, so that the cache moves no others."""
+    present, last = set(rows), (row for row in rows if row >= len(rows))
+    return [row if row in present else next(last) for row in range(len(rows))]
 
 
 @register("decoder", "greedy")
@@ -113,7 +121,10 @@ def _nucleus_cutoff(weights: torch.Tensor, mass: float, counts: Sequence[int]) -
         return _last_in_nucleus(weights.sort(descending=True).values, mass)
     top = weights.topk(counts[0]).values
     cutoff, wider = _last_in_nucleus(top, mass), top.sum(-1) < mass
-    if wider.any():
+    if weights.is_cpu and weights.dtype == torch.float32:
+        for row in wider.nonzero()[:, 0].tolist():
+            cutoff[row] = cpu_kernels.nucleus_cutoff(weights[row], mass)
+    elif wider.any():
         cutoff[wider] = _nucleus_cutoff(weights[wider], mass, counts[1:])
     return cutoff
 
