@@ -84,7 +84,7 @@ def test_every_supported_annotation_is_built():
         ({"pair": [1]}, "test_part.pair: expected a list of 2"),
         ({"labels": {"a": "b"}}, "test_part.labels.a: expected a list (each a string)"),
         ({"inner": "bx"}, 'test_part.inner: unknown test_part "bx". Did you mean "box"?'),
-        ({"inner": {"rate": 1}}, 'test_part.inner: "name" must pick a test_part'),
+        ({"inner": {"rate": 1}}, 'test_part.inner: "name" must pick the test_part'),
         ({"tool": {"owner": "x"}}, 'test_part.tool: unknown key "owner"'),
         ({"file": "trian.csv"}, 'file: "trian.csv" does not exist. Did you mean "train.csv"?'),
     ],

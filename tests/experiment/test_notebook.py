@@ -114,3 +114,8 @@ def test_rows_read_as_their_user_sees_them():
     ).check()
     assert "«QUIET" in report and "«0.1<" in report
     assert plain_rows(pd.DataFrame({"x": [2]}).describe(), "")[1] == {"index": "mean", "x": 2}
+
+
+def test_redo_takes_a_stage():
+    with pytest.raises(fw.UserError, match="redo: give the id of the first stage to do again: tr"):
+        fw.Experiment(experiment()).train("runs", redo=True)

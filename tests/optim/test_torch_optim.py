@@ -245,3 +245,9 @@ def test_a_scheduler_that_overrides_a_groups_rate_says_so(more, is_told, message
     schedule = {"name": "cosine_annealing_lr", **more}
     updater_for({"w": matrix()}, lr_scheduler=schedule, param_groups=[{"match": ["w"], "lr": 0}])
     assert ("override lr/0" in messages.text) == is_told
+
+
+def test_a_registered_scheduler_of_torchs_is_told_what_a_schedule_is():
+    fw.register("lr_scheduler", "test_torch_class")(torch.optim.lr_scheduler.StepLR)
+    with pytest.raises(fw.UserError, match=r"lr_scheduler: .* takes max_steps instead"):
+        train(experiment(lr_scheduler={"name": "test_torch_class", "step_size": 2}))

@@ -27,9 +27,10 @@ def main() -> int:
     if unknown := set(arguments.cases) - set(known):
         parser.error(f"unknown case {min(unknown)}; choose from {', '.join(known)}")
     names, work = arguments.cases or known, Workload()
-    rows = [compare(name, work, arguments.repeats) for name in names if name in CASES]
-    if rows:
-        print(table(rows), flush=True)
+    rows: list[str] = []
+    for name in filter(CASES.__contains__, names):
+        rows.append(compare(name, work, arguments.repeats))
+        print(table(rows) if len(rows) == 1 else rows[-1], flush=True)
     for name in filter(MEASURES.__contains__, names):
         print(f"\n{measure(name, work, arguments.repeats)}", flush=True)
     return int(any("FAILED" in row for row in rows))

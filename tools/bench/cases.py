@@ -114,7 +114,7 @@ CASES = {
         Side(chat.with_fw),
         {"TRL": Side(chat.with_trl, needs=["accelerate", "trl", "peft"])},
         2.0,
-        changes={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch_size": 8},
+        changes={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch_size": 8, "timed_steps": 2},
     ),
     "dpo": _posttraining("dpo", 2, aim=4.0),
     "dpo_short": _posttraining("dpo", 0),

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +18,7 @@ from tools.bench.cases import CASES, Case, Figures, Side
 from tools.bench.workload import Workload, peak_gib
 
 OURS, LIMIT = "fw", "limit"
+_NEAR = 1.35
 _COLUMNS = [
     "Case",
     "Fastest peer",
@@ -90,31 +91,40 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join([*cells, *padding])} |"
 
 
+def _near_the_fastest(case: Case, first_round: Mapping[str, Figures]) -> list[str]:
+    """The peers that may be the fastest. No ratio rests on the others, so they run only once."""
+    peers = [name for name, side in case.others.items() if side.is_peer and name in first_round]
+    fastest = min(first_round[name]["seconds"] for name in peers)
+    return [name for name in peers if first_round[name]["seconds"] <= _NEAR * fastest]
+
+
 def compare(name: str, work: Workload, repeats: int) -> str:
     """One row of the table."""
     case = CASES[name]
     if obstacle := _obstacle(case, work):
         return _row(name, "", f"not run: {obstacle}")
     work = attrs.evolve(work, **case.changes)
-    others = [other for other, side in case.others.items() if not _missing(side)]
+    others = repeated = [other for other, side in case.others.items() if not _missing(side)]
     rounds: list[dict[str, Figures]] = []
     try:
         for _ in range(repeats):
             rounds.append({OURS: _measure(name, OURS, work)})
             has_limit = "flops" in rounds[0][OURS] and not case.ours.ranks
-            for side in [LIMIT, *others] if has_limit else others:
+            for side in [LIMIT, *repeated] if has_limit else repeated:
                 rounds[-1][side] = _measure(name, side, work)
+            if len(rounds) == 1:
+                repeated = _near_the_fastest(case, rounds[0])
     except subprocess.CalledProcessError as error:
         print(error.stderr, file=sys.stderr)
         return _row(name, "", "FAILED")
 
     def middle(side: str, key: str = "seconds") -> float:
-        return median(each[side][key] for each in rounds)
+        return median(each[side][key] for each in rounds if side in each)
 
     def both(key: str) -> str:
         return f"{middle(OURS, key):.3g} / {middle(peer, key):.3g}"
 
-    peer = min((other for other in others if case.others[other].is_peer), key=middle)
+    peer = min(repeated, key=middle)
     ratios = [each[peer]["seconds"] / each[OURS]["seconds"] for each in rounds]
     share = ""
     if LIMIT in rounds[0]:

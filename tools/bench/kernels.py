@@ -1,11 +1,12 @@
 """What each hand-written CPU kernel gains: the same step with it and without it, in turn."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import quantiles
+from timeit import timeit
 from typing import Any
 
 import attrs
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 import fw
 from fw.core.runtime import cpu_kernels
+from fw.models.decoding import continuations, sampling
 from fw.models.fast import layers, packing
 from tools.bench.workload import Workload
 from tools.patching import replaced
@@ -33,13 +35,16 @@ def _torch_attention(module: Any, query: Any, key: Any, value: Any, options: Any
 
 @attrs.frozen
 class _Case:
-    """A kernel, and a fresh GPT-2 on which its part of the work is large."""
+    """A kernel, and a fresh model on which its part of the work is large."""
 
     switched_off: Callable[[], AbstractContextManager[Any]]
     depth: int
     width: int
     rows: int
     long_rows: bool = False
+    family: str = "gpt2"
+    decoder: Mapping[str, Any] | None = None
+    """If set, the work is to decode the rows' prompts, and not to train on them."""
 
 
 _CASES = {
@@ -61,32 +66,74 @@ _CASES = {
     "That gradient added without a copy": _Case(
         lambda: replaced(cpu_kernels, "tied_output", _plain_output), 2, 768, 2
     ),
+    "RMS norm with the gradient of a layer norm": _Case(
+        lambda: replaced(cpu_kernels, "rms_norm", lambda *_: None), 12, 64, 4, True, "llama"
+    ),
+    "A cache that is changed in place": _Case(
+        lambda: replaced(continuations, "give_room", lambda _: None),
+        12,
+        64,
+        2,
+        long_rows=True,
+        decoder={"name": "beam", "num_beams": 16},
+    ),
+    "The nucleus from a histogram": _Case(
+        lambda: replaced(sampling, "_has_histogram", lambda _: False),
+        2,
+        128,
+        8,
+        decoder={"name": "sample", "top_p": 0.9},
+    ),
 }
 if cpu_kernels.prefers_onednn():
     _CASES["Matrix products through oneDNN"] = _Case(
         lambda: replaced(cpu_kernels, "prefers_onednn", lambda: False), 2, 768, 16
     )
+elif cpu_kernels.has_wide_onednn():
+    _CASES["Decoding steps through oneDNN"] = _Case(
+        lambda: replaced(cpu_kernels, "has_wide_onednn", lambda: False),
+        2,
+        768,
+        16,
+        decoder={"name": "greedy"},
+    )
 
 _ROUNDS_A_REPEAT = 3
+_NEW_TOKENS, _MOST_TOKENS = 12, 512
+
+
+def _model(work: Workload, case: _Case) -> Any:
+    shape = {
+        "model_type": case.family,
+        "num_hidden_layers": case.depth,
+        "hidden_size": case.width,
+        "num_attention_heads": case.width // 32,
+    }
+    if case.family == "llama":  # on bytes, or its output layer would be most of the work
+        config = shape | {"intermediate_size": 3 * case.width, "max_position_embeddings": 4096}
+        return fw.build("model", {"name": "causal_lm", "config": config})
+    return fw.build("model", {"name": "causal_lm", "config": shape, "tokenizer": work.model})
 
 
 def _step(work: Workload, case: _Case) -> Callable[[], float]:
-    """Takes a training step on one fixed batch, and gives its seconds."""
-    shape = {"n_layer": case.depth, "n_embd": case.width, "n_head": case.width // 32}
-    config = {"name": "causal_lm", "config": {"model_type": "gpt2", **shape}}
-    model = fw.build("model", config | {"tokenizer": work.model}).train()
+    """Trains on one fixed batch, or decodes it, and gives the seconds that it took."""
+    model = _model(work, case).train(not case.decoder)
     optimizer = fw.build("optimizer", "adamw", model.parameters())
     rows = attrs.evolve(work, batch_size=case.rows, long_rows=case.long_rows).rows()[: case.rows]
-    batch = fw.Batch(model.text.encode([r["prompt"] for r in rows], [r["target"] for r in rows]))
+    texts = [row["prompt"] for row in rows], [row["target"] for row in rows]
+    batch = fw.Batch(model.text.encode(*texts, _MOST_TOKENS))
 
-    def step() -> float:
-        began = time.perf_counter()
+    def train() -> None:
         batch.token_losses(model(batch)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        return time.perf_counter() - began
 
-    return step
+    @torch.no_grad()
+    def decode(config: Mapping[str, Any]) -> None:
+        decoder = fw.build("decoder", {**config, "max_new_tokens": _NEW_TOKENS})
+        decoder(model, [each.tokens for each in batch.examples], range(case.rows))
+
+    return partial(timeit, partial(decode, case.decoder) if case.decoder else train, number=1)
 
 
 def _gains(step: Callable[[], float], case: _Case, rounds: int) -> list[float]:
@@ -103,10 +150,11 @@ def _gains(step: Callable[[], float], case: _Case, rounds: int) -> list[float]:
 
 
 def gains(work: Workload, folder: Path, repeats: int) -> Iterator[str]:
-    yield "| Kernel | Layers | Width | Rows | Gain (quartiles) |"
-    yield "|---|---|---|---|---|"
+    yield "| Kernel | Work | Layers | Width | Rows | Gain (quartiles) |"
+    yield "|---|---|---|---|---|---|"
     for name, case in _CASES.items():
         low, middle, high = quantiles(_gains(_step(work, case), case, _ROUNDS_A_REPEAT * repeats))
         rows = f"{case.rows} long" if case.long_rows else str(case.rows)
         gain = f"{middle:.1%} ({low:.1%} to {high:.1%})"
-        yield f"| {name} | {case.depth} | {case.width} | {rows} | {gain} |"
+        task = f"`{case.decoder['name']}`" if case.decoder else "training"
+        yield f"| {name} | {task} | {case.depth} | {case.width} | {rows} | {gain} |"

@@ -153,10 +153,10 @@ def corpus(work: Workload, folder: Path, repeats: int) -> Iterator[str]:
 MEASURES: dict[str, Callable[[Workload, Path, int], Iterator[str]]] = {
     "overhead": overhead,
     "startup": startup,
-    "scale": scale,
-    "corpus": corpus,
-    "billion": billion,
     "kernels": kernels.gains,
+    "scale": scale,
+    "billion": billion,
+    "corpus": corpus,
 }
 
 

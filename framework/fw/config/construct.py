@@ -71,7 +71,7 @@ class Lazy(Generic[T]):
             name = self.config.get("name")
             if not isinstance(name, str):
                 raise UserError(
-                    f'"name" must pick a {self.kind}. {suggest("", registry.names(self.kind))}'
+                    f'"name" must pick the {self.kind}. {suggest("", registry.names(self.kind))}'
                 )
             return registry.component(self.kind, name)
 
@@ -91,11 +91,11 @@ class Lazy(Generic[T]):
         """Makes the component, given the run-time arguments of its kind."""
         expected = self.component.kind.runtime_arguments
         if len(runtime_arguments) != len(expected):
-            raise TypeError(f"a {self.kind} is built with the run-time arguments {expected}")
+            raise TypeError(f"each {self.kind} is built with the run-time arguments {expected}")
         built = self.call.build(*runtime_arguments)
         for member in protocol_members(self.component.kind.protocol):
             if member not in dir(built):
-                problem = f"{self.component.provider} lacks {member}, which a {self.kind} needs."
+                problem = f"{self.component.provider} lacks {member}, which each {self.kind} needs."
                 raise UserError(problem, self.place)
         warn_of_near_misses(type(built), self.component.kind.abilities)
         return typing.cast(T, built)

@@ -10,6 +10,7 @@ import attrs
 
 from fw.base.errors import refusing_exits
 from fw.base.paths import SearchPath
+from fw.config import UserError
 from fw.config.jsonnet import evaluate_file
 from fw.core import Run
 from fw.core.building import building
@@ -68,6 +69,9 @@ class Experiment:
         self, logdir: str | os.PathLike[str], redo: str | None = None, profile: bool = False
     ) -> Run:
         """Run in `logdir/<name>`, or resume there. `redo` and `profile` are as for `fw train`."""
+        if not isinstance(redo, str | None):
+            stages = ", ".join(planned.id for planned in self._plan.stages)
+            raise UserError(f"give the id of the first stage to do again: {stages}.", "redo")
         path = Path(logdir).expanduser() / self.name
         plan = Plan(self.config, attrs.evolve(self._plan.search, run=path))
         with building(profiles=profile):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fw.config import UserError
+from fw.config import Lazy, UserError
+from fw.core import LRScheduler
 
 _STEPS_TRIED = 10
 MakeScheduler = Callable[[torch.optim.Optimizer], Any]
@@ -63,3 +64,15 @@ class TorchSchedule:
         self._optimizer = stand_in(peak)
         self._scheduler = self.make(self._optimizer)
         self._optimizer.step()  # torch warns of a scheduler that steps first
+
+
+def build_schedule(config: Lazy[LRScheduler], max_steps: int) -> LRScheduler:
+    factory = config.component.factory
+    if isinstance(factory, type) and issubclass(factory, torch.optim.lr_scheduler.LRScheduler):
+        raise UserError(
+            f"{config.component.provider} is a scheduler of torch's, which takes an optimizer. "
+            "Register a class that takes max_steps instead, and whose __call__(step, peak) gives "
+            "the rate.",
+            config.place,
+        )
+    return config.build(max_steps)

@@ -19,7 +19,7 @@ from fw.optim.groups import ParamGroup as ParamGroup
 from fw.optim.groups import UpdateRule as UpdateRule
 from fw.optim.muon import Muon
 from fw.optim.optimizers import skips_on_device, supports_sharding
-from fw.optim.scheduler_adapter import TorchSchedule
+from fw.optim.scheduler_adapter import TorchSchedule, build_schedule
 from fw.optim.schedules import Constant
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class Updater:
 
     def _add_schedule(self, group: Group, optimizer: torch.optim.Optimizer, peak: float) -> None:
         config = group.settings.lr_scheduler or self.rule.lr_scheduler
-        schedule = config.build(self._max_steps)
+        schedule = build_schedule(config, self._max_steps)
         if isinstance(optimizer, torch.optim.Rprop) and schedule != Constant(self._max_steps):
             raise UserError("Rprop adapts its own step sizes. Remove the schedule.", config.place)
         if isinstance(schedule, TorchSchedule):

@@ -35,6 +35,7 @@ from fw.evaluation.defaults import default_evaluators, reported_scores
 from fw.evaluation.loss_evaluator import Loss
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
+from fw.optim.scheduler_adapter import build_schedule
 from fw.train.algorithm_context import MAIN, Training
 from fw.train.best import Best
 from fw.train.engines import Engine, Sharded, choose_engine, uses_engine
@@ -311,7 +312,7 @@ class Trainer(UpdateRule, Stage):
         )
         for part in walk([*self.schedules(), self.algorithm]):
             if isinstance(part, Lazy) and part.kind == "lr_scheduler":
-                schedule = part.build(sys.maxsize)
+                schedule = build_schedule(part, sys.maxsize)
                 if isinstance(schedule, WatchesMetric) and schedule.metric:
                     watched[part.place] = schedule.metric
         return watched

@@ -116,12 +116,16 @@ def _last_in_nucleus(descending: torch.Tensor, mass: torch.Tensor | float) -> to
     return descending.gather(1, short.clamp(max=descending.shape[-1] - 1))
 
 
+def _has_histogram(weights: torch.Tensor) -> bool:
+    return weights.is_cpu and weights.dtype == torch.float32
+
+
 def _nucleus_cutoff(weights: torch.Tensor, mass: float, counts: Sequence[int]) -> torch.Tensor:
     if not counts or counts[0] >= weights.shape[-1]:
         return _last_in_nucleus(weights.sort(descending=True).values, mass)
     top = weights.topk(counts[0]).values
     cutoff, wider = _last_in_nucleus(top, mass), top.sum(-1) < mass
-    if weights.is_cpu and weights.dtype == torch.float32:
+    if _has_histogram(weights):
         for row in wider.nonzero()[:, 0].tolist():
             cutoff[row] = cpu_kernels.nucleus_cutoff(weights[row], mass)
     elif wider.any():
