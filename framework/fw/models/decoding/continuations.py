@@ -1,4 +1,4 @@
-"""Stepping a `transformers` model token by token. All handling of its cache is here."""
+"""Stepping a `transformers` model token by token, with its cache of keys and values."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
