@@ -31,7 +31,8 @@ class _Room:
         if not sources.is_cpu:  # a GPU copies it all sooner than it reports what has changed
             self._allocate(length, sources)
             return
-        newest = torch.arange(count)[:, None].expand(-1, length - self._writers.shape[1])
+        every_row = torch.arange(count, device=sources.device)
+        newest = every_row[:, None].expand(-1, length - self._writers.shape[1])
         before = torch.cat([self._writers, newest], 1)
         self._writers = before[sources]
         if not self._whole or len(sources) > count:
