@@ -77,6 +77,13 @@ _CASES = {
         long_rows=True,
         decoder={"name": "beam", "num_beams": 16},
     ),
+    "The best tokens from the maxima of blocks": _Case(
+        lambda: replaced(cpu_kernels, "top_k", torch.topk),
+        2,
+        128,
+        8,
+        decoder={"name": "beam", "num_beams": 8},
+    ),
     "The nucleus from a histogram": _Case(
         lambda: replaced(sampling, "_has_histogram", lambda _: False),
         2,

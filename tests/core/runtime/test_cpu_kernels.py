@@ -124,3 +124,18 @@ def test_the_nucleus_ends_where_a_whole_sort_ends_it(spread, mass):
             assert found == float(descending[last])
         else:  # what it leaves out is lost in rounding
             assert float(chances[chances < found].sum()) < 1e-12
+
+
+@pytest.mark.parametrize("size", [100, 4096, 20_001])
+@pytest.mark.parametrize("count", [1, 7, 64])
+def test_the_best_scores_are_those_of_a_whole_search(size, count):
+    torch.manual_seed(0)
+    scores = torch.randn(6, size)
+    scores[1] = scores[1].sort().values  # the best are together, and some follow the last block
+    scores[2] = scores[2].round()  # many ties
+    scores[3, 3:] = -torch.inf  # fewer allowed tokens than are asked for
+    scores[4, -1] = 100
+    values, indices = cpu_kernels.top_k(scores, count)
+    assert torch.equal(values, scores.sort(descending=True).values[:, :count])
+    assert torch.equal(scores.gather(1, indices), values)
+    assert all(len(set(row)) == count for row in indices.tolist())

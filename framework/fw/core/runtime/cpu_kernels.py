@@ -11,6 +11,7 @@ from fw.core.runtime import torch_internals
 # Below these sizes, the call costs more than it saves.
 _MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
 _FEW_ROWS = 64
+_BLOCK_SIZE, _MIN_BLOCKS_A_RESULT = 32, 4
 _BITS_WITHIN_A_BIN = 19
 """Of the 23 in a mantissa, which leaves 16 bins for each power of two."""
 _MIN_CHANCE = 1e-30
@@ -161,6 +162,25 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     losses: torch.Tensor = _TokenLosses.apply(logits, targets)[0]
     return losses
+
+
+def top_k(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's `count` highest scores, in descending order, and their indices.
+
+    They lie in the `count` blocks with the highest maxima, or after the last whole block. A maximum
+    is vectorised and torch's selection is not, so only those parts of a row are searched.
+    """
+    blocks = scores.shape[1] // _BLOCK_SIZE
+    if blocks < _MIN_BLOCKS_A_RESULT * count or not _is_plain(scores):
+        return scores.topk(count)
+    end = blocks * _BLOCK_SIZE
+    maxima = scores[:, :end].unflatten(1, (blocks, _BLOCK_SIZE)).amax(-1)
+    starts = maxima.topk(count).indices * _BLOCK_SIZE
+    in_blocks = (starts[..., None] + torch.arange(_BLOCK_SIZE, device="cpu")).flatten(1)
+    after_blocks = torch.arange(end, scores.shape[1], device="cpu").expand(len(scores), -1)
+    candidates = torch.cat([in_blocks, after_blocks], 1)
+    values, chosen = scores.gather(1, candidates).topk(count)
+    return values, candidates.gather(1, chosen)
 
 
 def nucleus_cutoff(chances: torch.Tensor, mass: float) -> float:
