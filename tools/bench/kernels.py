@@ -35,14 +35,13 @@ def _torch_attention(module: Any, query: Any, key: Any, value: Any, options: Any
 
 @attrs.frozen
 class _Case:
-    """A kernel, and a fresh model on which its part of the work is large."""
+    """A kernel, and a fresh GPT-2 on which its part of the work is large."""
 
     switched_off: Callable[[], AbstractContextManager[Any]]
     depth: int
     width: int
     rows: int
     long_rows: bool = False
-    family: str = "gpt2"
     decoder: Mapping[str, Any] | None = None
     """If set, the work is to decode the rows' prompts, and not to train on them."""
 
@@ -65,9 +64,6 @@ _CASES = {
     ),
     "That gradient added without a copy": _Case(
         lambda: replaced(cpu_kernels, "tied_output", _plain_output), 2, 768, 2
-    ),
-    "RMS norm with the gradient of a layer norm": _Case(
-        lambda: replaced(cpu_kernels, "rms_norm", lambda *_: None), 12, 64, 4, True, "llama"
     ),
     "A cache that is changed in place": _Case(
         lambda: replaced(continuations, "give_room", lambda _: None),
@@ -111,14 +107,11 @@ _NEW_TOKENS, _MOST_TOKENS = 12, 512
 
 def _model(work: Workload, case: _Case) -> Any:
     shape = {
-        "model_type": case.family,
+        "model_type": "gpt2",
         "num_hidden_layers": case.depth,
         "hidden_size": case.width,
         "num_attention_heads": case.width // 32,
     }
-    if case.family == "llama":  # on bytes, or its output layer would be most of the work
-        config = shape | {"intermediate_size": 3 * case.width, "max_position_embeddings": 4096}
-        return fw.build("model", {"name": "causal_lm", "config": config})
     return fw.build("model", {"name": "causal_lm", "config": shape, "tokenizer": work.model})
 
 

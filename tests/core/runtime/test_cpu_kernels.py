@@ -80,21 +80,7 @@ def test_a_wide_model_has_the_gradients_of_plain_transformers(onednn, family, lo
     torch.testing.assert_close(gradients(model.network), gradients(plain), rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("trains_weight", [True, False])
-def test_rms_norm_has_the_derivatives_of_torchs(trains_weight):
-    torch.manual_seed(0)
-    states, weight = torch.randn(2, 130, 128) + 0.5, torch.randn(128)
-
-    def ours(x, w=weight):
-        return cpu_kernels.rms_norm(x, w, 0.1)
-
-    def plain(x, w=weight):
-        return functional.rms_norm(x, [128], w.to(x.dtype), 0.1)
-
-    assert_same_derivatives(ours, plain, *[states, weight][: 1 + trains_weight])
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma"])  # Gemma's norm adds 1 to its weight
+@pytest.mark.parametrize("family", ["llama", "gemma"])
 @torch.no_grad()
 def test_a_wide_model_decodes_past_its_spare_room_as_plain_transformers(family, tmp_path):
     model = tiny_model(config=WIDE["llama"] | {"model_type": family, "head_dim": 64})

@@ -42,21 +42,6 @@ def onednn_works() -> bool:
     return torch.equal(result, torch.addmm(probe[0], probe, probe))
 
 
-def layer_norm_gradients(
-    upstream: torch.Tensor,
-    states: torch.Tensor,
-    weight: torch.Tensor,
-    scale: torch.Tensor,
-    trains_weight: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """For the states and the weight, taking the mean as 0 and `scale` as 1 / the deviation."""
-    mean, wanted = torch.zeros_like(scale), [True, trains_weight, False]
-    for_states, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-        upstream, states, weight.shape, mean, scale, weight, None, wanted
-    )
-    return for_states, for_weight
-
-
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each one's Euclidean norm. On a GPU, one kernel computes many."""
     if hasattr(torch, "_foreach_norm"):

@@ -1,9 +1,7 @@
 """Quicker layers for a `transformers` network. They keep its weights, and its mathematics."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -65,26 +63,6 @@ class _Embedding(torch.nn.Embedding):
         return super().forward(input)
 
 
-def _rms_norm(layer: Any, hidden_states: torch.Tensor) -> torch.Tensor:
-    result = cpu_kernels.rms_norm(hidden_states, layer.weight, layer.variance_epsilon)
-    return type(layer).forward(layer, hidden_states) if result is None else result
-
-
-def _is_rms_norm(layer: torch.nn.Module) -> bool:
-    """Each family has a class of its own. Those copied from Llama's have the very same code."""
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
-
-    forward = type(layer).forward
-    if not inspect.isfunction(forward):
-        return False
-    ours, llamas = forward.__code__, LlamaRMSNorm.forward.__code__
-    return (
-        ours.co_code == llamas.co_code
-        and ours.co_names == llamas.co_names
-        and ours.co_consts == llamas.co_consts
-    )
-
-
 _FASTER = {CastingLinear: _Linear, CastingConv1D: _Conv1D, torch.nn.Dropout: _Dropout}
 
 
@@ -96,8 +74,6 @@ def speed_up(network: Any) -> None:
                 setattr(parent, name, torch.nn.GELU(approximate="tanh"))
             elif type(child) in _FASTER:
                 child.__class__ = _FASTER[type(child)]
-            elif type(child).__name__.endswith("RMSNorm") and _is_rms_norm(child):
-                child.forward = partial(_rms_norm, child)
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     plain = type(embedding) is torch.nn.Embedding and embedding.padding_idx is None
     if plain and type(head) is _Linear and head.weight is embedding.weight:
