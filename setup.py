@@ -14,7 +14,7 @@ PARSING = ["rapidfuzz>=3.9", "sqlglot>=30"]
 
 setup(
     name="fw-train",
-    version="0.1.0",
+    version="0.2.0",
     description="A training framework for NLP methods that do not fit a stock trainer",
     python_requires=">=3.11",
     package_dir={"fw": "framework/fw", **{name: f"plugins/{name}" for name in PLUGINS}},
@@ -58,7 +58,6 @@ setup(
     extras_require={
         "continual": ["matplotlib>=3.8"],
         "dinado": ["lemminflect>=0.2.3"],
-        "gan": [],  # released; it needs nothing more now
         "hub": ["datasets>=4"],
         "music": ["matplotlib>=3.8", "pretty_midi>=0.2.11"],
         "pandas": ["pandas>=2"],

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers import write_rows
+from tests.support.helpers import write_rows
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -11,7 +11,7 @@ import fw
 from fw.cli import main
 from fw.config.jsonnet import evaluate_code
 from fw.train.supervised import Supervised
-from tests.helpers import ROOT, experiment, train
+from tests.support.helpers import ROOT, experiment, train
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)

@@ -4,7 +4,7 @@ import fw
 import fw.testing
 from fw.base.downloads import PublicFile
 from fw.config.jsonnet import evaluate_file
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 EXPERIMENTS = ROOT / "experiments"
 LIBRARIES = sorted(set(EXPERIMENTS.glob("lib/*")) - {EXPERIMENTS / "lib/github.libsonnet"})

@@ -4,7 +4,7 @@ import pytest
 
 import fw
 from fw.config.jsonnet import evaluate_file, evaluate_value
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 from tools.results import pages
 from tools.results.studies import STUDIES
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fw
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 from tools import gpu_check
 
 

@@ -25,13 +25,14 @@ from fw.base.paths import SearchPath
 from fw.core import Runtime
 from fw.experiment.plan import Plan
 from fw.meta import MetaTrainer
-from fw.models.fast import varlen
+from fw.models.layouts import varlen
 from fw.optim.gradients import LossScale
 from fw.testing.conditions import around, comparable
 from fw.testing.two_ranks import train_on_two_ranks
-from fw.train import Trainer, on_policy
-from fw.train.engines import uses_engine
+from fw.train import Trainer
 from fw.train.loop import Loop
+from fw.train.objectives import on_policy
+from fw.train.parallel.engines import uses_engine
 from tools.bench.cases import CASES
 from tools.bench.comparing import compare, table
 from tools.bench.workload import Workload

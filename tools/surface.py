@@ -27,7 +27,7 @@ from fw.core.runtime.ranks import Ranks
 from fw.core.runtime.signals import Signals
 from fw.experiment.plan import TopLevel
 from fw.models.adapters.routing import Slot
-from fw.models.added_tokens import AddedTokens
+from fw.models.backbone.added_tokens import AddedTokens
 from tools.references import (
     api_reference,
     component_reference,

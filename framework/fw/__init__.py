@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fw import _moved
 from fw.config import Lazy, UserError, build, declare_kind, load_plugin, register
 
 if TYPE_CHECKING:
@@ -36,8 +35,6 @@ __all__ = [
     "predict",
     "register",
 ]
-
-_moved.keep_importable()
 
 
 def __getattr__(name: str) -> Any:

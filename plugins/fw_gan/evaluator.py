@@ -65,10 +65,6 @@ class Samples:
         if self.judge:
             self._build_judge(context, self.judge)
 
-    def rehearse(self, context: Context) -> None:
-        """The name that `dry_run` was first released with. A subclass may override either."""
-        self.dry_run(context)
-
     def __call__(self, context: Context) -> dict[str, float]:
         drawn = self._generate(context)
         real = [example.tokens[1:] for example in context.examples(self.data)]

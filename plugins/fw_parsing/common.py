@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from fw import Example, Model, UserError
-from fw.data import Row, by_first_rules, read_rows
+from fw.data import Row, read_rows
 from fw.evaluation import mean_score
 
 
@@ -50,8 +50,6 @@ def read_tsv(
     path: Path, columns: Sequence[str], quotes: bool | None, encoding: str | None
 ) -> Iterable[Row]:
     """The benchmarks' own files quote nothing, but a copy that went through a spreadsheet does."""
-    if quotes is None and by_first_rules():
-        quotes = False
     return read_rows(path, "tsv", columns, quotes, encoding=encoding)
 
 

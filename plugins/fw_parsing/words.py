@@ -9,8 +9,6 @@ import attrs
 
 from fw import Example
 from fw.core import TextProtocol, Tokens
-from fw.data import by_first_rules
-from fw_parsing import first_release
 
 END, UNKNOWN = 0, 1
 FIRST_PIECE = 2**24
@@ -74,7 +72,7 @@ def split_prompt(prompt: Tokens) -> tuple[list[int], list[int], list[int]]:
     """Its words' ids and, for a pretrained encoder, its pieces and each one's word."""
     words: list[int] = []
     pieces, owners = [], []
-    for token in (each for old in prompt for each in first_release.unpacked(old, FIRST_PIECE)):
+    for token in prompt:
         if token < FIRST_PIECE:
             words.append(token)
         else:
@@ -161,14 +159,8 @@ class WordFormat(TextProtocol):
         if self.piece_tokenizer is None:
             return [(id_,)]
         if word is None:  # the parser adds the encoder's own end
-            end = first_release.packed(END, self.piece_tokenizer.sep_token_id)
-            return [(end if by_first_rules() else END,)]
+            return [(END,)]
         first, *rest = self._pieces_of(word)
-        if by_first_rules():
-            return [
-                (first_release.packed(id_, first),),
-                *((first_release.packed(None, p),) for p in rest),
-            ]
         return [(id_, FIRST_PIECE + first), *((FIRST_PIECE + piece,) for piece in rest)]
 
     def _pieces_of(self, word: str) -> list[int]:

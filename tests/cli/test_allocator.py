@@ -5,7 +5,7 @@ import platform
 import pytest
 
 from fw.cli import main
-from tests.helpers import experiment, train, write_config
+from tests.support.helpers import experiment, train, write_config
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")

@@ -12,7 +12,7 @@ from fw.api.chatting import Conversation
 from fw.cli import main
 from fw.core import Runtime
 from tests.data.datasets.chats import chat_model, experiment, read, said, write
-from tests.helpers import load_plain, model_config, train
+from tests.support.helpers import load_plain, model_config, train
 
 GREEDY = {"name": "greedy", "max_new_tokens": 6}
 ASKED = said("q1", system="Be brief.")

@@ -6,8 +6,8 @@ import pytest
 
 import fw
 from fw.cli import main
-from tests import toys  # noqa: F401
-from tests.helpers import experiment, load_plain, model_config, write_config, write_rows
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import experiment, load_plain, model_config, write_config, write_rows
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fw
-from tests.helpers import FW, experiment, train, write_config
+from tests.support.helpers import FW, experiment, train, write_config
 
 SIGN_SGD = """
 import torch, fw

@@ -6,7 +6,7 @@ import torch
 
 import fw
 from fw.evaluation import DecodingEvaluator
-from tests.helpers import experiment, tiny_model, trainer
+from tests.support.helpers import experiment, tiny_model, trainer
 
 CALLS = []
 

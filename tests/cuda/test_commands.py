@@ -13,8 +13,8 @@ import fw
 from fw.cli import main
 from fw.core import Runtime
 from fw.testing.conditions import around
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     FW,
     assert_same_run,
     experiment,
@@ -23,7 +23,7 @@ from tests.helpers import (
     train,
     write_config,
 )
-from tests.sizes import lora, save_llama
+from tests.support.sizes import lora, save_llama
 from tools.gpu_check import SMOKE
 
 pytestmark = pytest.mark.cuda

@@ -12,8 +12,8 @@ from fw.core import Runtime
 from fw.testing.conditions import around
 from fw.train import Trainer
 from fw_gan.sampling import Sampling
-from tests.helpers import experiment, model_config, train, trainer, write_config
-from tests.sizes import lora, save_llama, train_in_processes
+from tests.support.helpers import experiment, model_config, train, trainer, write_config
+from tests.support.sizes import lora, save_llama, train_in_processes
 
 pytestmark = pytest.mark.cuda
 CUDA = {"device": "cuda", "precision": "bf16"}

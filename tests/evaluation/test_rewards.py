@@ -8,8 +8,8 @@ import transformers
 
 import fw
 from fw.evaluation import CheckedReward
-from tests.helpers import FW, experiment, train, write_config
 from tests.models import encoders
+from tests.support.helpers import FW, experiment, train, write_config
 
 
 def example(target="", prompt="q", **extra):

@@ -19,9 +19,9 @@ import fw
 from fw.cli import main
 from fw.data import read_rows
 from fw.data.datasets.fingerprints import Fingerprints
-from fw.models.loading import byte_tokenizer
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from fw.models.backbone.loading import byte_tokenizer
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     FW,
     as_first_released,
     assert_same_run,
@@ -120,7 +120,7 @@ def test_fingerprints_tell_any_two_values_apart_and_are_the_same_in_another_proc
 
 PLUGIN = """
 import fw
-from fw.train.objectives import Likelihood
+from fw.train.objectives.likelihood import Likelihood
 
 @fw.register("objective", "test_scaled")
 class Scaled(Likelihood):

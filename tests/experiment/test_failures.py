@@ -9,8 +9,8 @@ import torch
 
 import fw
 from fw.cli import main
-from fw.train.objectives import Likelihood
-from tests.helpers import experiment, trainer, write_config
+from fw.train.objectives.likelihood import Likelihood
+from tests.support.helpers import experiment, trainer, write_config
 
 
 @fw.register("stage", "test_odd")

@@ -13,8 +13,8 @@ import pytest
 
 import fw
 from fw.base.paths import scratch_folder
-from fw.core.plain_values import plain_rows
-from tests.helpers import GPT2, assert_same_run, experiment, train, write_config
+from fw.core.runs.plain_values import plain_rows
+from tests.support.helpers import GPT2, assert_same_run, experiment, train, write_config
 
 
 def rows():

@@ -12,15 +12,15 @@ import pytest
 
 import fw
 from fw.core import Interrupted
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import FW, experiment, interrupt, saved_steps, train, write_config
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import FW, experiment, interrupt, saved_steps, train, write_config
 
 BUFFERED = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
 PLUGIN = """
 import os, time
 from pathlib import Path
 import fw
-from fw.train.objectives import Likelihood
+from fw.train.objectives.likelihood import Likelihood
 
 @fw.register("objective", "talking")
 class Talking(Likelihood):

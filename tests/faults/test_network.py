@@ -9,7 +9,7 @@ import pytest
 import fw
 from fw.base.downloads import PublicFile
 from fw.base.paths import file_sha256
-from tests.helpers import FW, experiment, pretrained_config, write_config
+from tests.support.helpers import FW, experiment, pretrained_config, write_config
 
 
 @pytest.fixture

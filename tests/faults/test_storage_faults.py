@@ -13,8 +13,8 @@ import pytest
 
 import fw
 from fw.core.runs import storage
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     FW,
     assert_same_run,
     experiment,

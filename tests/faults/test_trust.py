@@ -11,8 +11,8 @@ import fw
 from fw.config import Secret
 from fw.config.secrets import HIDDEN, redact
 from fw.models import CausalLM
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     FW,
     GPT2,
     assert_same_run,
@@ -40,7 +40,7 @@ class Network(transformers.GPT2LMHeadModel):
 JUDGE = """
 import fw
 from fw.config import Secret
-from fw.train.objectives import Likelihood
+from fw.train.objectives.likelihood import Likelihood
 
 @fw.register("objective", "judged")
 def judged(passphrase: Secret):

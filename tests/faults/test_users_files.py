@@ -11,8 +11,8 @@ import pytest
 import fw
 from fw.cli import main
 from fw.evaluation import Generation
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import assert_same_run, experiment, interrupt, load_plain, train
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import assert_same_run, experiment, interrupt, load_plain, train
 
 
 @pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.EPERM, errno.ENOSYS])

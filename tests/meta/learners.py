@@ -8,7 +8,7 @@ import transformers
 import fw
 from fw.core import Episode, Runtime
 from fw.data import Feed
-from fw.train.engines import choose_engine
+from fw.train.parallel.engines import choose_engine
 
 SENTENCES = [
     ("stop the fan", "stop ( fan )"),

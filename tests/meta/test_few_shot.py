@@ -9,10 +9,10 @@ import torch
 import fw
 from fw.config.jsonnet import evaluate_file
 from fw.data import Feed
-from tests import helpers
-from tests.helpers import ROOT, gradients, train
 from tests.meta.learners import learner_for
 from tests.models.encoders import built, labelled, pretrained
+from tests.support import helpers
+from tests.support.helpers import ROOT, gradients, train
 
 FOLDER = ROOT / "experiments/few_shot"
 

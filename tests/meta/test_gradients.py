@@ -6,8 +6,8 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fw
 from fw.core import Episode
-from tests.helpers import gradients, randomize, tiny_model
 from tests.meta.learners import episode_for, learner_for, tiny_parser
+from tests.support.helpers import gradients, randomize, tiny_model
 
 A, a = torch.tensor([[2.0, 1], [1, 3]]).double(), torch.tensor([1.0, 0]).double()
 B, b = torch.tensor([[1.0, 0], [0, 2]]).double(), torch.tensor([0.0, 1]).double()

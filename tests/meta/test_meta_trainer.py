@@ -8,8 +8,8 @@ import fw
 import fw.testing
 from fw.testing.conditions import around
 from fw.train.loop import Loop
-from tests import toys  # noqa: F401 (registers the logger that interrupts)
-from tests.helpers import (
+from tests.support import toys  # noqa: F401 (registers the logger that interrupts)
+from tests.support.helpers import (
     ROOT,
     assert_same_run,
     experiment,

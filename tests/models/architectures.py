@@ -6,7 +6,7 @@ import inspect
 import torch
 import transformers
 
-from fw.models.loading import byte_tokenizer
+from fw.models.backbone.loading import byte_tokenizer
 
 END, PAD, START = 256, 257, 258
 WINDOW = 12

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import fw
-from tests.helpers import (
+from tests.support.helpers import (
     FAMILIES,
     GPT2,
     batch_for,

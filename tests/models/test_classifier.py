@@ -11,8 +11,6 @@ import transformers
 
 import fw
 from fw.cli import main
-from tests import toys  # noqa: F401
-from tests.helpers import FW, assert_same_run, gradients, interrupt, train
 from tests.models.encoders import (
     FAMILIES,
     TEXTS,
@@ -22,6 +20,8 @@ from tests.models.encoders import (
     pretrained,
     write_labelled,
 )
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import FW, assert_same_run, gradients, interrupt, train
 
 AUTO = transformers.AutoModelForSequenceClassification
 PACKED = {"bert", "roberta", "electra", "distilbert", "gpt2", "llama", "modernbert"}

@@ -3,7 +3,7 @@ import torch
 
 import fw
 from fw.models import StreamingDecoder
-from tests.helpers import load_plain, pretrained_config, tiny_model
+from tests.support.helpers import load_plain, pretrained_config, tiny_model
 
 PROMPTS = ["a cat =", "one more prompt"]
 

@@ -10,7 +10,7 @@ import fw
 from fw.core import Runtime
 from fw.evaluation.batch_decoding import Generation, Prompt
 from fw.models.decoding.sampling import draw
-from tests.helpers import FAMILIES, load_plain, randomize, tiny_model
+from tests.support.helpers import FAMILIES, load_plain, randomize, tiny_model
 
 TEXTS = ["a", "a much longer prompt", "two words", "é?", "xyz xyz", "the last one"]
 

@@ -10,11 +10,13 @@ import transformers
 
 import fw
 from fw.core import TextFormat
-from fw.core.building import building
+from fw.core.building import Conventions, building
 from fw.core.runs.stored_models import load_weights
-from fw.models import export_check, export_formats
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from fw.models.export import check as export_check
+from fw.models.export import formats as export_formats
+from tests.models.architectures import END, START, save
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     as_first_released,
     experiment,
     interrupt,
@@ -24,7 +26,6 @@ from tests.helpers import (
     train,
     trainer,
 )
-from tests.models.architectures import END, START, save
 
 LETTERS = [chr(code) for code in range(33, 127)]
 
@@ -108,8 +109,19 @@ def test_a_released_run_keeps_its_tokens_in_every_stage():
     config = experiment([trainer(id="a"), trainer(id="b", model=model)], {"model": model})
     for table in config["data"].values():
         table["target"] = "{answer}"
-    with building(rules=1), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fw.experiment.resuming.RULES", 1)
+    with (
+        building(
+            conventions=Conventions(
+                text_split="apart",
+                decoder_start="config",
+                adapter_sites="by_name",
+                position_limit="config",
+                trains_tables=True,
+            )
+        ),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr("fw.experiment.resume.point.RULES", 1)
         expected = train(config, "unbroken").results
         interrupt(config, 4, stage="a")
     as_first_released()

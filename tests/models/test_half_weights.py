@@ -10,8 +10,8 @@ import torch
 import fw
 from fw.cli import main
 from fw.core import Runtime
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     assert_same_run,
     batch_for,
     experiment,
@@ -21,7 +21,7 @@ from tests.helpers import (
     train,
     trainer,
 )
-from tests.sizes import lora, save_llama
+from tests.support.sizes import lora, save_llama
 
 
 @pytest.fixture(autouse=True)

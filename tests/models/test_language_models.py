@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fw
-from tests.helpers import (
+from tests.support.helpers import (
     FAMILIES,
     GPT2,
     LLAMA,

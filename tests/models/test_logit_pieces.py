@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fw.models import logit_pieces
-from tests.helpers import (
+from fw.models.heads import logit_pieces
+from tests.support.helpers import (
     FAMILIES,
     batch_for,
     experiment,
@@ -17,7 +17,7 @@ from tests.helpers import (
     tiny_model,
     train,
 )
-from tests.sizes import train_in_processes
+from tests.support.sizes import train_in_processes
 
 
 def cut_into_pieces(monkeypatch):

@@ -8,8 +8,8 @@ import transformers
 
 import fw
 import fw.testing
-from tests.helpers import gradients, train
 from tests.models.encoders import TEXTS, built, pretrained
+from tests.support.helpers import gradients, train
 
 AUTO = transformers.AutoModelForMaskedLM
 

@@ -8,7 +8,8 @@ import transformers
 
 import fw
 from fw.core.runs.stored_models import build_model
-from tests.helpers import (
+from tests.models import encoders
+from tests.support.helpers import (
     LLAMA,
     batch_for,
     experiment,
@@ -18,7 +19,6 @@ from tests.helpers import (
     train,
     trainer,
 )
-from tests.models import encoders
 
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 CASES = {

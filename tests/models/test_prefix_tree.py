@@ -6,9 +6,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fw
 import fw.testing
-from fw.core.prefixes import TokenCounts, counting_tokens
-from fw.train.blocks import wrapped_blocks
-from tests.helpers import (
+from fw.core.text.prefixes import TokenCounts, counting_tokens
+from fw.train.parallel.blocks import wrapped_blocks
+from tests.models import encoders
+from tests.support.helpers import (
     experiment,
     gradients,
     model_config,
@@ -18,7 +19,6 @@ from tests.helpers import (
     tiny_model,
     train,
 )
-from tests.models import encoders
 
 SHORT, LONG = "one prompt =", "a prompt that is long enough to be attended alone ="
 likelihood = fw.build("objective", "likelihood")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import fw
 from fw.evaluation.metrics.entities import entity_f1
-from tests.helpers import ROOT, gradients, train
 from tests.models.encoders import built, labelled, pretrained
+from tests.support.helpers import ROOT, gradients, train
 
 AUTO = transformers.AutoModelForTokenClassification
 TAGS = st.sampled_from(["O", *(f"{part}-{kind}" for part in "BIES" for kind in ("A", "B-C"))])

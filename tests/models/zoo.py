@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fw
 from fw.models.decoding.stepping import Way
-from fw.models.export_formats import writing_in
-from tests.helpers import ROOT, final_weights, gradients, load_plain, randomize
+from fw.models.export.formats import writing_in
 from tests.models.architectures import ARCHITECTURES, PAD, save
+from tests.support.helpers import ROOT, final_weights, gradients, load_plain, randomize
 
 PAGE = ROOT / "docs" / "models.md"
 HEADER = "| Family | Batches | Auxiliary loss | Decoding | Bottlenecks | New tokens | MAML |"

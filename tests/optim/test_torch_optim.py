@@ -16,8 +16,8 @@ from fw.config.registry import registry
 from fw.core.runs import storage
 from fw.optim import Updater
 from fw.train.trainable import embedding_weights
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import (
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
     GPT2,
     assert_same_run,
     experiment,

@@ -15,7 +15,7 @@ import pytest
 import fw
 from fw.cli import main
 from fw.config import import_extra
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 SOURCES = ("framework", "plugins", "setup.py", "pyproject.toml")
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"}

@@ -11,10 +11,10 @@ from scipy import stats
 
 import fw
 from fw.cli import main
-from fw.core.example_scores import FORMULAS, scores_file
+from fw.core.scores.example_scores import FORMULAS, scores_file
 from fw.evaluation.classification import _accuracy_and_f1, _correlations
 from fw.report import intervals
-from tests.helpers import experiment, train, trainer
+from tests.support.helpers import experiment, train, trainer
 
 OURS, THEIRS = [3.0, 5.5, 4.0, 9.0], [1.0, 4.0, 3.5, 6.0]
 

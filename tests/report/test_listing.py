@@ -6,8 +6,8 @@ import pytest
 
 from fw.cli import main
 from fw.core.runs.locking import exclusive_lock
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import experiment, interrupt, train
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import experiment, interrupt, train
 
 
 def test_runs_are_listed_sorted_and_filtered(capsys):

@@ -15,8 +15,8 @@ from fw.core import write_lines
 from fw.report import formats
 from fw.report.curves import curves
 from fw.report.tables import Score, Table, grouped, short_names
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import experiment, interrupt, train, trainer
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import experiment, interrupt, train, trainer
 
 HOSTILE = "=<script>a|b_&%"
 

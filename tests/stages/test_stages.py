@@ -8,8 +8,8 @@ import fw
 from fw.cli import main
 from fw.core.runs import storage
 from fw.models.decoding.sampling import Sample
-from tests import toys  # noqa: F401
-from tests.helpers import (
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import (
     assert_same_run,
     batch_for,
     experiment,

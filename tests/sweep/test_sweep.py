@@ -13,7 +13,15 @@ from fw.experiment.plan import Plan
 from fw.sweep import search, sharing
 from fw.sweep.axes import Axis, trial_name
 from fw.sweep.sweep import Sweep
-from tests.helpers import FW, ROOT, assert_same_run, experiment, train, trainer, write_config
+from tests.support.helpers import (
+    FW,
+    ROOT,
+    assert_same_run,
+    experiment,
+    train,
+    trainer,
+    write_config,
+)
 
 SWEEP = ["sweep", "--config", "exp.jsonnet", "--logdir", "runs"]
 
@@ -114,7 +122,7 @@ def test_a_grid_shares_stages_survives_a_failure_and_resumes(messages, capsys, m
     grid = [
         *SWEEP,
         "--plugin",
-        "tests.toys",
+        "tests.support.toys",
         "--device",
         "cpu,cpu",
         "--vary",

@@ -7,8 +7,8 @@ from torch.nn.functional import dropout
 import fw
 import fw.testing
 from fw.core.runtime import cpu_kernels
-from tests import toys  # noqa: F401
-from tests.helpers import GPT2, experiment, model_config, write_rows
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import GPT2, experiment, model_config, write_rows
 
 IN_PROCESS = [name for name in fw.testing.CHECKS if name != "ranks"]
 

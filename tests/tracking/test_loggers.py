@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import fw
-from tests import toys  # noqa: F401
-from tests.helpers import FW, assert_same_run, experiment, train, write_config
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import FW, assert_same_run, experiment, train, write_config
 
 
 @fw.register("logger", "test_faulty")

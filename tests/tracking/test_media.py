@@ -15,8 +15,8 @@ from fw.cli import main
 from fw.core.runs.logged import Logged
 from fw.tracking.score_tables import format_results
 from fw.train.supervised import Supervised
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import experiment, interrupt, train
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import experiment, interrupt, train
 from tests.tracking.test_loggers import wandb_history
 
 

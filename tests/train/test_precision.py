@@ -5,13 +5,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fw
 from fw.cli import main
 from fw.core import Runtime
-from fw.models.fast import varlen
+from fw.models.layouts import varlen
 from fw.optim.gradients import LossScale
 from fw.testing.conditions import around
-from fw.train.blocks import wrapped_blocks
 from fw.train.loop import Loop
-from tests import toys  # noqa: F401
-from tests.helpers import (
+from fw.train.parallel.blocks import wrapped_blocks
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import (
     FAMILIES,
     assert_same_run,
     batch_for,

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import fw
-from tests import toys  # noqa: F401
-from tests.helpers import (
+from tests.support import toys  # noqa: F401
+from tests.support.helpers import (
     FAMILIES,
     assert_same_run,
     batch_for,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from fw.models.loading import byte_tokenizer
+from fw.models.backbone.loading import byte_tokenizer
 from tools.bench.workload import Workload
 
 TINYLLAMA = {

@@ -16,7 +16,7 @@ from torch.nn import functional
 import fw
 from fw.core.runtime import cpu_kernels
 from fw.models.decoding import continuations, sampling
-from fw.models.fast import layers, packing
+from fw.models.layouts import layers, packing
 from tools.bench.workload import Workload
 from tools.patching import replaced
 

@@ -7,7 +7,7 @@ from typing import Any
 from fw.config import Lazy, UserError, located
 from fw.core import Decoder, Model, Runtime, Tokens, derive_seed
 from fw.core.labels import check_generates
-from fw.core.text_format import chat_template
+from fw.core.text.format import chat_template
 from fw.data.datasets.chat_examples import without_oldest_exchange
 from fw.models import StreamingDecoder
 

@@ -22,13 +22,13 @@ from fw.core.runtime.devices import Precision
 from fw.core.runtime.randomness import Seeds
 from fw.evaluation.defaults import default_evaluators, reported_scores
 from fw.evaluation.scoring import score, score_names
-from fw.experiment import code_record
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.plan import check_name, data_references, stage_configs
+from fw.experiment.resume import code_record
 from fw.models.saved import is_run
 from fw.tracking.console import show_messages
-from fw.train.validation import ObjectiveScores
+from fw.train.objectives.validation import ObjectiveScores
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +168,6 @@ def _read_datasets(
     }
     known |= given
     datasets = Datasets(known, seeds.data)
-    datasets.follow(run.stages())
     for key in (reference.value for reference in data_references(evaluators)):
         if key not in known:
             raise UserError(

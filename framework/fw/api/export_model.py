@@ -15,9 +15,9 @@ from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
 from fw.core.runs.stored_models import write_model
 from fw.models import load_model
-from fw.models.export_check import OwnFormatCheck
-from fw.models.export_formats import writing_in
-from fw.models.weight_types import TYPES
+from fw.models.backbone.weight_types import TYPES
+from fw.models.export.check import OwnFormatCheck
+from fw.models.export.formats import writing_in
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)

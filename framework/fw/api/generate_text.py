@@ -13,10 +13,10 @@ from fw.base.text_files import TextFile
 from fw.config import Lazy, UserError, located
 from fw.core import Decoder, Model
 from fw.core.labels import check_generates
-from fw.core.plain_values import listed
 from fw.core.runs.checkpoints import Choice
+from fw.core.runs.plain_values import listed
 from fw.core.runtime.devices import Precision
-from fw.core.text_format import chat_template
+from fw.core.text.format import chat_template
 from fw.data import Row
 from fw.data.datasets.chat_examples import without_last_reply
 from fw.data.readers.conversations import Conversation, has_conversation, read_conversation

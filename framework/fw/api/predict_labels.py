@@ -14,8 +14,8 @@ from fw.api.rows import check_output, read_input, save_rows
 from fw.base.paths import SearchPath
 from fw.base.text_files import TextFile, uncompressed_suffix
 from fw.config import UserError
-from fw.core.plain_values import listed
 from fw.core.runs.checkpoints import Choice
+from fw.core.runs.plain_values import listed
 from fw.core.runtime.devices import Precision
 from fw.data import Row
 from fw.data.datasets.conll import is_conll

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("it contradicts --device cpu. Remove one of them.", "--gpus")
     plan = options.load_experiment(arguments)._plan
     from fw.core.runtime.devices import choose_device
-    from fw.experiment.estimate import describe, estimate
+    from fw.experiment.check.estimate import describe, estimate
 
     if gpus is None:
         gpus = int(plan.device.startswith("cuda") or choose_device(plan.device).type == "cuda")

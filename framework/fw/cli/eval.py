@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tabulate import tabulate
 
     from fw.core.runs.storage import to_json
-    from fw.core.scores import not_finite
+    from fw.core.scores.direction import not_finite
 
     options.load_plugins(arguments)
     is_code = (arguments.data or "").lstrip().startswith("{")

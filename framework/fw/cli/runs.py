@@ -83,7 +83,7 @@ def _is_wanted(run: "Listed", arguments: argparse.Namespace) -> bool:
 
 
 def _sorted(runs: list["Listed"], arguments: argparse.Namespace) -> list["Listed"]:
-    from fw.core.scores import is_cost
+    from fw.core.scores.direction import is_cost
 
     if arguments.sort == "date":
         return sorted(runs, key=lambda run: run.started, reverse=not arguments.reverse)

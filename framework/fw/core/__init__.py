@@ -30,9 +30,9 @@ from fw.core.runs.storage import write_bytes, write_json, write_lines
 from fw.core.runs.stored_models import wrap_model
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import derive_seed
-from fw.core.tensors import pad_rows, to_tensor
-from fw.core.text_format import TextFormat, has_no_targets
-from fw.core.text_protocol import TextProtocol
+from fw.core.runtime.tensors import pad_rows, to_tensor
+from fw.core.text.format import TextFormat, has_no_targets
+from fw.core.text.protocol import TextProtocol
 
 __all__ = [
     "Adapter",

@@ -10,7 +10,7 @@ import torch
 from fw.core.context import Context
 from fw.core.examples import Example
 from fw.core.runs.logged import Media
-from fw.core.text_protocol import TextProtocol
+from fw.core.text.protocol import TextProtocol
 
 
 @runtime_checkable
@@ -65,13 +65,6 @@ class DryRunnable(Protocol):
     """An evaluator that can be tried quickly, before any training."""
 
     def dry_run(self, context: Context, /) -> object: ...
-
-
-@runtime_checkable
-class Rehearsable(Protocol):
-    """`DryRunnable`, under the name that it was first released with."""
-
-    def rehearse(self, context: Context, /) -> object: ...
 
 
 @runtime_checkable

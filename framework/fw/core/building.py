@@ -1,14 +1,31 @@
-"""What a model is being built for, which its config does not say."""
+"""What a model's config does not say: what it is built for, and the conventions of its weights.
+
+A constructor takes only its config, and any component may build a model. So these reach
+`load_backbone` through the one ambient value in fw. Other code is given arguments or a context.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
-RULES = 2
-"""Raised when a config comes to give another model. A saved model is rebuilt by its own rules."""
+
+@attrs.frozen(kw_only=True)
+class Conventions:
+    """Choices that trained weights depend on. A model is stored with them, and rebuilt by them."""
+
+    text_split: Literal["in_context", "apart"] = "in_context"
+    """Whether a target gets the tokens that it has after its prompt, or those that it has alone."""
+    decoder_start: Literal["probed", "config"] = "probed"
+    """Whether a trial finds how an encoder-decoder's output begins, or its config says so."""
+    adapter_sites: Literal["probed", "by_name"] = "probed"
+    """Whether adapters go on the modules that a trial shows to run, or on all that match."""
+    position_limit: Literal["usable", "config"] = "usable"
+    """Whether the length limit leaves out the positions that a network reserves."""
+    trains_tables: bool = False
+    """Whether fixed tables, such as sinusoidal positions, train like any other weight."""
 
 
 @attrs.frozen(kw_only=True)
@@ -17,18 +34,12 @@ class Conditions:
     """Whether it will compute in bf16 or fp16."""
     as_stored: bool = False
     """Whether weights that are stored in a half type stay so for now, whatever the precision."""
-    is_dry_run: bool = False
-    """Whether nothing will train, so that no weight need become fp32."""
-    takes_step: bool = False
-    """Whether a dry run takes one real step, and makes one evaluation."""
     weightless: bool = False
-    """Whether only the shapes of its weights are wanted, on the device `meta`.
-
-    Work then costs nothing, so a dry run tries the largest piece of it, for `fw estimate`.
-    """
+    """Whether only the shapes of its weights are wanted, on the device `meta`."""
+    conventions: Conventions = Conventions()
+    is_dry_run: bool = False
+    takes_step: bool = False
     profiles: bool = False
-    """Whether a trainer profiles a few of its steps."""
-    rules: int = RULES
 
 
 _conditions = ContextVar("conditions", default=Conditions())  # noqa: B039 (it is frozen)
@@ -40,6 +51,7 @@ def conditions() -> Conditions:
 
 @contextmanager
 def building(**changes: Any) -> Iterator[None]:
+    """Changes the conditions of every model that is built inside."""
     token = _conditions.set(attrs.evolve(conditions(), **changes))
     try:
         yield

@@ -13,10 +13,10 @@ from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint, Checkpoints
 from fw.core.runs.logged import Logged, Media, is_media
 from fw.core.runs.records import MetricsFile
+from fw.core.runs.weights import weights
 from fw.core.runtime import shards
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import Seeds
-from fw.core.weights import weights
 
 
 @attrs.define(kw_only=True)

@@ -12,7 +12,7 @@ import torch
 from fw.config import UserError, suggest
 from fw.core.logits import at_least_fp32
 from fw.core.runtime import cpu_kernels
-from fw.core.tensors import pad_rows, to_tensor
+from fw.core.runtime.tensors import pad_rows, to_tensor
 
 Tokens = tuple[int, ...]
 Label = int | float | str

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
-from fw.base.renamed import link_method_names
 from fw.config import declare_kind
 from fw.core import abilities
 from fw.core.abilities import Stateful
@@ -174,10 +173,6 @@ class Stage:
     keeps_shape: ClassVar[bool] = False
     """Whether later stages get a dry run even if this one has to wait for earlier work."""
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        link_method_names(cls, "dry_run", "rehearse")
-
     def run(self, context: StageContext) -> Mapping[str, Any]:
         """Do the work and return the final scores. The model is then saved and passed on."""
         raise NotImplementedError
@@ -191,8 +186,6 @@ class Stage:
         Returns whether it could. Later stages get a dry run only if so.
         """
         return False
-
-    rehearse = dry_run
 
     def adjustable(self, finished: bool) -> Collection[str]:
         """The arguments that cannot alter the mathematics, and so may change on a resume."""
@@ -241,6 +234,6 @@ declare_kind(
 declare_kind("meta_learner", MetaLearner, ["training"], [Stateful])
 declare_kind("discriminator", Discriminator, ["vocabulary"])
 declare_kind("inner_optimizer", InnerOptimizer)
-declare_kind("evaluator", Evaluator, abilities=[abilities.DryRunnable, abilities.Rehearsable])
+declare_kind("evaluator", Evaluator, abilities=[abilities.DryRunnable])
 declare_kind("logger", Logger, ["run"], [abilities.LogsUsage, abilities.LogsMedia])
 declare_kind("stage", Stage, abilities=[Stage])

@@ -33,7 +33,7 @@ class LabelModel(Model):
     """Whether its classes have yet to be read from the training data."""
 
     @property
-    def _reads_pairs(self) -> bool:
+    def reads_pairs(self) -> bool:
         """Whether its tokens mark where the first of two texts ends, as an encoder's do."""
         return False
 

@@ -8,16 +8,12 @@ from typing import Any, Protocol
 
 import torch
 
-from fw._moved import forwarding
-from fw.base.renamed import link_method_names
 from fw.config import UserError
 from fw.core.building import conditions
 from fw.core.examples import Batch, Tokens
 from fw.core.logits import TargetLogits
-from fw.core.text_protocol import TextProtocol
-from fw.core.weights import fingerprint, weights
-
-__getattr__ = forwarding(__name__, {"wrap_model": "fw.core.runs.stored_models"})
+from fw.core.runs.weights import fingerprint, weights
+from fw.core.text.protocol import TextProtocol
 
 _auxiliary_losses: ContextVar[list[torch.Tensor] | None] = ContextVar("auxiliary", default=None)
 
@@ -62,28 +58,24 @@ class Model(torch.nn.Module):
 
     text: TextProtocol
 
-    _frozen_dtype: torch.dtype | None = None
+    frozen_dtype: torch.dtype | None = None
     """Set if fw loaded its weights in a half type: the type that they have on a device."""
 
-    _was_rounded = False
+    was_rounded = False
     """Whether that type lost a part of what its checkpoint stores."""
 
-    _fixed: Collection[str] = ()
+    fixed_weights: Collection[str] = ()
     """The parameters that never train, such as a table of sinusoidal positions."""
 
     @property
-    def _shares_prefixes(self) -> bool:
+    def shares_prefixes(self) -> bool:
         """Whether it saves work on examples that begin alike and are in one batch."""
         return False
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        link_method_names(cls, "recompute_context", "as_now")
-
     def __init__(self) -> None:
         super().__init__()
-        self._source: dict[str, Any] | None = None
-        self._pretrained: dict[str, str] = {}
+        self.built_from: dict[str, Any] | None = None
+        self.pretrained_fingerprints: dict[str, str] = {}
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits that predict `batch.targets`: [scored, vocabulary]."""
@@ -121,7 +113,7 @@ class Model(torch.nn.Module):
         """The tokens that end an output."""
         return {self.text.end}
 
-    def _generation_settings(self) -> dict[str, Any]:
+    def generation_settings(self) -> dict[str, Any]:
         """What transformers' `generate` needs in order to start and stop as fw does."""
         return {}
 
@@ -134,8 +126,6 @@ class Model(torch.nn.Module):
         """Restores the present switches, such as a route, while a block is recomputed later."""
         inner = [child.recompute_context() for child in self.children() if isinstance(child, Model)]
         return _all_of(inner)
-
-    as_now = recompute_context
 
     def on_task(self, task: str | None) -> AbstractContextManager[Any]:
         """Inside, it works as it does for that task. If these nest, the outermost task holds."""
@@ -160,7 +150,7 @@ class Model(torch.nn.Module):
 
     def mark_pretrained(self, names: set[str]) -> None:
         """The constructor loaded these weights, so checkpoints omit them until they change."""
-        self._pretrained = fingerprints(self, names)
+        self.pretrained_fingerprints = fingerprints(self, names)
 
     def export(self, folder: Path, format: str = "transformers") -> None:
         """Writes a folder that another library loads."""
@@ -176,7 +166,7 @@ def fixed_parameters(model: Model) -> set[str]:
         f"{prefix}.{name}".removeprefix(".")
         for prefix, part in model.named_modules()
         if isinstance(part, Model)
-        for name in part._fixed
+        for name in part.fixed_weights
     }
 
 
@@ -185,7 +175,7 @@ def narrowed_parts(model: Model) -> dict[str, Model]:
     return {
         f"{name}.".removeprefix("."): part
         for name, part in model.named_modules()
-        if isinstance(part, Model) and part._frozen_dtype
+        if isinstance(part, Model) and part.frozen_dtype
     }
 
 
@@ -204,7 +194,7 @@ def fingerprints(model: Model, names: Container[str] | None = None) -> dict[str,
 def held_in_fp32(model: Model, trained: Iterable[torch.Tensor]) -> set[torch.Tensor]:
     """The parameters that must be widened on a device, if they are in a half type."""
     parts = narrowed_parts(model).values()
-    wide = {p for part in parts if part._frozen_dtype == torch.float32 for p in part.parameters()}
+    wide = {p for part in parts if part.frozen_dtype == torch.float32 for p in part.parameters()}
     return wide | set(trained) if parts else set()
 
 

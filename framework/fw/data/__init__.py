@@ -4,7 +4,6 @@ from fw.data import datasets  # noqa: F401 (registers its components)
 from fw.data.datasets.token_cache import cached_examples
 from fw.data.disk_cache import cached_arrays
 from fw.data.readers import Format, detect_format, read_hub, read_lines, read_rows
-from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import Row
 from fw.data.schedulers import Cursor, Feed, Stream, micro_batches
 from fw.data.schedulers.episodes import EpisodeCursor
@@ -18,7 +17,6 @@ __all__ = [
     "KernelEpisodes",
     "Row",
     "Stream",
-    "by_first_rules",
     "cached_arrays",
     "cached_examples",
     "detect_format",

@@ -1,6 +1,6 @@
 """Evaluators and metrics."""
 
-from fw.core.example_scores import mean_score
+from fw.core.scores.example_scores import mean_score
 from fw.evaluation import (
     classification,  # noqa: F401 (registers their components)
     loss_evaluator,  # noqa: F401 (registers their components)
@@ -10,7 +10,7 @@ from fw.evaluation import (
 from fw.evaluation.batch_decoding import Generation, Output, Prompt
 from fw.evaluation.decoding_evaluators import DecodingEvaluator, GenerationEvaluator
 from fw.evaluation.rewards.calling import CheckedReward
-from fw.evaluation.scoring import dry_run, rehearse, score
+from fw.evaluation.scoring import dry_run, score
 
 __all__ = [
     "CheckedReward",
@@ -21,6 +21,5 @@ __all__ = [
     "Prompt",
     "dry_run",
     "mean_score",
-    "rehearse",
     "score",
 ]

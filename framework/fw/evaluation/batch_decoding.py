@@ -136,8 +136,6 @@ class Generation:
         with torch.no_grad(), self.model.on_task(first.task), located(self.decoder.place):
             self.decoder.replace(**brief).build()(self.model, [first.tokens], [0])
 
-    rehearse = dry_run
-
     def run(self, label: str, journal: Path | None = None) -> Outputs:
         """Each finished batch is added to `journal`, and what that already holds is skipped."""
         _check_prompts(self.model, self.prompts)

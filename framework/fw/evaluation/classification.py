@@ -14,9 +14,9 @@ from fw.base.errors import located
 from fw.config import Count, DataKey, register
 from fw.core import Batch, Context, Example, Model
 from fw.core.building import conditions
-from fw.core.example_scores import PooledScore
 from fw.core.labels import LabelModel
 from fw.core.runs import storage
+from fw.core.scores.example_scores import PooledScore
 from fw.evaluation.metrics.entities import entity_counts, entity_f1, marks_entities
 from fw.evaluation.predicting import label_model, predict_labels
 from fw.evaluation.scoring import check_label, predictions_file

@@ -8,11 +8,10 @@ from typing import Any
 import attrs
 
 from fw.base.errors import located
-from fw.base.renamed import link_method_names
 from fw.config import Count, DataKey, Lazy, UserError, register
 from fw.core import Context, Decoder, Example, Metric
 from fw.core.abilities import MayOmitReferences
-from fw.core.text_format import has_no_targets
+from fw.core.text.format import has_no_targets
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Output, Outputs
 from fw.evaluation.scoring import check_label, predictions_file
 
@@ -28,10 +27,6 @@ class DecodingEvaluator:
     decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
     label: str | None = None
     batch_size: Count = BATCH_SIZE
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        link_method_names(cls, "dry_run", "rehearse")
 
     def __attrs_post_init__(self) -> None:
         check_label(self.label)
@@ -49,8 +44,6 @@ class DecodingEvaluator:
 
     def dry_run(self, context: Context) -> None:
         Generation.over(context, self.data, self.decoder, self.batch_size).dry_run()
-
-    rehearse = dry_run
 
     def predict(self, context: Context) -> list[tuple[Example, str]]:
         """Every example, in order, with each output for its prompt."""

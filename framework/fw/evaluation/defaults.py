@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fw.config import DataKey
 from fw.core import Context, Evaluator, ReadsText
 from fw.core.labels import LabelModel
-from fw.core.text_format import has_no_targets
+from fw.core.text.format import has_no_targets
 from fw.evaluation.classification import Classification
 from fw.evaluation.loss_evaluator import Loss
 

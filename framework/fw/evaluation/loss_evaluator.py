@@ -3,13 +3,11 @@
 import heapq
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import numpy as np
 import torch
 
-from fw.base.renamed import link_method_names
 from fw.config import Count, DataKey, UserError, register
 from fw.core import Batch, Context, Example
 from fw.core.abilities import AddsNoise
@@ -31,10 +29,6 @@ class Loss:
     per_sequence: bool = False
     """Whether to report the mean of each example's summed loss too."""
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        link_method_names(cls, "dry_run", "rehearse")
-
     @property
     def scores(self) -> list[str]:
         names = ["loss", "perplexity"]
@@ -52,8 +46,6 @@ class Loss:
             longest = heapq.nlargest(self.batch_size or context.batch_size, examples, key=len)
             with context.runtime.autocast():
                 context.model.target_log_probs(Batch(longest, context.runtime.device))
-
-    rehearse = dry_run
 
     def __call__(self, context: Context) -> dict[str, float]:
         examples = sorted(self._examples(context), key=len)  # alike lengths pad least

@@ -14,11 +14,11 @@ import torch
 
 from fw.config import UserError
 from fw.core import Context, Evaluator, Example, derive_seed
-from fw.core.abilities import DryRunnable, Rehearsable, SamplesOutputs
-from fw.core.example_scores import PooledScore, scores_file
+from fw.core.abilities import DryRunnable, SamplesOutputs
 from fw.core.runs import storage
 from fw.core.runs.logged import split_media
 from fw.core.runtime.randomness import private_random
+from fw.core.scores.example_scores import PooledScore, scores_file
 from fw.evaluation.batch_decoding import remove_journals
 
 
@@ -116,14 +116,8 @@ def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:
     """Tries those evaluators quickly that can be tried, so that a mistake shows early."""
     for evaluator in evaluators:
         with evaluation_mode(context):
-            # The old name goes first, since an evaluator may have an argument called dry_run.
-            if isinstance(evaluator, Rehearsable):
-                evaluator.rehearse(context)
-            elif isinstance(evaluator, DryRunnable) and inspect.ismethod(evaluator.dry_run):
+            if isinstance(evaluator, DryRunnable) and inspect.ismethod(evaluator.dry_run):
                 evaluator.dry_run(context)
-
-
-rehearse = dry_run
 
 
 @contextmanager

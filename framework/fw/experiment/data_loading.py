@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,11 @@ from fw.config import Lazy, UserError
 from fw.config.annotations import PathPattern
 from fw.config.construct import Reference, canonical, walk
 from fw.core import Dataset, Example, Model
-from fw.core.runs.run import StageFolder
 from fw.core.runtime.randomness import private_random
 from fw.data.datasets.summary import Summary, summarize
 from fw.data.disk_cache import cache_key
-from fw.data.readers.first_rules import reading_by_first_rules
 
 log = logging.getLogger(__name__)
-
-_READING_RULES = 2
-"""Raised when a file comes to give other texts. A run keeps the rules that it began with."""
 
 _HASHED_BYTES = 2**28
 
@@ -36,31 +31,18 @@ class Datasets:
         self.configs, self._seed = configs, seed
         self._read: dict[str, Dataset] = {}
         self._summaries: dict[str, Summary] = {}
-        self._rules = _READING_RULES
-
-    def follow(self, stages: Iterable[StageFolder]) -> None:
-        """Read files by the rules that these stages of the run read theirs by."""
-        used = (each for stage in stages for each in stage.record["data"].values())
-        rules = min((each.get("reading_rules", 1) for each in used), default=_READING_RULES)
-        if rules != self._rules:
-            self._rules, self._read = rules, {}
-
-    def _reading(self) -> AbstractContextManager[None]:
-        return reading_by_first_rules() if self._rules == 1 else nullcontext()
 
     def read(self, keys: Iterable[str]) -> None:
         for key in keys:
             if key not in self.configs:
                 raise UserError(f'there is no data set "{key}". {suggest(key, self.configs)}')
             if key not in self._read:
-                with self._reading():
-                    self._read[key] = self.configs[key].build()
+                self._read[key] = self.configs[key].build()
 
     def examples(self, key: str, model: Model) -> Sequence[Example]:
         self.read([key])
         with located(f"data.{key}"), private_random(torch.device("cpu"), self._seed):
-            with self._reading():
-                examples = self._read[key].examples(model)
+            examples = self._read[key].examples(model)
             if not examples:
                 raise UserError("it has no examples.")
         return examples
@@ -113,7 +95,6 @@ class Datasets:
             "cut": summary.cut_examples,
             "tokens_sha256": summary.sha256,
             "examples_sha256": summary.whole_sha256,
-            "reading_rules": self._rules,
         }
 
     def difference(self, key: str, then: Mapping[str, Any]) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from fw.core import Model, Run
+from fw.core.runs.weights import weights
 from fw.core.runtime import paging
-from fw.core.scores import not_finite
-from fw.core.weights import weights
+from fw.core.scores.direction import not_finite
 
 _ADVICE = "Look for a fault in the loss or the data, or try a lower rate, with --redo"
 

@@ -14,7 +14,7 @@ from fw.config import UserError
 from fw.config.jsonnet import evaluate_file
 from fw.core import Run
 from fw.core.building import building
-from fw.experiment.check import check
+from fw.experiment.check.report import check
 from fw.experiment.in_memory import as_json
 from fw.experiment.plan import Plan, check_run_name
 from fw.experiment.runner import Runner

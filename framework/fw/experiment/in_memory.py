@@ -16,8 +16,8 @@ from fw.base.downloads import PublicFile
 from fw.base.paths import IN_MEMORY, file_sha256, scratch_folder
 from fw.config import UserError
 from fw.config.construct import Reference, walk
-from fw.core.plain_values import is_data_frame, is_instance, is_list_of_rows, plain, plain_rows
 from fw.core.runs import storage
+from fw.core.runs.plain_values import is_data_frame, is_instance, is_list_of_rows, plain, plain_rows
 from fw.experiment.plan import Plan
 
 

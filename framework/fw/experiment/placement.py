@@ -10,8 +10,8 @@ import torch
 
 from fw.core import QuickStage, Runtime, Stage, StageContext
 from fw.core.runtime import paging
-from fw.train.engines import widen_trained
-from fw.train.sharding import ShardedModel
+from fw.train.parallel.engines import widen_trained
+from fw.train.parallel.sharding import ShardedModel
 
 log = logging.getLogger(__name__)
 

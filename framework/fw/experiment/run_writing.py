@@ -21,7 +21,7 @@ from fw.core import Run
 from fw.core.runs import storage
 from fw.core.runs.locking import exclusive_lock
 from fw.core.runs.run import STAGE_KEYS, StageFolder
-from fw.core.runs.stored_models import FORMAT_VERSION, check_format
+from fw.core.runs.upgrade import FORMAT_VERSION, check_format
 from fw.experiment.plan import Plan
 
 log = logging.getLogger(__name__)

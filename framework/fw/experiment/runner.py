@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
 from fw.base import allocator
@@ -17,7 +18,7 @@ from fw.base.streams import guarded_console
 from fw.config import UserError
 from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
-from fw.core.building import building, conditions
+from fw.core.building import Conventions, building, conditions
 from fw.core.model import narrowed_parts
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint
@@ -29,13 +30,14 @@ from fw.core.runtime.hangs import naming_hung_rank
 from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.core.runtime.ranks import noting_failure
 from fw.evaluation.batch_decoding import remove_journals
-from fw.experiment import code_record, config_changes, divergence, in_memory, run_writing
+from fw.experiment import divergence, in_memory, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.new_models import new_model
 from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
-from fw.experiment.resuming import final_checkpoint, prepare_run, rules_of
+from fw.experiment.resume import code_record, config_changes
+from fw.experiment.resume.point import conventions_of, final_checkpoint, prepare_run
 from fw.tracking.console import copy_messages
 from fw.tracking.loggers import Loggers
 from fw.tracking.score_tables import format_results
@@ -53,6 +55,7 @@ class Runner:
         self.ranks = self.runtime.ranks
         self.datasets = Datasets(plan.data, plan.seeds.data)
         self.metrics = MetricsFile(path / "metrics.jsonl")
+        self.conventions = Conventions()
         self.model: Model | None = None
         self.previous_checkpoint: Checkpoint | None = None
         """The last checkpoint of the stage before."""
@@ -86,8 +89,8 @@ class Runner:
 
             finished, notices = self.ranks.on_main(prepare)
             run = Run(self.path)
-            self.datasets.follow(begun := self.ranks.on_main(run.stages))
-            stack.enter_context(building(rules=self.ranks.on_main(lambda: rules_of(begun))))
+            self.conventions = self.ranks.on_main(lambda: conventions_of(run.stages()))
+            stack.enter_context(building(conventions=self.conventions))
             # Several ranks have to stop at the same point, so they agree on a signal first.
             with copy_messages(self.path / "log.txt"), signals.held(self.ranks.size > 1):
                 for notice in notices:
@@ -162,7 +165,7 @@ class Runner:
             position=planned.position,
             settings=self.plan.settings(planned),
             precision=precision,
-            rules=conditions().rules,
+            conventions=attrs.asdict(self.conventions),
             data=folder.record.get("data", {}),
             code=code_record.record(folder, self.plan, planned, context.model),
         )

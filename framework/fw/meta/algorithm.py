@@ -8,8 +8,8 @@ import torch
 from fw.config import Lazy, UserError, register
 from fw.core import Episode, MetaLearner, Stateful
 from fw.data.schedulers.episodes import yields_episodes
-from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
+from fw.train.training import Training
 
 
 @register("algorithm", "meta")

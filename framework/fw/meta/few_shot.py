@@ -23,8 +23,9 @@ from fw.meta.functional import Adapts, Functional
 from fw.models.decoding.base import output_text
 from fw.optim import UpdateRule
 from fw.tracking import Progress
-from fw.train import Training, on_policy
-from fw.train.algorithm_context import MAIN
+from fw.train import Training
+from fw.train.objectives import on_policy
+from fw.train.training import MAIN
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 from fw.core import Batch, Episode, Model
 from fw.core.labels import LabelModel
 from fw.meta import second_order
-from fw.train.algorithm_context import Training
+from fw.train.training import Training
 
 Tensors = dict[str, torch.Tensor]
 Result = TypeVar("Result")

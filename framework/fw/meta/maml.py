@@ -15,7 +15,7 @@ from fw.core import Batch, Episode, InnerOptimizer
 from fw.data import micro_batches
 from fw.meta import inner_optimizers, second_order
 from fw.meta.functional import Functional, Tensors, leaves
-from fw.train.algorithm_context import Training
+from fw.train.training import Training
 
 
 @register("meta_learner", "maml")

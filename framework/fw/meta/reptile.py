@@ -10,7 +10,7 @@ from fw.config import Count, NonNegative, register
 from fw.core import Batch, Episode, InnerOptimizer
 from fw.meta import inner_optimizers
 from fw.meta.functional import Functional, Tensors, leaves
-from fw.train.algorithm_context import Training
+from fw.train.training import Training
 
 
 @register("meta_learner", "reptile")

@@ -2,10 +2,10 @@
 
 from fw.models import classifier, decoding, tagger  # noqa: F401 (registers their components)
 from fw.models.adapters.routing import Adapters
+from fw.models.backbone.encoders import PretrainedClassifier, PretrainedEncoder
+from fw.models.backbone.loading import text_format
 from fw.models.causal_lm import CausalLM
 from fw.models.decoding.streaming import StreamingDecoder
-from fw.models.encoders import PretrainedClassifier, PretrainedEncoder
-from fw.models.loading import text_format
 from fw.models.masked_lm import MaskedLM
 from fw.models.saved import load_model
 from fw.models.seq2seq_lm import Seq2SeqLM

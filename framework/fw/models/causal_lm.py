@@ -12,8 +12,8 @@ from fw.core import Batch, Continuation, Example, SoftContinuation
 from fw.core.building import conditions
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
-from fw.models.fast import packing
 from fw.models.language_models import LanguageModel
+from fw.models.layouts import packing
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class CausalLM(LanguageModel):
         return inputs, batch.tensor(scored)
 
     @property
-    def _shares_prefixes(self) -> bool:
+    def shares_prefixes(self) -> bool:
         return self.packed
 
     def _study(self, fast_path: bool) -> None:

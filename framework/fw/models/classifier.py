@@ -11,9 +11,9 @@ from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Example
 from fw.core.examples import Label
 from fw.core.labels import Labelled
+from fw.models.backbone.weight_types import DType
 from fw.models.hugging_face import Task
 from fw.models.label_heads import LabellingModel
-from fw.models.weight_types import DType
 
 
 @register("model", "classifier")
@@ -58,7 +58,7 @@ class Classifier(LabellingModel):
         )
 
     @property
-    def _reads_pairs(self) -> bool:
+    def reads_pairs(self) -> bool:
         return not self._is_causal
 
     def encode_labelled(self, rows: Sequence[Labelled], max_length: int | None) -> list[Example]:

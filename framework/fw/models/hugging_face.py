@@ -12,18 +12,18 @@ from fw.base.errors import located, summarize
 from fw.config import Lazy, UserError
 from fw.core import Adapter, Batch, Model, TextFormat, Tokens
 from fw.core.building import conditions
-from fw.core.prefixes import PrefixTree
-from fw.core.weights import HALF_TYPES, widen
-from fw.models import casting, configs, loading, weight_types
+from fw.core.runs.weights import HALF_TYPES, widen
+from fw.core.text.prefixes import PrefixTree
 from fw.models.adapters import sites
 from fw.models.adapters.peft_folders import PeftFolder
 from fw.models.adapters.peft_import import import_adapter
 from fw.models.adapters.routing import Adapters
-from fw.models.added_tokens import AddedTokens
-from fw.models.chat_templates import missing_tokens, read_template
+from fw.models.backbone import casting, configs, loading, weight_types
+from fw.models.backbone.added_tokens import AddedTokens
+from fw.models.backbone.chat_templates import missing_tokens, read_template
+from fw.models.backbone.weight_types import DType, Stored
 from fw.models.decoding.continuations import padding_id
-from fw.models.fast import layers
-from fw.models.weight_types import DType, Stored
+from fw.models.layouts import layers
 
 log = logging.getLogger(__name__)
 
@@ -239,10 +239,10 @@ class HuggingFaceModel(Model):
         if isinstance(head := self.network.get_output_embeddings(), casting.CastingLinear):
             head.is_output_layer = True
         if (loaded := weight_types.loaded_type(dtype, self._stored)) in HALF_TYPES:
-            self._frozen_dtype = weight_types.frozen_type(dtype, self._stored)
+            self.frozen_dtype = weight_types.frozen_type(dtype, self._stored)
             casting.allow_half_weights(self.network)
             if loaded != self._stored.dtype:
-                self._was_rounded = bool(self.network.name_or_path)
+                self.was_rounded = bool(self.network.name_or_path)
                 weight_types.check_range(self.network.named_parameters(), ".dtype")
 
     def add_tokens(
@@ -282,12 +282,12 @@ class HuggingFaceModel(Model):
         text: Any = vars(self).get("text")
         has_date = (
             isinstance(text, TextFormat)
-            and text._rules > 1
+            and text.split != "apart"
             and "strftime_now" in str(text.tokenizer.chat_template)
         )
         optional = {
             "tokenizer": self._tokenizer_changes,
-            "today": has_date and text._today,
+            "today": has_date and text.today,
             "saved_modules": self._saved_modules,
             "untied": self._is_untied,
         }

@@ -12,10 +12,10 @@ from fw.config import HubName, Lazy, UserError
 from fw.core import Adapter, Example, TextFormat
 from fw.core.building import conditions
 from fw.core.labels import LabelModel
-from fw.core.weights import fingerprint
-from fw.models import configs, loading
+from fw.core.runs.weights import fingerprint
+from fw.models.backbone import configs, loading
+from fw.models.backbone.weight_types import DType
 from fw.models.reading_models import ReadingModel
-from fw.models.weight_types import DType
 
 log = logging.getLogger(__name__)
 

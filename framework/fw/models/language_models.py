@@ -10,7 +10,6 @@ from typing import Any, Self
 import torch
 import transformers
 
-from fw._moved import forwarding
 from fw.config import HubName, Lazy, UserError
 from fw.core import Adapter, Batch, Continuation, Example, TextFormat
 from fw.core.building import conditions
@@ -18,25 +17,19 @@ from fw.core.examples import Tokens
 from fw.core.logits import TargetLogits
 from fw.core.model import wanted_auxiliary_losses
 from fw.core.runtime import cpu_kernels
-from fw.models import (
-    auxiliary_loss,
-    configs,
-    export_formats,
-    loading,
-    logit_pieces,
-    survey,
-)
+from fw.models.backbone import configs, loading, survey
+from fw.models.backbone.weight_types import DType
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
-from fw.models.fast import layers
-from fw.models.fast.trial import enable_packing
+from fw.models.export import formats
+from fw.models.heads import auxiliary_loss, logit_pieces
+from fw.models.heads.logit_changes import LogitChange, find_change
 from fw.models.hugging_face import HuggingFaceModel, Task, refusing_if_it_fails
-from fw.models.logit_changes import LogitChange, find_change
-from fw.models.weight_types import DType
+from fw.models.layouts import layers
+from fw.models.layouts.trial import enable_packing
 
 log = logging.getLogger(__name__)
 
-__getattr__ = forwarding(__name__, {"CausalLM": "fw.models", "Seq2SeqLM": "fw.models"})
 
 _TRIED, _TRIED_LENGTH = 42, 8
 """A token for trials, and the most positions that one takes."""
@@ -69,7 +62,11 @@ class LanguageModel(HuggingFaceModel):
         )
         limit = configs.position_count(self.network)
         self.text = TextFormat(
-            vocabulary, not self.encoder_decoder, limit, prompt_prefix=prompt_prefix
+            vocabulary,
+            not self.encoder_decoder,
+            limit,
+            prompt_prefix=prompt_prefix,
+            split=conditions().conventions.text_split,
         )
         self.eval()
         before = survey.settings_of(self.network)
@@ -92,12 +89,17 @@ class LanguageModel(HuggingFaceModel):
 
     def _study(self, fast_path: bool) -> None:
         """Finds out how the network behaves, by trying it on a few tokens."""
-        is_tried, is_current = not conditions().weightless, conditions().rules > 1
+        is_tried, is_current = (
+            not conditions().weightless,
+            conditions().conventions.adapter_sites == "probed",
+        )
         self.packed, self._way = False, Way.PADDED
         self._logit_change: LogitChange | None = LogitChange()
         self._has_auxiliary_loss = auxiliary_loss.is_plausible(self.network.config)
-        if is_current:
-            self._fixed = {f"network.{name}" for name in loading.fixed_parameters(self.network)}
+        if not conditions().conventions.trains_tables:
+            self.fixed_weights = {
+                f"network.{name}" for name in loading.fixed_parameters(self.network)
+            }
         if is_tried:
             with survey.surveying(self.network, _TRIED) if is_current else nullcontext():
                 self._logit_change = self._find_logit_change()
@@ -125,10 +127,10 @@ class LanguageModel(HuggingFaceModel):
     def stop_tokens(self) -> set[int]:
         # Chat models end a turn with another token than their tokenizer's end-of-text.
         more = self.network.generation_config.eos_token_id
-        return {*self.text._ends, *([more] if isinstance(more, int) else more or ())}
+        return {*self.text.end_tokens, *([more] if isinstance(more, int) else more or ())}
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        export_formats.write(self, folder, format)
+        formats.write(self, folder, format)
         if prefix := self.text.prompt_prefix:
             log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
         last = self.text.tokenizer("a")["input_ids"][-1]
@@ -194,7 +196,7 @@ class LanguageModel(HuggingFaceModel):
     def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
         raise NotImplementedError
 
-    def _generation_settings(self) -> dict[str, Any]:
+    def generation_settings(self) -> dict[str, Any]:
         stops = [self.text.end, *sorted(self.stop_tokens() - {self.text.end})]
         return {"eos_token_id": stops if stops[1:] else stops[0]}
 

@@ -11,10 +11,10 @@ import transformers
 
 from fw.config import Count, Fraction, HubName, Lazy, Positive, Range, UserError, register
 from fw.core import Adapter, Batch, Example, Model, TextFormat
-from fw.models import configs, loading
+from fw.models.backbone import configs, loading
+from fw.models.backbone.weight_types import DType
 from fw.models.hugging_face import Task
 from fw.models.reading_models import ReadingModel
-from fw.models.weight_types import DType
 
 _STRIDE = 7
 """Masking every seventh token comes near the 15% of pretraining."""

@@ -12,11 +12,12 @@ import transformers
 from fw.config import UserError
 from fw.core import Batch, Example
 from fw.core.building import conditions
-from fw.core.prefixes import PrefixTree
-from fw.models import configs, export_formats, loading, survey
-from fw.models.fast import layers, packing
-from fw.models.fast.trial import enable_packing
+from fw.core.text.prefixes import PrefixTree
+from fw.models.backbone import configs, loading, survey
+from fw.models.export import formats
 from fw.models.hugging_face import HuggingFaceModel, refusing_if_it_fails
+from fw.models.layouts import layers, packing
+from fw.models.layouts.trial import enable_packing
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class ReadingModel(HuggingFaceModel):
         return torch.cat([self._outputs(Batch([each], batch.device)) for each in batch.examples])
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        export_formats.write(self, folder, format)
+        formats.write(self, folder, format)
 
     def _outputs(self, batch: Batch) -> torch.Tensor:
         """By default, the logits at each example's `positions`."""
@@ -70,7 +71,7 @@ class ReadingModel(HuggingFaceModel):
         return inputs | {"use_cache": False}, paths
 
     @property
-    def _shares_prefixes(self) -> bool:
+    def shares_prefixes(self) -> bool:
         return self.packed and self._is_causal
 
     @property
@@ -94,7 +95,7 @@ class ReadingModel(HuggingFaceModel):
         """Finds out how the network behaves, by trying it on a few tokens."""
         network, family = self.network, self.network.config.model_type
         self.eval()
-        self._fixed = {f"network.{name}" for name in loading.fixed_parameters(network)}
+        self.fixed_weights = {f"network.{name}" for name in loading.fixed_parameters(network)}
         if conditions().weightless:
             self.packed = fast_path and self._speed_up() is None
             return

@@ -10,9 +10,9 @@ from fw.config import THIS_RUN, Lazy, RunFolder, UserError, register
 from fw.core import Model, Run
 from fw.core.runs.checkpoints import Choice
 from fw.core.runs.stored_models import build_model, read_model
-from fw.core.weights import structural_copy
-from fw.models import configs, loading
+from fw.core.runs.weights import structural_copy
 from fw.models.adapters.peft_folders import PeftFolder
+from fw.models.backbone import configs, loading
 
 _MODEL_FILES = ("model.json", "adapter_config.json", "model*.safetensors", "pytorch_model*.bin")
 

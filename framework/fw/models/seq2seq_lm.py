@@ -11,11 +11,11 @@ import torch
 from fw.config import UserError, register
 from fw.core import Batch, Continuation
 from fw.core.examples import Tokens
-from fw.models import decoder_start
+from fw.models.backbone import decoder_start
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
-from fw.models.fast import packing
 from fw.models.language_models import LanguageModel
+from fw.models.layouts import packing
 
 
 @register("model", "seq2seq_lm")
@@ -61,8 +61,8 @@ class Seq2SeqLM(LanguageModel):
         )
         return begin(prompts) if way is Way.PADDED else stepping.ByLength(begin, prompts)
 
-    def _generation_settings(self) -> dict[str, Any]:
-        return super()._generation_settings() | {
+    def generation_settings(self) -> dict[str, Any]:
+        return super().generation_settings() | {
             "decoder_start_token_id": self._start.decoding,
             "forced_bos_token_id": self._start.forced,
         }

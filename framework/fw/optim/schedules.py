@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import attrs
 
 from fw.config import Count, Natural, NonNegative, Positive, Range, UserError, register
-from fw.core.scores import Mode, cost_sign
+from fw.core.scores.direction import Mode, cost_sign
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ from fw.config import (
     register,
 )
 from fw.core import LRScheduler
-from fw.core.scores import Mode, cost_sign
+from fw.core.scores.direction import Mode, cost_sign
 from fw.optim.scheduler_adapter import TorchSchedule, stand_in
 
 log = logging.getLogger(__name__)

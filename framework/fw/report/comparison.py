@@ -9,8 +9,8 @@ import attrs
 
 from fw.config import UserError, suggest
 from fw.core import Run
-from fw.core.example_scores import scores_file
 from fw.core.runs import storage
+from fw.core.scores.example_scores import scores_file
 from fw.report import intervals, tables
 from fw.report.intervals import ExampleScores, Interval
 from fw.report.tables import Group, Table

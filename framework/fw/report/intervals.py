@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fw.core.example_scores import FORMULAS
+from fw.core.scores.example_scores import FORMULAS
 
 Interval = tuple[float, float]
 BySeed = Mapping[Hashable, float]

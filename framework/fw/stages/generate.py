@@ -11,7 +11,7 @@ import attrs
 from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, register
 from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext
 from fw.core.runs import storage
-from fw.core.text_format import encode_targets, target_marks, vocabulary_of
+from fw.core.text.format import encode_targets, target_marks, vocabulary_of
 from fw.data.readers.formats import read_rows
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs
 

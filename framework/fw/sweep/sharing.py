@@ -14,9 +14,9 @@ from fw.core import Run
 from fw.core.runs import storage
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
-from fw.experiment import code_record
-from fw.experiment.config_changes import changed_data
 from fw.experiment.plan import Plan, StagePlan
+from fw.experiment.resume import code_record
+from fw.experiment.resume.config_changes import changed_data
 from fw.train.trainer import Trainer
 
 

@@ -18,15 +18,15 @@ from fw.config.secrets import redact, stands_for
 from fw.core import Run
 from fw.core.runs import storage
 from fw.core.runs.locking import exclusive_lock
-from fw.core.runs.stored_models import FORMAT_VERSION, check_format
+from fw.core.runs.upgrade import FORMAT_VERSION, check_format
 from fw.core.runtime.devices import choose_device
 from fw.core.runtime.signals import Signals
-from fw.core.scores import Mode, cost_sign
-from fw.experiment import code_record
-from fw.experiment.check import check
-from fw.experiment.config_changes import changed_data
+from fw.core.scores.direction import Mode, cost_sign
+from fw.experiment.check.report import check
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, check_run_name
+from fw.experiment.resume import code_record
+from fw.experiment.resume.config_changes import changed_data
 from fw.sweep import search, sharing
 from fw.sweep.axes import Axis, Point, settings, trial_name
 from fw.sweep.workers import Trial, run_trials

@@ -15,8 +15,8 @@ import torch
 from fw.base.errors import suggest
 from fw.config import UserError
 from fw.core import Batch, Run, StageContext
+from fw.core.runs.weights import weights
 from fw.core.runtime.randomness import private_random
-from fw.core.weights import weights
 from fw.experiment import Experiment
 from fw.experiment.plan import stage_configs
 from fw.experiment.runner import Runner

@@ -1,9 +1,11 @@
-"""The trainer, its loop and engines, the supervised algorithm, and objectives."""
+"""The trainer: its set-up, its loop, and what an algorithm is given."""
 
-from fw._moved import forwarding
-from fw.train import objectives, supervised  # noqa: F401 (registers their components)
-from fw.train.algorithm_context import Training
+import importlib
+from typing import Any
+
+from fw.train import supervised  # noqa: F401 (registers its component)
 from fw.train.trainer import Trainer
+from fw.train.training import Training
 
 __all__ = [
     "Experiment",
@@ -16,15 +18,10 @@ __all__ = [
     "generate",
 ]
 
-# Released from this package. Most of them import it, so they cannot be imported here.
-__getattr__ = forwarding(
-    __name__,
-    {
-        "Experiment": "fw.experiment",
-        "Generated": "fw.stages",
-        "MetaTrainer": "fw.meta",
-        "evaluate": "fw.api",
-        "export": "fw.api",
-        "generate": "fw.api",
-    },
-)
+
+def __getattr__(name: str) -> Any:
+    """The manual shows the other names here too. Their packages import this one."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fw.train' has no attribute {name!r}")
+    package = {"Generated": "fw.stages", "MetaTrainer": "fw.meta"}.get(name, "fw")
+    return getattr(importlib.import_module(package), name)

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from fw.config import Count, NonNegative
-from fw.core.scores import Mode, cost_sign
+from fw.core.scores.direction import Mode, cost_sign
 
 OBJECTIVE = "val/objective"
 

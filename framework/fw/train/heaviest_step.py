@@ -5,9 +5,9 @@ from typing import Any
 
 from fw.core import Batch, Episode
 from fw.models.hugging_face import HuggingFaceModel
-from fw.train.algorithm_context import MAIN
-from fw.train.blocks import wrapped_blocks
 from fw.train.loop import Loop
+from fw.train.parallel.blocks import wrapped_blocks
+from fw.train.training import MAIN
 
 _STEPS_SEARCHED = 2000
 

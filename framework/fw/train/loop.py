@@ -10,21 +10,21 @@ import attrs
 from fw.config import UserError
 from fw.core import Algorithm, Evaluator, Interrupted
 from fw.core.building import conditions
-from fw.core.prefixes import TokenCounts, counting_tokens
 from fw.core.runs.logged import is_number, split_media
 from fw.core.runtime.randomness import TrainingRandom
-from fw.core.scores import not_finite
+from fw.core.scores.direction import not_finite
+from fw.core.text.prefixes import TokenCounts, counting_tokens
 from fw.evaluation.scoring import score
 from fw.tracking import Progress
 from fw.tracking.console import format_values
-from fw.train.algorithm_context import MAIN, Training
 from fw.train.averages import Averages, finite_mean
 from fw.train.best import Best, BestSoFar
-from fw.train.blocks import wrapped_blocks
-from fw.train.profiling import StepProfile
-from fw.train.skips import SkippedUpdates
-from fw.train.usage import Usage
-from fw.train.weight_average import WeightAverage
+from fw.train.callbacks.profiling import StepProfile
+from fw.train.callbacks.skips import SkippedUpdates
+from fw.train.callbacks.usage import Usage
+from fw.train.callbacks.weight_average import WeightAverage
+from fw.train.parallel.blocks import wrapped_blocks
+from fw.train.training import MAIN, Training
 
 log = logging.getLogger(__name__)
 

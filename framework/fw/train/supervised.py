@@ -4,14 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from fw._moved import forwarding
 from fw.config import UserError, register
 from fw.core import Batch
 from fw.data.schedulers.episodes import yields_episodes
-from fw.train.algorithm_context import Training
 from fw.train.trainer import Trainer
-
-__getattr__ = forwarding(__name__, {"Likelihood": "fw.train.objectives"})
+from fw.train.training import Training
 
 
 @register("algorithm", "supervised")

@@ -12,8 +12,8 @@ from fw.base.patterns import select
 from fw.core import Model
 from fw.core.labels import LabelModel
 from fw.core.model import fixed_parameters, narrowed_parts
-from fw.core.weights import HALF_TYPES
-from fw.models.added_tokens import AddedTokens
+from fw.core.runs.weights import HALF_TYPES
+from fw.models.backbone.added_tokens import AddedTokens
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def choose_trainable(model: Model, patterns: Sequence[str] | None) -> str:
             )
     for name, parameter in parameters.items():
         parameter.requires_grad_(name in chosen)
-    rounded = tuple(name for name, part in narrowed_parts(model).items() if part._was_rounded)
+    rounded = tuple(name for name, part in narrowed_parts(model).items() if part.was_rounded)
     if any(name.startswith(rounded) and parameters[name].dtype in HALF_TYPES for name in chosen):
         log.warning(
             "The model's dtype has rounded weights that are now to train, which saves no "

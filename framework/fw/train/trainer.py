@@ -36,14 +36,14 @@ from fw.evaluation.loss_evaluator import Loss
 from fw.evaluation.scoring import dry_run, score_names
 from fw.optim import UpdateRule
 from fw.optim.scheduler_adapter import build_schedule
-from fw.train.algorithm_context import MAIN, Training
 from fw.train.best import Best
-from fw.train.engines import Engine, Sharded, choose_engine, uses_engine
 from fw.train.heaviest_step import try_heaviest_step
 from fw.train.loop import Loop, LoopSettings
-from fw.train.objectives import Likelihood, check_learnable
+from fw.train.objectives.likelihood import Likelihood, check_learnable
+from fw.train.objectives.validation import ObjectiveScores
+from fw.train.parallel.engines import Engine, Sharded, choose_engine, uses_engine
 from fw.train.trainable import choose_trainable
-from fw.train.validation import ObjectiveScores
+from fw.train.training import MAIN, Training
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 import fw
 from fw.base.patterns import select
 from fw.core.runs import storage
-from fw.core.weights import fingerprint
+from fw.core.runs.weights import fingerprint
 
 
 def test_state_survives_without_pickle():

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 import fw
 from fw.core.runtime import cpu_kernels
-from tests.helpers import LLAMA, NO_DROPOUT, gradients, load_plain, plain_loss, tiny_model
+from tests.support.helpers import LLAMA, NO_DROPOUT, gradients, load_plain, plain_loss, tiny_model
 
 WIDE = {
     "gpt2": {"model_type": "gpt2", "n_layer": 1, "n_embd": 256, "n_head": 2} | NO_DROPOUT["gpt2"],

@@ -9,7 +9,7 @@ import torch
 
 import fw
 from fw.core.runs.stored_models import build_model
-from tests.helpers import LLAMA
+from tests.support.helpers import LLAMA
 
 TOOLS = [
     {

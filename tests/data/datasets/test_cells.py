@@ -13,9 +13,8 @@ import pytest
 import fw
 from fw.cli import main
 from fw.data import read_rows
-from fw.data.readers.first_rules import reading_by_first_rules
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import as_first_released, experiment, interrupt, train
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import as_first_released, experiment, interrupt, train
 
 
 def read(path, prompt="{q}", target="{a}", name="table", **more):

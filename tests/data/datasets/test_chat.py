@@ -17,7 +17,7 @@ from tests.data.datasets.chats import (
     template_file,
     write,
 )
-from tests.helpers import train
+from tests.support.helpers import train
 
 TALK = said("Hi", "Héllo", "More?", "No, thanks.", system="Be brief.")
 ENDS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fw
-from tests.helpers import experiment, tiny_model, train
+from tests.support.helpers import experiment, tiny_model, train
 
 ROWS = [{"q": 'a, "b"\nc', "a b": "é £"}, {"q": "{q}", "a b": "007"}]
 

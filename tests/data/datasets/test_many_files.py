@@ -8,7 +8,7 @@ import pytest
 
 import fw
 from fw.data.datasets import shuffling
-from tests.helpers import experiment, train
+from tests.support.helpers import experiment, train
 
 
 def targets(path, **more):

@@ -6,8 +6,8 @@ import pytest
 import fw
 from fw.data.datasets import token_cache
 from tests.data.datasets.chats import chat_model, said
-from tests.helpers import tiny_model
 from tests.models import encoders
+from tests.support.helpers import tiny_model
 
 ASKED = said("Hi", "Hello", "A colour?")
 RED, NO = ({"role": "assistant", "content": text} for text in ("Red", "No"))

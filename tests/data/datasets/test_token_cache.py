@@ -17,8 +17,15 @@ from fw.core import TextFormat
 from fw.data import cached_arrays, cached_examples
 from fw.data.datasets import token_cache
 from fw.data.datasets.summary import summarize
-from tests import toys  # noqa: F401 (registers its components)
-from tests.helpers import assert_same_run, experiment, interrupt, tiny_model, train, write_rows
+from tests.support import toys  # noqa: F401 (registers its components)
+from tests.support.helpers import (
+    assert_same_run,
+    experiment,
+    interrupt,
+    tiny_model,
+    train,
+    write_rows,
+)
 
 TABLE = {"name": "table", "path": "train.csv", "prompt": "{question} é", "target": " {answer}"}
 DATA = [

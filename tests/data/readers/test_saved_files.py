@@ -15,7 +15,7 @@ import fw
 from fw.config.jsonnet import evaluate_file
 from fw.data import Row, read_lines, read_rows
 from fw.data.datasets.template import fill
-from tests.helpers import GPT2, experiment, tiny_model
+from tests.support.helpers import GPT2, experiment, tiny_model
 
 ROWS = [
     ["café, £5; 007", "1.50"],

@@ -7,7 +7,7 @@ import torch
 
 import fw
 from fw.config.jsonnet import evaluate_file
-from tests.helpers import model_config
+from tests.support.helpers import model_config
 
 WORDS = ["ab", "ba", "ca", "bc", "cb", "ac"]
 ANSWERS = {"up": str.upper, "back": lambda word: word[::-1], "twice": lambda word: word * 2}

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import fw
-from tests.helpers import train
 from tests.plugins.continual.sequences import sequence, task
+from tests.support.helpers import train
 
 THREE = ("up", "back", "twice")
 

@@ -6,7 +6,6 @@ import transformers
 
 import fw
 from fw.data import Feed
-from tests.helpers import gradients, load_plain, plain_logits, randomize
 from tests.plugins.continual.sequences import (
     begin,
     examples_of,
@@ -16,6 +15,7 @@ from tests.plugins.continual.sequences import (
     run_stage,
     task,
 )
+from tests.support.helpers import gradients, load_plain, plain_logits, randomize
 
 
 def test_a_gpt2_small_module_has_the_published_size():

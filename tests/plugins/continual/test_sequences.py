@@ -12,7 +12,6 @@ from fw.optim import Updater
 from fw.testing.conditions import around
 from fw_continual import replay
 from fw_continual.report import summary
-from tests.helpers import assert_same_run, final_weights, train
 from tests.plugins.continual.sequences import (
     backbone,
     fresh_model,
@@ -22,6 +21,7 @@ from tests.plugins.continual.sequences import (
     sequence,
     task,
 )
+from tests.support.helpers import assert_same_run, final_weights, train
 
 THREE = ("up", "back", "twice")
 

@@ -7,8 +7,8 @@ import torch
 import fw
 from fw.core import Context
 from fw_continual.woz import WozAccuracy
-from tests.helpers import tiny_model
 from tests.plugins.continual.sequences import begin, fresh_model, learn, run_stage
+from tests.support.helpers import tiny_model
 
 
 def turn(system, user, labels, goal):

@@ -9,7 +9,7 @@ from fw.core import wrap_model
 from fw_dinado import success
 from fw_dinado.objective import DiNADO, log_complement, sequence_losses
 from fw_dinado.success import MergePiece, SoftPiece, in_pieces
-from tests.helpers import gradients, tiny_model
+from tests.support.helpers import gradients, tiny_model
 
 A, B, END = 0, 1, 2
 PREFIXES = [words for size in range(4) for words in itertools.product((A, B), repeat=size)]

@@ -8,7 +8,7 @@ import transformers
 import fw
 from fw_dinado.judging import Sample, ask, judge
 from fw_dinado.words import covered
-from tests.helpers import tiny_model
+from tests.support.helpers import tiny_model
 
 CPU = torch.device("cpu")
 SHORT = {"name": "length", "max": 2}

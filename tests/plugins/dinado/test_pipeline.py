@@ -8,9 +8,9 @@ import torch
 
 import fw
 import fw.testing
-from fw.core.weights import weights
-from tests.helpers import ROOT, load_plain, plain_logits
+from fw.core.runs.weights import weights
 from tests.plugins.dinado.test_loss import labelled, steered_model
+from tests.support.helpers import ROOT, load_plain, plain_logits
 
 SMOKE = ROOT / "experiments/dinado/smoke.jsonnet"
 

@@ -14,8 +14,8 @@ from fw_gan.ppo import Ppo, Ratios
 from fw_gan.quality import balanced, classifier_accuracy, mean_sentence_bleu
 from fw_gan.sampling import Crops, Sampling, gumbel_noise, straight_through
 from fw_gan.temperature import InverseTemperature
-from tests.helpers import gradients, tiny_model
 from tests.plugins.music.pieces import random_tokens, tiny_xl
+from tests.support.helpers import gradients, tiny_model
 
 LN2 = math.log(2)
 

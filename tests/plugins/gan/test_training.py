@@ -6,12 +6,12 @@ import torch
 
 import fw
 import fw.testing
-from fw.core.weights import weights
+from fw.core.runs.weights import weights
 from fw.optim import Updater
 from fw.testing.conditions import around
 from fw_gan.algorithm import Adversarial
-from tests import toys  # noqa: F401 (registers the logger that interrupts)
-from tests.helpers import ROOT, assert_same_run, experiment, interrupt, train
+from tests.support import toys  # noqa: F401 (registers the logger that interrupts)
+from tests.support.helpers import ROOT, assert_same_run, experiment, interrupt, train
 
 SMOKE = ROOT / "experiments/gan/smoke.jsonnet"
 CNN = {"name": "cnn", "width": 4, "slices": 2, "kernels": [2], "filters": 3, "hidden": 3}

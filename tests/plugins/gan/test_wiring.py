@@ -12,8 +12,8 @@ from fw.core import Runtime
 from fw.testing.conditions import around
 from fw_gan.quality import classifier_accuracy, mean_sentence_bleu
 from fw_gan.sampling import Sampling
-from tests.helpers import train
 from tests.plugins.gan.test_training import SAMPLING, SMOKE, on_text, smoke
+from tests.support.helpers import train
 
 DIRECTION = torch.linspace(-1, 1, 257) ** 3 / 5
 

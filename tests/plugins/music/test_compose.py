@@ -8,8 +8,8 @@ import fw
 from fw.cli.main import main
 from fw_music.composing import compose
 from fw_music.encoding import seconds_in
-from tests.helpers import train
 from tests.plugins.music.pieces import tiny_xl, write_midi
+from tests.support.helpers import train
 
 TUNE = [(n / 4, round(n / 4 + 0.2, 3), 60 + n % 5, 81) for n in range(12)]
 

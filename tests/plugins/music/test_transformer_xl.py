@@ -6,8 +6,8 @@ from torch.nn.functional import one_hot
 
 import fw
 from fw.data import Feed
-from tests.helpers import gradients
 from tests.plugins.music.pieces import random_tokens, tiny_xl
+from tests.support.helpers import gradients
 
 VARIANTS = [{}, {"pre_norm": True, "tied": False, "max_distance": 3, "note_status": True}]
 

@@ -8,7 +8,7 @@ import torch
 
 import fw
 from fw.core.runs.stored_models import build_model
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 FOLDER = ROOT / "experiments" / "sql"
 QUESTIONS = {

@@ -7,8 +7,8 @@ import torch
 import fw
 import fw.testing
 from fw_parsing.parser import merge_scores
-from tests.helpers import ROOT, model_config, tiny_model, train
 from tests.meta.learners import SENTENCES, parser_config, tiny_parser
+from tests.support.helpers import ROOT, model_config, tiny_model, train
 
 ENCODERS = ["transformer", "lstm", "bert"]
 SMOKE = ROOT / "experiments" / "meta" / "smoke.jsonnet"

@@ -9,8 +9,8 @@ import fw
 from fw_parsing.spider import execution, spelling
 from fw_parsing.spider.evaluator import Gold
 from fw_parsing.spider.schema import read_schemas
-from tests.helpers import model_config, train
 from tests.meta.learners import parser_config
+from tests.support.helpers import model_config, train
 
 COLUMNS = [[-1, "*"], [0, "Id"], [0, "Name"], [0, "Age"], [1, "Owner_Id"], [1, "Kind"]]
 SCHEMA = {

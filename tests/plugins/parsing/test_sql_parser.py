@@ -19,10 +19,10 @@ from fw_parsing.sql.attention import RelationAttention, in_groups
 from fw_parsing.sql.graph import Graph
 from fw_parsing.sql.question import Question
 from fw_parsing.sql.relations import TYPES
-from tests.helpers import model_config, train
 from tests.meta.learners import learner_for
 from tests.models import encoders
 from tests.plugins.parsing.databases import QUESTIONS, music, parser_config, sql_parser
+from tests.support.helpers import model_config, train
 
 CPU = torch.device("cpu")
 

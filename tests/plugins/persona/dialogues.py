@@ -2,7 +2,7 @@ from pathlib import Path
 
 import fw
 from fw_persona.formatter import CONTROL_TOKENS
-from tests.helpers import FAMILIES, NO_DROPOUT, ROOT, tiny_model
+from tests.support.helpers import FAMILIES, NO_DROPOUT, ROOT, tiny_model
 
 SMOKE = ROOT / "experiments/persona/smoke.jsonnet"
 END = "<|endoftext|>"

@@ -18,8 +18,8 @@ from fw.core import wrap_model
 from fw.models import StreamingDecoder
 from fw_persona.conversation import Conversation
 from fw_persona.formatter import CONTROL_TOKENS
-from tests.helpers import FW
 from tests.plugins.persona.dialogues import END, PARLAI, persona_model, read, smoke
+from tests.support.helpers import FW
 
 SAMPLE = {"name": "sample", "max_new_tokens": 8}
 

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fw
-from fw.train.objectives import Likelihood
+from fw.train.objectives.likelihood import Likelihood
 from fw_persona.formatter import CONTROL_TOKENS, Formatter
 from fw_persona.readers import read_dialogues
 from fw_persona.rules import RULES, action_of
-from tests.helpers import gradients, plain_logits, tiny_model
 from tests.plugins.persona.dialogues import END, PARLAI, persona_model, read, shown
+from tests.support.helpers import gradients, plain_logits, tiny_model
 
 FIRST, SECOND = "<|p1|>i sing.E<|sep|><|start|>", "<|p2|>i bake.E<|sep|><|start|>"
 EXPECTED = [

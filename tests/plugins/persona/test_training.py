@@ -6,12 +6,12 @@ import torch
 
 import fw
 from fw.core import Context
-from fw.core.weights import weights
+from fw.core.runs.weights import weights
 from fw.optim import Updater
-from fw.train.objectives import Likelihood
+from fw.train.objectives.likelihood import Likelihood
 from fw_persona.conversation import Conversation
-from tests.helpers import load_plain, plain_logits
 from tests.plugins.persona.dialogues import PARLAI, persona_model, read, smoke
+from tests.support.helpers import load_plain, plain_logits
 
 
 def action_stage(**action):

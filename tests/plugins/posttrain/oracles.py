@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import final_weights, load_plain, pretrained_config, train
+from tests.support.helpers import final_weights, load_plain, pretrained_config, train
 
 RATE = 0.5
 

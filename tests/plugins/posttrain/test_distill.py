@@ -4,9 +4,16 @@ import pytest
 import torch
 
 import fw
-from fw.models import logit_pieces
-from tests.helpers import LLAMA, final_weights, load_plain, model_config, plain_logits, plain_loss
+from fw.models.heads import logit_pieces
 from tests.plugins.posttrain.oracles import RATE, saved_model, with_fw
+from tests.support.helpers import (
+    LLAMA,
+    final_weights,
+    load_plain,
+    model_config,
+    plain_logits,
+    plain_loss,
+)
 
 ROWS = {
     "name": "table",

@@ -9,7 +9,6 @@ import transformers
 import trl
 
 import fw
-from tests.helpers import experiment, load_plain, model_config, tiny_model, train
 from tests.plugins.posttrain.oracles import (
     RATE,
     assert_same_steps,
@@ -17,6 +16,7 @@ from tests.plugins.posttrain.oracles import (
     trl_settings,
     with_fw,
 )
+from tests.support.helpers import experiment, load_plain, model_config, tiny_model, train
 
 ROWS = [
     {"prompt": "two and two =", "chosen": " four", "rejected": " five or so"},

@@ -14,7 +14,13 @@ import trl
 
 import fw
 from tests.data.datasets import chats
-from tests.helpers import (
+from tests.plugins.posttrain.oracles import (
+    assert_same_steps,
+    saved_model,
+    trl_settings,
+    with_fw,
+)
+from tests.support.helpers import (
     FW,
     ROOT,
     assert_same_run,
@@ -24,12 +30,6 @@ from tests.helpers import (
     saved_steps,
     train,
     write_config,
-)
-from tests.plugins.posttrain.oracles import (
-    assert_same_steps,
-    saved_model,
-    trl_settings,
-    with_fw,
 )
 
 PROMPTS = {"name": "table", "path": "train.csv", "prompt": "{question} ="}

@@ -13,7 +13,13 @@ from fw.base.paths import file_sha256
 from fw.config import Natural, UserError
 from fw.core.model import Model
 from fw.core.runs import storage
-from fw.core.runs.stored_models import MODEL_FILES, describe_model, read_model, write_model
+from fw.core.runs.stored_models import (
+    MODEL_FILES,
+    describe_model,
+    read_description,
+    read_model,
+    write_model,
+)
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +75,7 @@ class Checkpoint:
 
     def holds(self, model: Model) -> bool:
         present = json.loads(storage.to_json(describe_model(model)))
-        return bool(storage.read_json(self.path / "model.json") == present)
+        return bool(read_description(self.path) == present)
 
     def load_model(self) -> Model:
         return read_model(self.path)

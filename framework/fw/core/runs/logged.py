@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from fw.config import UserError
-from fw.core.plain_values import is_data_frame, is_instance, is_list_of_rows, plain_rows
 from fw.core.runs import storage
+from fw.core.runs.plain_values import is_data_frame, is_instance, is_list_of_rows, plain_rows
 
 FOLDER = "logged"
 _CHANNELS = (3, 4)

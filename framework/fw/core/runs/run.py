@@ -15,11 +15,10 @@ from fw.base.errors import import_extra, suggest
 from fw.base.paths import file_sha256
 from fw.config import THIS_RUN, RunFolder, UserError
 from fw.core.model import Model
-from fw.core.runs import storage
+from fw.core.runs import storage, upgrade
 from fw.core.runs.checkpoints import Checkpoint, Checkpoints, Choice
 from fw.core.runs.logged import Logged
 from fw.core.runs.records import MetricsFile
-from fw.core.runs.stored_models import check_format
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class StageFolder:
         self.record: dict[str, Any] = {}
         if self._file.exists() or self.checkpoints.all():
             advice = f"Restore it, or move {path} out of the run to do that stage again."
-            self.record = storage.read_json(self._file, STAGE_KEYS, advice)
+            self.record = upgrade.stage(storage.read_json(self._file, STAGE_KEYS, advice))
             if self.finished and not self.record.keys() >= {"step", "records"}:
                 raise storage.damaged(self._file, "it is not what fw writes there", advice)
 
@@ -96,7 +95,7 @@ class Run:
             if any((self.path / name).exists() for name in _EXPORT_FILES):
                 hint = "It is an export. Name the run that it came from."
             raise UserError(f"{self.path} is not a run: it has no run.json. {hint}")
-        check_format(self.path / "run.json", self.info)
+        upgrade.check_format(self.path / "run.json", self.info)
 
     def __fspath__(self) -> str:
         return str(self.path)

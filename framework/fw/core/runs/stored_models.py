@@ -14,15 +14,14 @@ from fw.base.paths import SearchPath
 from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
 from fw.config.secrets import redact, restore
-from fw.core.building import building, conditions
+from fw.core.building import Conventions, building, conditions
 from fw.core.model import Model, fingerprints
+from fw.core.runs import upgrade
 from fw.core.runs.storage import damaged, read_json, write_json
 from fw.core.runs.tensor_files import write_tensors
+from fw.core.runs.weights import HALF_TYPES, weights
 from fw.core.runtime import paging
-from fw.core.weights import HALF_TYPES, weights
-
-FORMAT_VERSION = 1
-
+from fw.core.text.format import TextFormat
 
 MODEL_FILES = ("model.json", "model.safetensors")
 
@@ -32,15 +31,27 @@ def build_model(lazy: Lazy[Model], tokenizers: revisions.Pins | None = None) -> 
         model = lazy.build()
     if not isinstance(model, Model):
         raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
-    if model._source is None:  # a model read from a checkpoint already knows its origin
-        model._source = {
+    if model.built_from is None:  # a model read from a checkpoint already knows its origin
+        conventions = conditions().conventions
+        model.built_from = {
             "config": lazy.config | _local_folders(lazy) | model.pinned_arguments(),
             "search": [str(root) for root in lazy.search.roots()],
-            "rules": conditions().rules,
+            "conventions": attrs.asdict(conventions),
         }
+        _split_texts(model, conventions)
         if pins:
-            model._source["tokenizers"] = pins
+            model.built_from["tokenizers"] = pins
     return model
+
+
+def _split_texts(model: Model, conventions: Conventions) -> None:
+    """Here, since a constructor may make its own format. One that was loaded keeps its split."""
+    text = vars(model).get("text")
+    if isinstance(text, TextFormat) and text.split == "in_context" != conventions.text_split:
+        model.text = attrs.evolve(text, split=conventions.text_split)
+    for part in model.children():
+        if isinstance(part, Model) and part.built_from is None:
+            _split_texts(part, conventions)
 
 
 def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:
@@ -49,13 +60,13 @@ def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:
     A stage may put it in the place of `context.model`. Its checkpoints rebuild `base` as those of
     `base` would, so they need no other stage. Its `shape` must include that of `base`.
     """
-    if base._source is None:
+    if base.built_from is None:
         raise UserError("only a model that an experiment built or a run saved can be wrapped.")
-    source = base._source | {"config": {**config, "base": base._source["config"]}}
+    source = base.built_from | {"config": {**config, "base": base.built_from["config"]}}
     search = SearchPath.recorded(source["search"], None)
     call = Lazy[Model]("model", source["config"], search=search).call
     model: Model = attrs.evolve(call, arguments=call.arguments | {"base": base}, place="").build()
-    model._source = source
+    model.built_from = source
     return model
 
 
@@ -65,7 +76,7 @@ def _pretrained_fingerprints(model: Model) -> dict[str, str]:
         f"{prefix}.{name}".removeprefix("."): digest
         for prefix, part in model.named_modules()
         if isinstance(part, Model)
-        for name, digest in part._pretrained.items()
+        for name, digest in part.pretrained_fingerprints.items()
     }
 
 
@@ -87,8 +98,9 @@ def describe_model(model: Model) -> dict[str, Any]:
     loaded = _pretrained_fingerprints(model)
     pretrained = {n: digest for n, digest in digests.items() if loaded.get(n) == digest}
     return {
-        "format_version": FORMAT_VERSION,
-        "source": model._source and model._source | {"config": redact(model._source["config"])},
+        "format_version": upgrade.FORMAT_VERSION,
+        "source": model.built_from
+        and model.built_from | {"config": redact(model.built_from["config"])},
         "shape": model.shape(),
         "stored": {name: digest for name, digest in digests.items() if name not in pretrained},
         "pretrained": pretrained,
@@ -101,16 +113,6 @@ def write_model(folder: Path, model: Model) -> None:
     write_tensors(folder / "model.safetensors", {n: tensors[n] for n in description["stored"]})
 
 
-def check_format(folder: Path, description: dict[str, Any]) -> None:
-    if not isinstance(version := description.get("format_version"), int):
-        raise UserError(f"{folder} has no format version: fw did not write it, or it is damaged.")
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {version}, and this fw reads version {FORMAT_VERSION}. "
-            "Upgrade fw."
-        )
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
@@ -120,18 +122,23 @@ def _opened(path: Path) -> Iterator[Any]:
         raise damaged(path, error) from error
 
 
-def read_model(folder: Path) -> Model:
+def read_description(folder: Path) -> dict[str, Any]:
     description = read_json(folder / "model.json")
-    check_format(folder, description)
+    upgrade.check_format(folder, description)
+    return upgrade.model(description)
+
+
+def read_model(folder: Path) -> Model:
+    description = read_description(folder)
     source, place = description["source"], f"{folder / 'model.json'}: model"
     run = next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
     # The run's own list grows when it is resumed from elsewhere.
     later = read_json(run / "run.json").get("search", []) if run else []
     search = SearchPath.recorded([*source["search"], *later], run)
     config = restore(source["config"], place)
-    with building(rules=source.get("rules", 1)), paging.offloading():
+    with building(conventions=Conventions(**source["conventions"])), paging.offloading():
         model = build_model(Lazy("model", config, place, search), source.get("tokenizers"))
-        model._source = source
+        model.built_from = source
         model.reshape(description["shape"])
     if not conditions().weightless:
         _check_rebuilt(model, description, place)

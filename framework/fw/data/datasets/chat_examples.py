@@ -10,8 +10,8 @@ import attrs
 from fw.base.text_files import log
 from fw.config import UserError
 from fw.core import Example, TextProtocol
-from fw.core.chat_template import Turn
-from fw.core.text_format import chat_template
+from fw.core.text.chat_template import Turn
+from fw.core.text.format import chat_template
 from fw.data.readers.conversations import Conversation, Message
 
 Score = Literal["all", "last", "none"]
@@ -139,7 +139,7 @@ class ChatEncoder:
                 between = (*last.between, (len(last.target), prompt[len(last) :]))
                 examples[-1] = attrs.evolve(last, target=last.target + reply, between=between)
             else:
-                said = reply[:-1] if reply[-1] in self.text._ends else reply
+                said = reply[:-1] if reply[-1] in self.text.end_tokens else reply
                 examples.append(
                     Example(prompt, reply, self.text.decode(prompt), self.text.decode(said))
                 )

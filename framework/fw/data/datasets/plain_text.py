@@ -15,7 +15,6 @@ from fw.data.datasets.source import Source
 from fw.data.datasets.table import MaxLength, is_table
 from fw.data.datasets.template import cell_text
 from fw.data.readers.file_lists import list_files
-from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.formats import Format, format_of, read_rows
 
 
@@ -35,8 +34,6 @@ def _documents(file: TextFile, unit: str) -> Iterator[str]:
 
 
 def _is_text(path: Path) -> bool:
-    if by_first_rules():
-        return path.name.lower().endswith((".txt", ".txt.gz"))
     return uncompressed_suffix(path) == ".txt"
 
 
@@ -44,9 +41,8 @@ def _refuse_table(file: TextFile) -> None:
     """Its syntax would be learned along with its text."""
     advice = "To read one of its columns, give it as in column: 'text'. For all, format: 'text'."
     if format_of(file) not in ("csv", "tsv"):
-        if not by_first_rules(f"the syntax of {file.path.name} is read as text"):
-            raise UserError(f"{file.path} holds rows, and not plain text. {advice}")
-    elif is_table(file.path):
+        raise UserError(f"{file.path} holds rows, and not plain text. {advice}")
+    if is_table(file.path):
         log.warning("%s is read as plain text, with its header. %s", file.path, advice)
 
 
@@ -129,7 +125,7 @@ class Text:
             for document, ids in zip(documents, text.tokenize(documents), strict=True):
                 tokens = (first, *ids, end)
                 if isinstance(text, TextFormat):
-                    tokens = text._marked(ids, ((first,), (end,)))
+                    tokens = text.with_marks(ids, ((first,), (end,)))
                 tokens = tokens if len(tokens) > 1 else (first, end)
                 starts = range(1, len(tokens), (limit or len(tokens)) - 1)
                 total += 1

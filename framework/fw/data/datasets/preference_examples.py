@@ -8,10 +8,10 @@ import attrs
 from fw.base.text_files import log
 from fw.config import UserError
 from fw.core import Example, Model, TextProtocol
-from fw.core.answers import Answered, encode_answered
 from fw.core.labels import LabelModel
-from fw.core.prefixes import common_length
-from fw.core.text_format import chat_template, encode_targets
+from fw.core.text.answers import Answered, encode_answered
+from fw.core.text.format import chat_template, encode_targets
+from fw.core.text.prefixes import common_length
 from fw.data.datasets.chat_examples import without_oldest_exchange
 from fw.data.readers.conversations import Message
 from fw.data.readers.preferences import SIDES, Preference

@@ -56,7 +56,7 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
             summary.cut_tokens += each.cut
         if text and (words := text.unwritable(each)):
             summary.unwritable.update(words)
-        if writes and isinstance(text, TextFormat) and (characters := text._lost_characters(each)):
+        if writes and isinstance(text, TextFormat) and (characters := text.lost_characters(each)):
             summary.lost.update(sorted(characters))
         digest.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
         for start, read in each.between:

@@ -8,7 +8,6 @@ from typing import Any
 
 from fw.config import UserError, suggest
 from fw.data.readers.conversations import is_message_list
-from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import Row
 from fw.data.readers.values import ClassLabel, Float32, Verbatim, decoded
 
@@ -121,10 +120,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, ClassLabel):
-        return int(value) if by_first_rules("classes are written as numbers") else value.name
+        return value.name
     if isinstance(value, Float32):
-        return float(value if by_first_rules("32-bit numbers get 17 digits") else str(value))
-    if isinstance(value, bytes) and not by_first_rules("bytes are written as b'...'"):
+        return float(str(value))
+    if isinstance(value, bytes):
         return decoded(value)
     return value
 

@@ -28,7 +28,6 @@ from fw.data.datasets import notes
 from fw.data.datasets.example_records import pack, unpack
 from fw.data.datasets.summary import Summary, summarize
 from fw.data.disk_cache import cache_key, mark_used
-from fw.data.readers.first_rules import by_first_rules
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +106,7 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def content_key(files: Sequence[Path], settings: Any) -> str:
-    return cache_key([_VERSION, by_first_rules(), files_sha256(files), settings])[:32]
+    return cache_key([_VERSION, files_sha256(files), settings])[:32]
 
 
 def has_entry(key: str) -> bool:
@@ -208,10 +207,10 @@ def _tokenizer_identity(model: Model) -> list[Any] | None:
     template = str(text.tokenizer.chat_template)
     marks = [
         probe,
-        text._target_marks,
-        text._rules,
+        text.target_marks,
+        text.split,
         template,
-        "strftime_now" in template and text._today,
+        "strftime_now" in template and text.today,
     ]
     kind = [type(model).__qualname__, can_generate(model)]
     if isinstance(model, LabelModel):

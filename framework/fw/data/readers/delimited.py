@@ -12,7 +12,6 @@ import attrs
 from fw.base.limits import MAX_CHARACTERS, too_long
 from fw.base.text_files import TextFile, log
 from fw.config import UserError
-from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import (
     HEAD_RECORDS,
     Grid,
@@ -122,7 +121,7 @@ class Delimited:
                 advice = "If it belongs to the text, put the cell in double quotes."
                 if width > 1:
                     log.warning("%s, which is dropped, there and below. %s", problem, advice)
-                elif not by_first_rules(f"{problem}, which is dropped"):
+                else:
                     raise UserError(f"{problem}, but there is one column. {advice}")
             yield line, cells
 

@@ -13,7 +13,6 @@ import attrs
 from fw.base.errors import summarize
 from fw.base.text_files import TextFile, log
 from fw.config import UserError, suggest
-from fw.data.readers.first_rules import by_first_rules
 from fw.data.readers.rows import (
     HEAD_RECORDS,
     Grid,
@@ -109,7 +108,7 @@ class _Sheet:
 
     def __iter__(self) -> Iterator[Row]:
         for row in self.rows:
-            if (problem := self.errors.get(row.origin)) and not by_first_rules(problem):
+            if problem := self.errors.get(row.origin):
                 raise UserError(f"{problem}. Correct its formula, or remove the row.")
             yield row
 

@@ -13,8 +13,8 @@ import numpy as np
 from fw.config import UserError, register
 from fw.core import Batch, Example, Model, Runtime, derive_seed
 from fw.core.abilities import AddsNoise
-from fw.core.prefixes import keep_together
 from fw.core.runtime.phases import phase
+from fw.core.text.prefixes import keep_together
 
 Item = TypeVar("Item")
 
@@ -133,7 +133,7 @@ class Feed:
         self, examples: Sequence[Example], parts: list[list[int]], size: int
     ) -> list[list[int]]:
         """With examples that begin alike in one part, if the model saves work by that."""
-        if len(parts) < 2 or size < 2 or not (self.model and self.model._shares_prefixes):
+        if len(parts) < 2 or size < 2 or not (self.model and self.model.shares_prefixes):
             return parts
         return keep_together([each.tokens for each in examples], parts, size)
 

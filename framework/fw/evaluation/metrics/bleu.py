@@ -9,7 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from fw.config import Count, UserError, register
-from fw.core.example_scores import PooledScore, Rows
+from fw.core.scores.example_scores import PooledScore, Rows
 from fw.evaluation.metrics.common import References, check_aligned, ngrams
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from fw.config import UserError, register
-from fw.core.example_scores import mean_score
+from fw.core.scores.example_scores import mean_score
 from fw.evaluation.metrics.common import References, check_aligned, ngrams
 
 _ORDERS = range(1, 5)

@@ -9,7 +9,7 @@ from typing import Literal
 import attrs
 
 from fw.config import UserError, register
-from fw.core.example_scores import mean_score
+from fw.core.scores.example_scores import mean_score
 from fw.evaluation.metrics.common import References, check_aligned
 
 _PUNCTUATION_TO_SPACE = str.maketrans(dict.fromkeys(string.punctuation, " "))

@@ -9,7 +9,7 @@ import attrs
 from fw.config import Lazy, register
 from fw.core import Context, Example, Reward, write_lines
 from fw.core.building import conditions
-from fw.core.example_scores import mean_score
+from fw.core.scores.example_scores import mean_score
 from fw.data import micro_batches
 from fw.evaluation.batch_decoding import Output
 from fw.evaluation.decoding_evaluators import DecodingEvaluator

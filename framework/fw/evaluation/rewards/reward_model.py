@@ -7,10 +7,10 @@ import torch
 
 from fw.config import Count, Lazy, UserError, register, suggest
 from fw.core import Batch, Example, Model
-from fw.core.answers import Answered, encode_answered
 from fw.core.building import conditions
 from fw.core.labels import LabelModel
 from fw.core.runs.stored_models import build_model
+from fw.core.text.answers import Answered, encode_answered
 from fw.data import micro_batches
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from fw.config import UserError
-from fw.models import loading
+from fw.models.backbone import loading
 
 CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 

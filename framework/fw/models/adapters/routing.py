@@ -10,10 +10,10 @@ import torch
 from fw.base.errors import located, suggest
 from fw.config import Lazy, UserError
 from fw.core import Adapter
-from fw.models import survey
 from fw.models.adapters import sites
 from fw.models.adapters.bottleneck import Bottleneck
-from fw.models.casting import use_casting_layers
+from fw.models.backbone import survey
+from fw.models.backbone.casting import use_casting_layers
 
 Mix = Mapping[str, float | torch.Tensor]
 Route = str | Mix | Sequence[str | Mix | None] | None

@@ -3,7 +3,7 @@
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fw.models import survey
+from fw.models.backbone import survey
 
 Modules = dict[str, torch.nn.Module]
 

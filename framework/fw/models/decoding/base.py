@@ -9,7 +9,7 @@ import torch
 from fw.config import Count, Natural, Positive, UserError, register
 from fw.core import Continuation, Guide, Model
 from fw.core.examples import Tokens
-from fw.core.text_format import vocabulary_of
+from fw.core.text.format import vocabulary_of
 
 
 @attrs.frozen(kw_only=True)
@@ -74,7 +74,7 @@ class Steps:
     def _read_tokens(self, model: Model, prompts: Sequence[Tokens], size: int) -> torch.Tensor:
         """As in transformers, those that the decoder has read count as repeated."""
         if not model.text.joined:
-            start = model._generation_settings().get("decoder_start_token_id")
+            start = model.generation_settings().get("decoder_start_token_id")
             prompts = [() if start is None else (start,)] * len(prompts)
         seen = torch.zeros(len(prompts), size, dtype=torch.bool, device=self.device)
         rows = [row for row, prompt in enumerate(prompts) for _ in prompt]

@@ -11,11 +11,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from fw.config import UserError
 from fw.core import Continuation, pad_rows, to_tensor
-from fw.core.prefixes import PrefixTree, common_length, count_tokens
 from fw.core.runtime.devices import set_autocast
-from fw.models import casting
+from fw.core.text.prefixes import PrefixTree, common_length, count_tokens
+from fw.models.backbone import casting
 from fw.models.decoding.growing_cache import GrowingLayer, give_room
-from fw.models.fast import packing
+from fw.models.layouts import packing
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 """transformers gave them one name within version 5."""

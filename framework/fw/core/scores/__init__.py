@@ -1,0 +1,1 @@
+"""A score's direction, and each example's part in it."""

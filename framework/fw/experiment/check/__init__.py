@@ -1,0 +1,1 @@
+"""Trying an experiment without training it: the dry run, its report, and the memory estimate."""

@@ -1,0 +1,192 @@
+"""Working out where a run goes on, and making its folder ready. Only the main rank does this."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from fw.base.errors import suggest
+from fw.config import UserError
+from fw.core import Example, Model, Run
+from fw.core.building import Conventions, building
+from fw.core.runs import storage
+from fw.core.runs.checkpoints import Checkpoint
+from fw.core.runs.run import StageFolder
+from fw.experiment import run_writing
+from fw.experiment.check.dry_run import dry_run
+from fw.experiment.data_loading import Datasets
+from fw.experiment.plan import Plan, StagePlan
+from fw.experiment.resume import code_record, config_changes
+from fw.tracking.console import quiet
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class _ResumePoint:
+    """What becomes of each stage that has a folder."""
+
+    kept: list[StageFolder]
+    """Those with work that stays, of which only the last can be unfinished."""
+    replaced: list[StageFolder]
+    """Those that --redo archives."""
+    empty: list[StageFolder]
+    accepted: config_changes.AcceptedChanges
+    reopens_last: bool
+    """Whether the last one that is kept had finished, and now has more to do."""
+
+    @property
+    def done(self) -> list[StageFolder]:
+        closed = self.kept[:-1] if self.reopens_last else self.kept
+        return [stage for stage in closed if stage.finished]
+
+    @property
+    def changes_saved_work(self) -> bool:
+        return bool(self.replaced) or self.reopens_last or self.accepted.extended
+
+
+def prepare_run(
+    plan: Plan, path: Path, datasets: Datasets, redo: str | None, device: torch.device
+) -> tuple[int, list[str]]:
+    """Returns how many stages are finished, and what to announce.
+
+    Nothing on disk changes until every check has passed.
+    """
+    run_writing.repair(path)
+    stages = Run(path).stages() if (path / "run.json").exists() else []
+    point = _find_resume_point(plan, stages, redo)
+    _warn_of_changes(plan, point.done)
+    code_record.warn_of_changes(point.done, plan)
+    if remaining := plan.stages[len(point.done) :]:
+        _read_data(plan, datasets, point.done)
+        is_new_config = not stages or _stored_config(path) != plan.config
+        if point.changes_saved_work or (is_new_config and len(remaining) > 1):
+            with building(conventions=conventions_of(point.kept)):
+                _dry_run_remaining(plan, datasets, point)
+
+    _rearrange_stages(path, point)
+    run_writing.begin(path, plan, device)
+    storage.write_json(path / "config.json", plan.config)
+    notices = list(point.accepted.notices)
+    if point.kept and (added := [planned.id for planned in plan.stages[len(point.kept) :]]):
+        notices.append(f"Stages still to begin: {', '.join(added)}.")
+    return len(point.done), notices
+
+
+def conventions_of(stages: Sequence[StageFolder]) -> Conventions:
+    """Every model of a run is built by those that the run began with."""
+    return Conventions(**stages[0].record["conventions"]) if stages else Conventions()
+
+
+def _find_resume_point(plan: Plan, stages: Sequence[StageFolder], redo: str | None) -> _ResumePoint:
+    begun = [stage for stage in stages if stage.finished or stage.has_work]
+    kept = begun if redo is None else begun[: _redo_position(plan, stages, redo)]
+    accepted = config_changes.review(kept, plan)
+    return _ResumePoint(
+        kept=kept,
+        replaced=begun[len(kept) :],
+        empty=[stage for stage in stages if stage not in begun],
+        accepted=accepted,
+        reopens_last=bool(kept) and kept[-1].finished and _must_reopen(kept[-1], accepted.extended),
+    )
+
+
+def _redo_position(plan: Plan, stages: Sequence[StageFolder], redo: str) -> int:
+    positions = {planned.id: planned.position for planned in plan.stages}
+    for stage in stages:
+        positions[stage.id] = min(stage.record["position"], positions.get(stage.id, len(stages)))
+    if redo not in positions:
+        raise UserError(f'there is no stage "{redo}". {suggest(redo, positions)}', "--redo")
+    return positions[redo]
+
+
+def _stored_config(path: Path) -> dict[str, Any] | None:
+    try:
+        return Run(path).config
+    except UserError:  # it is about to be written anew
+        return None
+
+
+def _warn_of_changes(plan: Plan, done: Sequence[StageFolder]) -> None:
+    for stage in done:
+        if not stage.checkpoints.all():
+            log.warning(
+                'Stage "%s" has no checkpoint left. To get its model back, pass --redo %s.',
+                stage.id,
+                stage.id,
+            )
+        for key in config_changes.changed_data(stage, plan):
+            log.warning(
+                'data.%s has changed since stage "%s" finished, and its results are for '
+                "the old data. For the new, use another --name, or --redo %s.",
+                key,
+                stage.id,
+                stage.id,
+            )
+
+
+def _read_data(plan: Plan, datasets: Datasets, done: Sequence[StageFolder]) -> None:
+    """All but the data sets that only finished stages used."""
+    needed = {key for planned in plan.stages[len(done) :] for key in planned.data_keys}
+    spent = {key for stage in done for key in stage.record["data"]} - needed
+    datasets.read(key for key in plan.given_data if key not in spent)
+    for key in sorted(needed):
+        datasets.files(key)  # of those, too, that wait for an earlier stage
+
+
+def _dry_run_remaining(plan: Plan, datasets: Datasets, point: _ResumePoint) -> None:
+    """So that a mistake shows before saved work is moved, and before earlier stages train."""
+    log.info("Checking the stages.")
+    remaining = plan.stages[len(point.done) :]
+    folders = {stage.id: stage for stage in point.kept}
+
+    def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
+        encoded = datasets.encode(key, model)
+        if planned.id in folders:
+            config_changes.check_data(folders[planned.id], key, datasets)
+        return encoded
+
+    start = _starting_checkpoint(point, remaining[0])
+    with quiet():
+        dry_run(plan, remaining, datasets, examples, start)
+
+
+def _starting_checkpoint(point: _ResumePoint, first: StagePlan) -> Checkpoint | None:
+    if len(point.kept) > len(point.done):
+        newest = point.kept[-1].checkpoints.newest(model_only=True)
+        if newest and newest.resumable:
+            return newest
+    return None if first.model else final_checkpoint(point.done[-1])
+
+
+def _rearrange_stages(path: Path, point: _ResumePoint) -> None:
+    if point.replaced:
+        run_writing.archive_stages(Run(path), point.replaced)
+    for stage in point.empty:
+        storage.remove_folder(stage.path)
+    if point.reopens_last:
+        point.kept[-1].update(results=None)
+
+
+def final_checkpoint(stage: StageFolder) -> Checkpoint:
+    try:
+        return stage.checkpoints.choose(stage.record["step"])
+    except UserError as error:
+        raise UserError(
+            f'the last checkpoint of stage "{stage.id}" is needed, but is gone or damaged. '
+            f"Restore it, or pass --redo {stage.id}."
+        ) from error
+
+
+def _must_reopen(stage: StageFolder, extended: bool) -> bool:
+    """Whether a finished stage has more to do: more steps, or remaking its last checkpoint."""
+    newest = stage.checkpoints.newest(model_only=not extended)
+    if newest is None and extended:
+        raise UserError(f'stage "{stage.id}" has no checkpoint left to go on from. Use --redo.')
+    lost = newest is not None and newest.step != stage.record["step"]
+    if lost:
+        log.warning('Stage "%s" has lost its last checkpoint, which is now made again.', stage.id)
+    return lost or extended

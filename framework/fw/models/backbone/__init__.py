@@ -1,0 +1,1 @@
+"""A network and its tokenizer from `transformers`: loading them, and finding their traits."""

@@ -1,0 +1,132 @@
+"""New tokens whose embedding rows are parameters of their own.
+
+So they can train, at their own rate, while the pretrained matrix stays frozen and out of
+checkpoints. Scaling a row's gradient would not do: Adam normalises the scale away.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fw.config import UserError
+from fw.core.runtime.devices import set_autocast
+from fw.models.backbone import survey
+
+
+class _Rows(torch.nn.Module):
+    def __init__(self, tokens: Sequence[str], special: bool) -> None:
+        super().__init__()
+        self.tokens, self.special = list(tokens), special
+
+
+class AddedTokens(torch.nn.ModuleList):
+    """One group of rows for each addition: `N.input`, and `N.output` if the two are not tied."""
+
+    def __init__(self, first_id: int) -> None:
+        """`first_id` may be a token that the tokenizer has and the network lacks, as BART's <mask>.
+
+        The first group then has rows for those too.
+        """
+        super().__init__()
+        self.first_id = first_id
+
+    @property
+    def ids(self) -> range:
+        count = sum(len(group.input) for group in self._groups())
+        return range(self.first_id, self.first_id + count)
+
+    def rows(self, side: str) -> torch.Tensor:
+        return torch.cat([getattr(group, side, group.input) for group in self._groups()])
+
+    def add(
+        self,
+        network: Any,
+        tokenizer: Any,
+        tokens: Sequence[str],
+        special: bool,
+        center: bool,
+        std: float,
+    ) -> None:
+        _check_tables(network)
+        known = tokenizer.get_vocab()
+        for index, token in enumerate(tokens):
+            if token in known or token in tokens[:index] or not token.strip():
+                raise UserError(f"{token!r} is blank, or is a token already. Remove it.", ".tokens")
+        embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+        has_own_rows = head is not None and head.weight is not embedding.weight
+        sides = {"input": embedding} | ({"output": head} if has_own_rows else {})
+        group, count = _Rows(tokens, special), len(tokenizer) - self.ids.stop + len(tokens)
+        for side, layer in sides.items():
+            dtype = torch.promote_types(layer.weight.dtype, torch.float32)
+            mean = layer.weight.detach()[: self.first_id].to(dtype).mean(0)
+            noise = torch.randn(count, len(mean), device="cpu").to(mean) * std
+            group.register_parameter(side, torch.nn.Parameter(noise + mean if center else noise))
+
+        if not len(self):
+            for module in _embeddings(network):
+                module.forward = partial(self._embed, module)
+            if head is not None:
+                head.forward = partial(self._predict, head)
+        self.append(group)
+        if (bias := getattr(network, "final_logits_bias", None)) is not None:
+            missing = max(0, self.ids.stop - bias.shape[1])
+            network.final_logits_bias = torch.nn.functional.pad(bias, (0, missing))
+        tokenizer.add_tokens(list(tokens), special_tokens=special)
+        if tokenizer.convert_tokens_to_ids(list(tokens)) != list(self.ids[-len(tokens) :]):
+            raise UserError("this tokenizer does not put new tokens at the end of its vocabulary.")
+
+    def set_rows(self, side: str, ids: range, matrix: torch.Tensor) -> None:
+        """Those of `ids` become the rows that `matrix` has for them."""
+        start = self.first_id
+        for group in self._groups():
+            rows = getattr(group, side, group.input)
+            for number in (each for each in range(start, start + len(rows)) if each in ids):
+                rows.data[number - start] = matrix[number].to(rows)
+            start += len(rows)
+
+    def untie(self) -> None:
+        for group in self._groups():
+            group.output = torch.nn.Parameter(group.input.detach().clone())
+
+    def shape(self) -> list[dict[str, Any]]:
+        return [{"tokens": group.tokens, "special": group.special} for group in self._groups()]
+
+    def _groups(self) -> list[Any]:
+        return list(self)
+
+    def _embed(self, embedding: Any, ids: torch.Tensor) -> torch.Tensor:
+        is_new = (ids >= self.ids.start) & (ids < self.ids.stop)
+        old = type(embedding).forward(embedding, ids.masked_fill(is_new, 0))
+        new = torch.nn.functional.embedding(
+            torch.where(is_new, ids - self.first_id, 0), self.rows("input")
+        )
+        return torch.where(is_new[..., None], new * getattr(embedding, "embed_scale", 1), old)
+
+    def _predict(self, head: Any, hidden: torch.Tensor) -> torch.Tensor:
+        old = type(head).forward(head, hidden)
+        with set_autocast(hidden.device, None):  # in the type that the other logits have
+            new = torch.nn.functional.linear(
+                hidden.to(old.dtype), self.rows("output").to(old.dtype)
+            )
+        # Some models have spare rows beyond their tokenizer's; the new ids then fall among them.
+        return torch.cat([old[..., : self.ids.start], new, old[..., self.ids.stop :]], dim=-1)
+
+
+def _check_tables(network: Any) -> None:
+    surveyed, extended = survey.of(network), _embeddings(network)
+    for name in sorted(surveyed.token_tables) if surveyed else ():
+        if network.get_submodule(name) not in extended:
+            raise UserError(
+                f"{network.config.model_type} looks tokens up in a second table, {name}, so it "
+                "cannot take new ones. Spell them with the tokens that it has."
+            )
+
+
+def _embeddings(network: Any) -> list[Any]:
+    """Every module that looks tokens up. An encoder and a decoder each have their own."""
+    weight = network.get_input_embeddings().weight
+    return [
+        m for m in network.modules() if isinstance(m, torch.nn.Embedding) and m.weight is weight
+    ]

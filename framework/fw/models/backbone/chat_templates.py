@@ -1,0 +1,38 @@
+"""Reading a chat template from a file or from another tokenizer, with the tokens that it needs."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from fw.base.text_files import TextFile
+from fw.config import UserError
+from fw.core import TextFormat
+from fw.models.backbone import loading
+
+_LIKE_A_TOKEN = re.compile(
+    r"""<[|\uff5c][^\s<>'"{}+~]+[|\uff5c]>|<\|\w+>|<\w+\|>|<\w+_of_\w+>|</?think>|\[/?[A-Z][A-Z_]+\]"""
+)
+_SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+def read_template(source: str) -> tuple[Any, list[str] | None]:
+    """The template and, if it is a tokenizer's, that one's added tokens."""
+    if Path(source).is_file():
+        template = "".join(TextFile(Path(source)).lines())
+        if "messages" not in template or Path(source).suffix == ".json":
+            raise UserError(f"{source} is no Jinja template of messages. Name one, or a tokenizer.")
+        return template, None
+    if source.endswith((".jinja", ".j2")):
+        raise UserError(f"there is no file {source}.")
+    tokenizer = loading.load_tokenizer(source, None, "", needs_end=False)
+    if not tokenizer.chat_template:
+        raise UserError(f'"{source}" has no chat template. Name an instruction-tuned model.')
+    return tokenizer.chat_template, list(filter(str.strip, tokenizer.get_added_vocab()))
+
+
+def missing_tokens(text: TextFormat, candidates: list[str] | None) -> list[str]:
+    """Those that its template writes. Without `candidates`, whatever looks like a token."""
+    written = f"{text._chat.render(_SAMPLE)} {text.tokenizer.chat_template}"
+    known = text.get_vocab()
+    found = _LIKE_A_TOKEN.findall(written) if candidates is None else candidates
+    return [token for token in dict.fromkeys(found) if token in written and token not in known]

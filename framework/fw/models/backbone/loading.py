@@ -1,0 +1,325 @@
+"""Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
+
+import copy
+import functools
+import hashlib
+import importlib.util
+import inspect
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import huggingface_hub as hub
+import safetensors
+import tokenizers
+import torch
+import transformers
+from transformers.integrations import hub_kernels as kernel_loading
+from transformers.utils import cached_file
+
+from fw.base import revisions
+from fw.base.errors import suggest, summarize
+from fw.base.paths import file_sha256
+from fw.base.process import TRUST, trusts_model
+from fw.config import UserError
+from fw.core import TextFormat
+from fw.core.building import conditions
+from fw.core.runs.weights import HALF_TYPES
+from fw.core.runtime import paging
+from fw.models.backbone.weight_types import Stored
+
+log = logging.getLogger(__name__)
+
+BYTES = "bytes"
+_RULES = "tokenizer.json"
+_SAFE = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Without the progress bars of `transformers`, which would fill a log file."""
+    was_enabled = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """transformers would list every weight of a head that is new, or that is not wanted."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
+    """A few networks fetch a kernel as they are imported or made, and do without if that fails."""
+
+    def refuse(name: str, *_: Any, **__: Any) -> None:
+        raise ImportError(f'the kernel "{name}" is fetched only with hub_kernels: true.')
+
+    owners: list[Any] = [kernel_loading]
+    if importlib.util.find_spec("kernels"):
+        owners.append(importlib.import_module("kernels"))
+    originals = [(owner, owner.get_kernel) for owner in owners]
+    if not allowed:
+        for owner in owners:
+            owner.get_kernel = refuse
+    try:
+        yield
+    finally:
+        for owner, fetch in originals:
+            owner.get_kernel = fetch
+
+
+def _trust_error(name: str, what: str, place: str) -> UserError:
+    advice = f"If you trust its authors, pass --trust-model, or set {TRUST}=1."
+    return UserError(f'"{name}" has {what}, which fw loads only on request. {advice}', place)
+
+
+def require_trust(name: str, what: str, place: str) -> None:
+    if not trusts_model():
+        raise _trust_error(name, what, place)
+
+
+@functools.cache
+def _only_cached(name: str) -> bool:
+    """Asks the hub once. Without it, `transformers` retries each file, and fails on some errors."""
+    cached = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    if Path(name).is_dir() or not cached.is_dir():
+        return False
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
+    except Exception as error:  # of whichever HTTP library the hub's client uses
+        if getattr(getattr(error, "response", None), "status_code", 500) >= 500:
+            log.info('The hub cannot be reached, so "%s" comes from its cache.', name)
+            return True
+    return False
+
+
+def _source(name: str, revision: str | None) -> dict[str, Any]:
+    return {"revision": revision, "local_files_only": _only_cached(name)}
+
+
+def _cached_folder(name: str, revision: str | None) -> Path:
+    return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
+
+
+def _has_file(name: str, revision: str | None, *files: str) -> bool:
+    return any(fetch(name, revision, file) for file in files)
+
+
+def fetch(name: str, revision: str | None, file: str) -> Path | None:
+    """That file of a folder or of a model on the hub, if it has one."""
+    with suppress(OSError, ValueError):
+        if path := cached_file(name, file, **_source(name, revision)):
+            return Path(path)
+    return None
+
+
+@contextmanager
+def explaining_load_errors(what: str, name: str, place: str) -> Iterator[None]:
+    try:
+        with without_progress_bars():
+            yield
+    except (OSError, ValueError, UnpicklingError, safetensors.SafetensorError) as error:
+        advice = (
+            "The folder must hold a whole model, as from save_pretrained or a plain fw export."
+            if Path(name).is_dir()
+            else 'Check the spelling (hub names look like "distilbert/distilgpt2"), the network, '
+            "and for a gated model your HF_TOKEN. Or give a local folder."
+        )
+        if not trusts_model() and re.search("trust_remote_code|custom code", str(error)):
+            raise _trust_error(name, "code of its own", place) from error
+        problem = f'cannot load the {what} "{name}". {advice}\n{summarize(error)}'
+        raise UserError(problem, place) from error
+
+
+def byte_tokenizer() -> Any:
+    """256 bytes and end-of-text, for small fresh models. It needs no download."""
+    level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(level.alphabet()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = level(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def load_tokenizer(
+    name: str,
+    revision: str | None,
+    place: str,
+    needs_end: bool = True,
+    settings: Mapping[str, Any] | None = None,
+) -> Any:
+    if name == BYTES:
+        if settings:
+            raise UserError(f"the tokenizer {BYTES} has no settings.", ".tokenizer_config")
+        return byte_tokenizer()
+    is_folder = Path(name).is_dir()
+    if not is_folder:
+        revision = revision or next(iter(revisions.required(name)), None)
+    with explaining_load_errors("tokenizer", name, place):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, **_source(name, revision), **settings or {}, trust_remote_code=trusts_model()
+        )
+    known = {*dir(tokenizer), *inspect.signature(type(tokenizer).__init__).parameters}
+    for key in set(settings or ()) - known - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
+        problem = f'a {type(tokenizer).__name__} has no setting "{key}". {suggest(key, known)}'
+        raise UserError(problem, ".tokenizer_config")
+    # Given a folder without tokenizer files, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f'"{name}" has no tokenizer files. Name a tokenizer to use.', ".tokenizer")
+    if needs_end and tokenizer.eos_token_id is None:
+        advice = (
+            "Name another, or give the model one, as in tokenizer_config: { eos_token: '[SEP]' }."
+        )
+        raise UserError(f'the tokenizer of "{name}" has no end-of-text token. {advice}', place)
+    if is_folder:
+        _pin_vocabulary(Path(name), tokenizer, place)
+    elif commit := _tokenizer_commit(name, revision):
+        revisions.note(name, commit)
+    return tokenizer
+
+
+def _tokenizer_commit(name: str, revision: str | None) -> str | None:
+    for file in ("tokenizer_config.json", "tokenizer.json", "config.json"):
+        if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
+            return Path(cached).parent.name
+    return None
+
+
+def _pin_vocabulary(folder: Path, tokenizer: Any, place: str) -> None:
+    """A folder has no revisions, so a change can only be noticed."""
+    name = f"./{folder.name}"  # without its place, since a run may move
+    digest = hashlib.sha256(ascii(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    if revisions.required(name) and digest not in revisions.required(name):
+        raise UserError(
+            f"the tokenizer in {folder} has other tokens than when this model was trained. "
+            "Restore the original.",
+            place,
+        )
+    revisions.note(name, digest)
+    # Saving a tokenizer anew changes its files too, so this is no reason to refuse it.
+    files = [folder / each for each in sorted({*tokenizer.vocab_files_names.values(), _RULES})]
+    for file in filter(Path.is_file, files):
+        name, digest = f"./{folder.name}/{file.name}", file_sha256(file)
+        if revisions.required(name) and digest not in revisions.required(name):
+            log.warning(
+                "%s has changed since this model was trained, and may split text in another way. "
+                "If that was not meant, restore the original.",
+                file,
+            )
+        revisions.note(name, digest)
+
+
+def text_format(tokenizer: str) -> TextFormat:
+    """For a model of your own: a tokenizer by hub name or folder, or `bytes`."""
+    return TextFormat(load_tokenizer(tokenizer, None, ".tokenizer"))
+
+
+def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]:
+    """The config, and the commit that a hub name stands for today."""
+    if (Path(name) / "model.json").is_file():
+        problem = f"{name} is in fw's own format. Use model: {{ name: 'saved', run: '{name}' }}."
+        raise UserError(problem, ".pretrained")
+    with explaining_load_errors("model", name, ".pretrained"):
+        config = transformers.AutoConfig.from_pretrained(
+            name, **_source(name, revision), trust_remote_code=trusts_model()
+        )
+        if "/" in str(config._attn_implementation) and not trusts_model():
+            raise _trust_error(name, "an attention kernel from a hub", ".pretrained")
+        if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+            raise UserError(
+                f'"{name}" is quantised, and fw trains only weights in fp32, bf16 or fp16. Name '
+                "the model that it was made from. To save memory, give that an adapter.",
+                ".pretrained",
+            )
+        return config, None if Path(name).is_dir() else _cached_folder(name, revision).name
+
+
+def stored_weights(name: str, revision: str | None, config: Any) -> Stored:
+    """By its safetensors, which are downloaded now. Its config may name another type."""
+    if conditions().weightless and not (Path(name).is_dir() and _has_file(name, None, *_SAFE)):
+        return Stored(config.dtype if config.dtype in HALF_TYPES else torch.float32)
+    with explaining_load_errors("model", name, ".pretrained"):
+        files = [_SAFE[0]] if _has_file(name, revision, _SAFE[0]) else []
+        if not files and _has_file(name, revision, _SAFE[1]):
+            index = Path(cached_file(name, _SAFE[1], **_source(name, revision)))
+            files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return Stored.in_files(cached_file(name, each, **_source(name, revision)) for each in files)
+
+
+def load_network(
+    auto_class: Any,
+    name: str,
+    revision: str | None,
+    config: Any,
+    unused: Sequence[str] = (),
+    hub_kernels: bool = False,
+    may_lack_head: bool = False,
+) -> tuple[Any, set[str]]:
+    """In fp32, but for `making_parameters_in`. Also returns the weights that the file lacks.
+
+    The optional parts named in `unused` are taken out.
+    """
+    if conditions().weightless:
+        with torch.device("meta"), allowing_hub_kernels(False):
+            return auto_class.from_config(config, dtype=torch.float32), set()
+    if hub_kernels:
+        require_trust(name, "kernels from a hub", ".hub_kernels")
+    with explaining_load_errors("model", name, ".pretrained"), allowing_hub_kernels(hub_kernels):
+        is_pickle = not _has_file(name, revision, *_SAFE) and _has_file(name, revision, *_PICKLED)
+        if is_pickle:
+            require_trust(name, "only pickled weights", ".pretrained")
+        try:
+            network, report = auto_class.from_pretrained(
+                # By name, it would still ask the hub for an adapter's config, again and again.
+                str(_cached_folder(name, revision)) if _only_cached(name) else name,
+                **_source(name, revision),
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=trusts_model(),
+                use_safetensors=not is_pickle,
+                use_kernels=hub_kernels,
+                output_loading_info=True,
+            )
+        except (RuntimeError, KeyError, ZeroDivisionError) as error:
+            problem = f'the weights of "{name}" do not fit this config. {summarize(error)}'
+            raise UserError(problem, ".config") from error
+    network.name_or_path = network.config.name_or_path = name
+    for part in unused:
+        if hasattr(network, part):
+            setattr(network, part, None)
+    missing = {key for key in report["missing_keys"] if key.split(".")[0] not in unused}
+    body = f"{network.base_model_prefix}."
+    of_head = {key for key in missing if not key.startswith(body) or ".pooler." in key}
+    if unexpected := missing - of_head if may_lack_head else missing:
+        log.warning(
+            '"%s" lacks %d weights, such as %s; they start at random.',
+            name,
+            len(unexpected),
+            min(unexpected),
+        )
+    return network, missing
+
+
+def fixed_parameters(network: Any) -> set[str]:
+    """Those that it is made with frozen, which loading forgets, or that it does not save."""
+    with torch.device("meta"), allowing_hub_kernels(False), paging.enabled(False):
+        fresh = type(network)(copy.deepcopy(network.config))
+    frozen = {name for name, each in fresh.named_parameters() if not each.requires_grad}
+    return frozen | set(network._keys_to_ignore_on_save or ())

@@ -1,0 +1,1 @@
+"""Writing a model for other libraries, and checking what was written."""

@@ -1,0 +1,285 @@
+"""Writing a Hugging Face model in the formats of `transformers` and `peft`."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from fw.config import UserError
+from fw.core.abilities import Mergeable
+from fw.core.model import NotExportable
+from fw.core.runs import storage
+from fw.core.runs.stored_models import describe_model
+from fw.core.runs.tensor_files import write_tensors
+from fw.core.runs.weights import HALF_TYPES, structural_copy
+from fw.models.adapters.lora import LowRank
+from fw.models.backbone import loading, weight_types
+from fw.models.export import check
+from fw.models.hugging_face import HuggingFaceModel
+
+log = logging.getLogger(__name__)
+
+_MOST_ROUNDING = 0.25
+
+
+@attrs.define
+class Request:
+    dtype: torch.dtype | None = None
+    honoured: bool = False
+    checks: list[Callable[[], None]] = attrs.field(factory=list)
+    """Each loads what was written, so they wait until the model has been freed."""
+
+
+_request: ContextVar[Request] = ContextVar("request")
+
+
+@contextmanager
+def writing_in(dtype: torch.dtype | None) -> Iterator[Request]:
+    """It reaches the writers through any model's `export`, which has no such argument."""
+    token = _request.set(request := Request(dtype))
+    try:
+        yield request
+    finally:
+        _request.reset(token)
+
+
+def write(model: HuggingFaceModel, folder: Path, format: str) -> None:
+    """Outside `writing_in`, the export is checked at once."""
+    request = _request.get(Request())
+    is_rounded = _WRITERS[format](model, folder, request.dtype)
+    request.honoured = True
+    probe = check.Probe.of(model)
+    request.checks.append(partial(check.check, probe, folder, format, is_rounded))
+    if _request.get(None) is None:
+        request.checks.pop()()
+
+
+@torch.no_grad()
+def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
+    """A plain model, with LoRA and added tokens merged in. Returns whether it is rounded."""
+    changes: dict[str, list[tuple[Any, Any]]] = {
+        s: slot.active() for s, slot in model.adapters.slots.items()
+    }
+    for site, active in changes.items():
+        if not all(isinstance(adapter, Mergeable) for adapter, _ in active):
+            raise NotExportable(f"the adapter on {site} cannot be merged into the weights")
+    _warn_of_idle_adapters(model)
+
+    network: Any = structural_copy(model.network)
+    for site in changes:
+        del network.get_submodule(site).adapters
+    # Without a request, each weight of a base that only has an adapter keeps its stored type.
+    if dtype is None and not (any(changes.values()) and _has_untouched_half_base(model)):
+        dtype = torch.promote_types(network.dtype, torch.float32)
+    changed = rounded = 0.0
+    for site, active in changes.items():
+        weight = network.get_submodule(site).weight
+        merged = weight.to(torch.promote_types(weight.dtype, torch.float32))
+        for adapter, factor in active:
+            merged = merged + factor * adapter.weight_change()
+        changed += float((merged - weight).square().sum())
+        weight.data = merged.to(dtype or weight.dtype)
+        rounded += float((merged - weight).square().sum())
+    if changed and (share := (rounded / changed) ** 0.5) > _MOST_ROUNDING:
+        log.warning(
+            "Rounding the merged weights to a half type changes them by %.0f%% of what the adapter "
+            "does. --dtype fp32 or --format peft keeps all that it has learned.",
+            100 * share,
+        )
+    for parameter in network.parameters():
+        parameter.data = parameter.data.to(dtype or parameter.dtype)
+    if model.added_tokens.ids:
+        _merge_added_tokens(model, network)
+    if settings := model.generation_settings():
+        network.generation_config.update(**settings)
+    if not model.fixed_weights:  # the first release trained even those that transformers leaves out
+        network._keys_to_ignore_on_save = set()
+    weight_types.check_range(network.named_parameters(), "--dtype")
+    with loading.without_progress_bars():
+        network.save_pretrained(folder)
+    model.text.tokenizer.save_pretrained(folder)
+    return any(each.dtype in HALF_TYPES for each in network.parameters())
+
+
+def _with_added_rows(model: HuggingFaceModel, layer: Any, side: str) -> dict[str, torch.Tensor]:
+    """The weight of the embedding or the output layer, and its bias if it has one."""
+    ids, rows = model.added_tokens.ids, model.added_tokens.rows(side)
+    added = {"weight": rows, "bias": rows.new_zeros(len(rows))}
+    return {
+        name: torch.cat([old[: ids.start], added[name].to(old.dtype), old[ids.stop :]])
+        for name, old in layer.named_parameters(recurse=False)
+    }
+
+
+def _merge_added_tokens(model: HuggingFaceModel, network: Any) -> None:
+    """Not by `resize_token_embeddings`, which ties an output layer such as Flan-T5's own."""
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    merged = {
+        layer.get_parameter(name): weight
+        for layer, side in ((embedding, "input"), (head, "output"))
+        if layer is not None
+        for name, weight in _with_added_rows(model, layer, side).items()
+    }
+    for parameter, weight in merged.items():
+        parameter.data = weight
+    for config in (network.config, network.config.get_text_config()):
+        for key in ("vocab_size", "decoder_vocab_size"):
+            if getattr(config, key, None) == embedding.num_embeddings:
+                setattr(config, key, len(embedding.weight))
+
+
+@torch.no_grad()
+def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
+    """One LoRA adapter and any added tokens, for `peft` to put on the pretrained model."""
+    parts = _single_lora(model)
+    _warn_of_idle_adapters(model)
+    tensors = {}
+    for site, (lora, weight) in parts.items():
+        tensors[f"{site}.lora_A.weight"] = lora.down.weight
+        tensors[f"{site}.lora_B.weight"] = lora.up.weight * weight
+    whole_layers, token_layers = _add_other_weights(model, tensors)
+    lora, _ = next(iter(parts.values()))
+    config = {
+        "peft_type": "LORA",
+        "task_type": model._task.peft,
+        "base_model_name_or_path": model.network.name_or_path,
+        "revision": model._commit,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "rank_pattern": {s: own.rank for s, (own, _) in parts.items() if own.rank != lora.rank},
+        "alpha_pattern": {s: own.alpha for s, (own, _) in parts.items() if own.alpha != lora.alpha},
+        "lora_dropout": lora.dropout.p,
+        "fan_in_fan_out": lora.transposed,
+        "target_modules": list(parts),
+        "trainable_token_indices": token_layers or None,
+        "modules_to_save": whole_layers or None,
+        "inference_mode": True,
+    }
+    if model._task.peft is None:
+        kind = type(model.network)
+        config["auto_mapping"] = {
+            "base_model_class": kind.__name__,
+            "parent_library": kind.__module__,
+        }
+    storage.write_json(folder / "adapter_config.json", config)
+    if model._head_modules():  # for its labels, which the base's config lacks
+        model.network.config.to_json_file(folder / "config.json")
+    dtype = dtype or torch.float32
+    named = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
+    weight_types.check_range(named.items(), "--dtype")
+    write_tensors(folder / "adapter_model.safetensors", named)
+    model.text.tokenizer.save_pretrained(folder)
+    if model.generation_settings():
+        _keep_generation_settings(model, folder)
+    # peft holds the base, and so added rows, in the type that the base is stored in.
+    rounds_rows = (
+        bool(model.added_tokens.ids or model._saved_modules) and model._stored.dtype in HALF_TYPES
+    )
+    return dtype in HALF_TYPES or rounds_rows or model.was_rounded
+
+
+def _add_other_weights(
+    model: HuggingFaceModel, tensors: dict[str, torch.Tensor]
+) -> tuple[list[str], dict[str, list[int]]]:
+    """Returns the modules that are saved whole, and the ids of those that only gain rows."""
+    network, ids = model.network, model.added_tokens.ids
+    names = {module: name for name, module in network.named_modules()}
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    sides = {embedding: "input"} | ({} if head is None else {head: "output"})
+    is_tied = head is not None and head.weight is embedding.weight
+    heads = model._head_modules()
+    saved = [
+        name for name in model._saved_modules if not name.startswith(tuple(f"{h}." for h in heads))
+    ]
+    whole = [*heads, *saved]
+    if model._is_untied or (is_tied and {names[each] for each in sides}.intersection(saved)):
+        whole += [names[each] for each in sides]  # peft gives each its own copy
+    elif ids and head is not None and not is_tied:
+        # peft's rows have no bias, and making room for them may tie the output layer.
+        would_be_tied = ids.stop > len(head.weight) and network.config.tie_word_embeddings
+        whole += [names[head]] if head.bias is not None or would_be_tied else []
+    for name in whole:
+        layer = network.get_submodule(name)
+        own = (
+            _with_added_rows(model, layer, sides[layer])
+            if ids and layer in sides
+            else layer.state_dict()
+        )
+        tensors |= {f"{name}.{key}": weight.clone() for key, weight in own.items()}
+    rows = {}
+    for layer, side in sides.items() if ids else ():
+        if names[layer] not in whole and not (is_tied and layer is head):
+            rows[names[layer]] = list(ids)
+            tensors[f"{names[layer]}.token_adapter.trainable_tokens_delta"] = (
+                model.added_tokens.rows(side)
+            )
+    return list(dict.fromkeys(whole)), rows
+
+
+def _keep_generation_settings(model: HuggingFaceModel, folder: Path) -> None:
+    """peft takes these from the base model, so a user has to pass on those that differ."""
+    settings = copy.deepcopy(model.network.generation_config)
+    wanted = model.generation_settings()
+    if changed := {k: v for k, v in wanted.items() if _as_set(v) != _as_set(getattr(settings, k))}:
+        settings.update(**changed)
+        settings.to_json_file(folder / "generation_config.json")
+        log.warning(
+            "peft starts and stops as the base model does. To do so as trained, pass %s to "
+            "generate. The export's generation_config.json has that too.",
+            ", ".join(f"{key}={value}" for key, value in changed.items()),
+        )
+
+
+def _as_set(tokens: int | list[int] | None) -> set[int | None]:
+    return set(tokens) if isinstance(tokens, list) else {tokens}
+
+
+_WRITERS = {"transformers": _write_merged, "peft": _write_peft}
+
+
+def _changed_base_weights(model: HuggingFaceModel) -> list[str]:
+    stored = describe_model(model)["stored"]
+    own = (name for name in stored if name.startswith("network.") and ".adapters." not in name)
+    # These modules are exported with the adapter, and that bias only grows.
+    head = model.network.get_output_embeddings()
+    untied = [n for n, each in model.network.named_modules() if model._is_untied and each is head]
+    modules = [*model._head_modules(), *model._saved_modules, *untied]
+    others = ("network.final_logits_bias", *(f"network.{name}." for name in modules))
+    return [name for name in own if not name.startswith(others)]
+
+
+def _has_untouched_half_base(model: HuggingFaceModel) -> bool:
+    is_as_stored = any(each.dtype == model._stored.dtype for each in model.network.parameters())
+    return model._stored.dtype in HALF_TYPES and is_as_stored and not _changed_base_weights(model)
+
+
+def _single_lora(model: HuggingFaceModel) -> dict[str, tuple[Any, Any]]:
+    advice = "Export without --format peft."
+    in_use = {name for mix in model.adapters.route for name in mix}
+    parts = {site: pair for site, slot in model.adapters.slots.items() for pair in slot.active()}
+    if len(in_use) != 1 or not all(isinstance(part, LowRank) for part, _ in parts.values()):
+        uses = ", ".join(sorted(in_use)) or "none"
+        raise UserError(
+            f"the peft format holds one LoRA adapter; this model uses: {uses}. {advice}"
+        )
+    if changed := _changed_base_weights(model):
+        raise UserError(
+            f"{len(changed)} weights outside the adapter, such as {changed[0]}, are not those of "
+            f"a pretrained model, and the peft format would lose them. {advice}"
+        )
+    if settings := [key for key in model.changed_settings if "drop" not in key]:
+        raise UserError(f"the peft format would lose the changed setting {settings[0]}. {advice}")
+    return parts
+
+
+def _warn_of_idle_adapters(model: HuggingFaceModel) -> None:
+    in_use = {name for mix in model.adapters.route for name in mix}
+    if idle := [name for name in model.adapters.names if name not in in_use]:
+        log.warning("Leaving out the idle adapters: %s. --format fw keeps them.", ", ".join(idle))

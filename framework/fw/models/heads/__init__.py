@@ -1,0 +1,1 @@
+"""From a network's states to logits, losses and labels."""

@@ -1,0 +1,1 @@
+"""What a trainer does besides stepping, evaluating, reporting and saving."""

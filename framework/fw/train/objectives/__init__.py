@@ -1,0 +1,1 @@
+"""Objectives, and what they draw on: frozen models, samples and validation."""

@@ -1,0 +1,100 @@
+"""Scoring the trainer's own objective on held-out data."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import attrs
+
+from fw.base.errors import summarize
+from fw.config import UserError
+from fw.core import Context, Example, derive_seed
+from fw.core.building import conditions
+from fw.data import Feed, micro_batches
+from fw.evaluation.scoring import evaluation_mode
+from fw.train.training import Training
+
+log = logging.getLogger(__name__)
+
+
+class ObjectiveScores:
+    """Reports `<data>/objective`, and the objective's other values by their names.
+
+    Not every objective can score every data set. That is an error only if the score `is_needed`.
+    """
+
+    def __init__(self, training: Training, data: str, taken: Collection[str]) -> None:
+        """`taken` are the names that other evaluators report."""
+        self.training, self.data, self.taken = training, data, taken
+        self.scores: list[str] = []
+        self.is_needed = False
+        self._limit: int | None = None
+        self._has_warned = False
+
+    def find_scores(self, context: Context) -> None:
+        """By trying it on one batch. `scores` stays empty if that fails."""
+        if conditions().weightless:
+            return
+        self._limit = 2 if conditions().is_dry_run else max(2, context.batch_size)
+        with self.training.engine.evaluating(), evaluation_mode(context):
+            self.scores = list(self(context))
+        self._limit = None
+
+    def __call__(self, context: Context) -> dict[str, float]:
+        examples = context.examples(self.data)
+        try:
+            with self.training._parts.evaluating():
+                means = self._means(examples[: self._limit] if self._limit else examples, context)
+            if not (self.is_needed or all(map(math.isfinite, means.values()))):
+                raise UserError("its values are not finite.")
+        except UserError as error:
+            problem = f"the objective cannot score data.{self.data}: {error}"
+            if self.is_needed:
+                raise UserError(problem, ".objective") from error
+            if not self._has_warned:
+                log.warning("There is no %s/objective, since %s", self.data, problem)
+            self._has_warned = True
+            return {}
+        return {self._name(name): value for name, value in means.items()}
+
+    def _name(self, name: str) -> str:
+        plain = f"{self.data}/{'objective' if name == 'loss' else name}"
+        is_taken = plain in self.taken or name == "objective"
+        return f"{self.data}/objective_{name}" if is_taken else plain
+
+    def _means(self, examples: Sequence[Example], context: Context) -> dict[str, float]:
+        """In the trainer's batches, so that a value over `batch.whole` means what it does there."""
+        runtime, seed = context.runtime, derive_seed(context.seeds.data, "validation")
+        feed = attrs.evolve(self.training._template, seed=seed, step=lambda: 0)
+        sums: dict[str, float] = defaultdict(float)
+        total = 0.0
+        for whole in micro_batches(examples, feed.batch_size):
+            runtime.stop_if_signalled()
+            for outcome in runtime.ranks.gather(self._own_parts(feed, whole)):
+                if isinstance(outcome, str):
+                    raise UserError(outcome)
+                for weight, values in outcome:
+                    total += weight
+                    for name, value in values.items():
+                        sums[name] += weight * value
+        if not total:
+            raise UserError("it gives all the examples a weight of 0.")
+        return {name: value / total for name, value in sums.items()}
+
+    def _own_parts(
+        self, feed: Feed, whole: Sequence[Example]
+    ) -> list[tuple[float, dict[str, float]]] | str:
+        """The weight and the values of each of this rank's micro-batches, or what went wrong."""
+        training, parts = self.training, []
+        try:
+            for batch in feed.split(whole):
+                with training.runtime.autocast():
+                    values = training.objective(training.model, batch)
+                if batch.share:
+                    weight = sum(map(feed.weight, batch.examples))
+                    parts.append((weight, {name: float(each) for name, each in values.items()}))
+        except Exception as error:  # an objective may be written for its training data alone
+            log.debug("The objective failed on data.%s.", self.data, exc_info=True)
+            return str(error) if isinstance(error, UserError) else summarize(error)
+        return parts

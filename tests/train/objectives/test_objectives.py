@@ -1,0 +1,226 @@
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+
+import fw
+import fw.testing
+from fw.core.runs import storage
+from fw.testing.conditions import comparable
+from fw.testing.two_ranks import train_on_two_ranks
+from tests.models import encoders
+from tests.support import (
+    objectives,
+    toys,  # noqa: F401
+)
+from tests.support.helpers import (
+    assert_same_run,
+    batch_for,
+    experiment,
+    final_weights,
+    interrupt,
+    model_config,
+    pretrained_config,
+    tiny_model,
+    train,
+    trainer,
+)
+
+SAMPLING = {
+    "name": "test_self_training",
+    "decoder": {"name": "sample", "max_new_tokens": 3, "num_samples": 2},
+}
+
+
+def saved_objective(run):
+    return run.checkpoint().load_state()["training"]["fw/objective"]["modules"]
+
+
+def test_an_objectives_parameter_takes_the_step_of_its_own_gradient():
+    sgd = {"optimizer": {"name": "sgd", "lr": 0.1}, "max_steps": 1}
+    groups = [{"match": ["objective"], "lr": 0.5}]
+    run = train(experiment(objective="test_scaled", param_groups=groups, **sgd))
+    # At 0, the derivative of L / exp(s) + s is 1 - L.
+    assert saved_objective(run)["log_scale"] == pytest.approx(
+        0.5 * (run.metrics[0]["train/loss"] - 1)
+    )
+    taken = train(experiment(objective="test_scaled", algorithm="test_takes_over", **sgd), "taken")
+    assert saved_objective(taken)["log_scale"] == pytest.approx(
+        saved_objective(run)["log_scale"] / 5
+    )
+
+
+def test_meta_learning_trains_an_objectives_parameter():
+    for learner in ("maml", "reptile"):
+        config = experiment(
+            name="meta_trainer", meta_learner=learner, objective="test_scaled", max_steps=2
+        )
+        assert saved_objective(train(config, learner))["log_scale"] > 0
+
+
+def test_validation_scores_the_objective_and_best_follows_it():
+    config = experiment(objective="test_probe", best={}, optimizer={"lr": 1e-2})
+    fw.testing.check(fw.Experiment(config), only=["resume", "micro_batches", "evaluation"])
+    run = train(config)
+    results, probe, model = run.results["train"], objectives.Probe(), run.load_model()
+    probe.head = torch.nn.Linear(32, 1)
+    probe.load_state_dict(saved_objective(run))
+    examples = fw.build("dataset", config["data"]["val"]).examples(model)
+    expected = probe(model, fw.Batch(examples))
+    assert results["val/objective"] == pytest.approx(expected["loss"].item(), rel=1e-5)
+    assert results["val/distance"] == pytest.approx(expected["distance"].item(), rel=1e-5)
+    scored = [record for record in run.metrics if "val/loss" in record]
+    assert results["best/val/objective"] == min(record["val/objective"] for record in scored)
+    assert run.checkpoint().load_state()["training"]["best"]["metric"] == "val/objective"
+    assert fw.evaluate(run) == pytest.approx(
+        {k: v for k, v in results.items() if "best" not in k}, rel=1e-5
+    )
+
+
+def test_validation_leaves_no_trace_in_the_objective():
+    run = train(experiment(objective="test_scaled", report_every_n=1))
+    assert [record["train/calls"] for record in run.metrics] == list(range(1, 9))
+
+
+def test_an_objective_that_cannot_score_val_warns_unless_it_is_needed(messages):
+    Path("train.csv").write_text("question,answer,n\na,b,1\nc,d,2\n")
+    config = experiment(objective={"name": "test_scaled", "needs": "n"}, best={})
+    config["data"]["train"]["keep"] = ["n"]
+    assert "best/val/loss" in train(config).results["train"]
+    assert "There is no val/objective" in messages.text and 'no column "n"' in messages.text
+    config["train"]["best"] = {"metric": "val/objective"}
+    with pytest.raises(fw.UserError, match="val/objective"):
+        train(config, "needed")
+
+
+def test_a_stage_of_the_first_release_goes_on_as_it_began(messages, monkeypatch):
+    config = experiment(objective="test_scaled", best={})
+    with monkeypatch.context() as released:
+        released.setattr("fw.train.objectives.parts.ObjectiveParts.parameters", lambda _: {})
+        released.setattr("fw.train.best.Best.following", lambda best, *_: best)
+        expected = train(config, "expected")
+        interrupt(config, 6)
+    newest = fw.Run("runs/run").stage().checkpoints.all()[-1]
+    state = newest.load_state()
+    del state["training"]["fw/objective"], state["training"]["best"]["metric"]
+    storage.write_state(newest.path, state)
+    files = {
+        name: fw.base.paths.file_sha256(newest.path / name) for name in newest.manifest["files"]
+    }
+    storage.write_json(newest.path / "checkpoint.json", newest.manifest | {"files": files})
+    run = train(config)
+    torch.testing.assert_close(final_weights(run), final_weights(expected), rtol=0, atol=0)
+    assert run.checkpoint().load_state()["training"]["best"]["metric"] == "val/loss"
+    assert "did not train the objective's parameters" in messages.text
+
+
+@pytest.mark.parametrize("has_teacher", [False, True])
+def test_a_frozen_model_is_in_no_checkpoint_and_is_rebuilt_on_resume(has_teacher):
+    teacher = pretrained_config("teacher", seed=1) if has_teacher else None
+    top = {"model": pretrained_config("base", adapter="lora")}
+    first, second = trainer(id="first", max_steps=3), trainer(optimizer={"lr": 1e-2})
+    taught = second | {
+        "objective": {"name": "test_taught", "teacher": teacher},
+        "eval_at_start": True,
+    }
+    config = experiment([first, taught], top)
+    run, plain = train(config), train(experiment([first, second], top), "plain")
+    sizes = [
+        sum(f.stat().st_size for f in r.checkpoint().path.glob("*.safetensors"))
+        for r in (run, plain)
+    ]
+    assert sizes[0] == sizes[1]
+    distances = [record["val/distance"] for record in run.metrics if "val/distance" in record]
+    assert (distances[0] > 0) == has_teacher and distances[-1] > 0
+    assert fw.evaluate(run)["val/distance"] == pytest.approx(distances[-1])
+    interrupt(config, 6, name="resumed")
+    assert_same_run(train(config, "resumed"), run)
+
+
+def test_a_changed_teacher_is_noticed_on_resume():
+    config = experiment(objective={"name": "test_taught", "teacher": pretrained_config("teacher")})
+    interrupt(config, 6)
+    pretrained_config("teacher", seed=2)
+    with pytest.raises(fw.UserError, match="has other weights than when this stage began"):
+        train(config)
+
+
+def test_a_step_shows_a_teacher_with_another_vocabulary():
+    teacher = model_config()
+    teacher["config"] = teacher["config"] | {"vocab_size": 300}
+    config = experiment(objective={"name": "test_taught", "teacher": teacher})
+    fw.Experiment(config).check()
+    with pytest.raises(Exception, match=r"257.*300"):
+        fw.Experiment(config).check(step=True)
+
+
+def test_a_teacher_with_other_tokens_is_reported(messages):
+    teacher = {"name": "classifier", "pretrained": encoders.pretrained(), "labels": ["a", "b"]}
+    fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()
+    assert "The frozen Classifier has another vocabulary" in messages.text
+
+
+def test_prompts_alone_serve_samples_that_do_not_depend_on_the_split():
+    config = experiment(algorithm=SAMPLING, max_steps=4, evaluators=[])
+    del config["data"]["train"]["target"]
+    fw.testing.check(fw.Experiment(config), only=["resume", "micro_batches", "device"])
+    with pytest.raises(fw.UserError, match="all its targets are empty"):
+        train(config | {"train": trainer()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_agree_on_parameters_teachers_and_samples(parallel):
+    common = {"max_steps": 4, "batch_size": 7, "clip_grad": 0.5}
+    stages = [
+        trainer(id="probe", objective="test_probe", **common),
+        trainer(id="reference", objective="test_taught", **common),
+        trainer(
+            id="teacher",
+            objective={"name": "test_taught", "teacher": model_config("llama")},
+            **common,
+        ),
+        trainer(id="samples", algorithm=SAMPLING, **common),
+    ]
+    config = experiment(stages, {"parallel": parallel})
+    with comparable():
+        alone = train(config)
+    run = train_on_two_ranks(fw.Experiment(config, "ranks"), Path("runs"))
+    torch.testing.assert_close(final_weights(run), final_weights(alone), atol=1e-5, rtol=0)
+    for stage, results in alone.results.items():
+        assert run.results[stage] == pytest.approx(results, rel=1e-3)
+
+
+@pytest.mark.parametrize("per", ["token", "example", "sequence"])
+def test_a_weight_counts_as_that_many_copies(per):
+    model, objective = tiny_model(), fw.build("objective", {"name": "likelihood", "per": per})
+    a, b, c = batch_for(model).examples
+    weighted = [attrs.evolve(a, weight=3), b, attrs.evolve(c, weight=0)]
+    torch.testing.assert_close(
+        *(objective(model, fw.Batch(each)) for each in (weighted, [a, a, a, b]))
+    )
+
+
+def test_an_objective_that_ignores_weights_is_reported(messages):
+    config = experiment(objective="test_scaled", max_steps=1)
+    config["data"]["train"]["weight"] = 2
+    train(config)
+    assert "has a weight, which the objective's weight(example) does not use" in messages.text
+
+
+def test_variants_travel_with_their_example_and_are_shown():
+    @fw.register("dataset", "test_pairs")
+    class Pairs:
+        def examples(self, model):
+            good, bad = model.text.encode(["a ="] * 2, [" yes", " no"])
+            return [
+                attrs.evolve(good, variants={"chosen": good, "rejected": bad}, extra={"n": "2"})
+            ]
+
+    config = experiment(top={"data": {"train": "test_pairs"}})
+    assert "    rejected: a =« no<|endoftext|>»" in fw.Experiment(config).check()
+    batch = fw.Batch(Pairs().examples(tiny_model()) * 2)
+    rejected = batch.variant("rejected")
+    assert rejected.per_example(torch.ones(8)).tolist() == [4, 4] and rejected.rows == [0, 1]
+    assert batch.column("n", torch.long).tolist() == [2, 2]
