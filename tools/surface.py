@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 from fw.cli.list import arguments_of
-from fw.cli.main import _NEWER, BUILT_IN
+from fw.cli.main import BUILT_IN
 from fw.config.construct import Call
 from fw.config.registry import Component, Kind
 from fw.core.logits import TargetLogits
@@ -121,7 +121,7 @@ def surface() -> str:
             start,
             *(f"{start} {key} = {default}" for key, default, _ in arguments_of(component)),
         ]
-    commands = {name: f"fw.cli.{name}" for name in (*BUILT_IN, *_NEWER)}
+    commands = {name: f"fw.cli.{name}" for name in BUILT_IN}
     for name, source in (
         commands | {p.name: p.module for p in entry_points("fw.commands")}
     ).items():

@@ -1,34 +1,33 @@
 """The kind `oracle`, and asking one about many texts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from fw import UserError, declare_kind
+from fw.config import optional, with_defaults
 from fw.data import micro_batches
 
 _BATCH_SIZE = 64
 
 
 class Oracle(Protocol):
-    """One that is faster in batches may also have `many(prompts, texts, device)`."""
+    """Says yes or no to an output."""
 
     def __call__(self, prompt: str, text: str) -> bool:
         """Whether to accept a finished output, which has no white space at either end."""
 
-
-@runtime_checkable
-class BatchedOracle(Protocol):
-    """An oracle that can judge many texts in one call."""
-
+    @optional
     def many(
-        self, prompts: Sequence[str], texts: Sequence[str], device: torch.device, /
-    ) -> Sequence[bool]: ...
+        self, prompts: Sequence[str], texts: Sequence[str], device: torch.device
+    ) -> Sequence[bool]:
+        """For an oracle that is faster in batches."""
+        return [self(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
 
 
-declare_kind("oracle", Oracle, abilities=[BatchedOracle])
+declare_kind("oracle", Oracle)
 
 
 class Sample(NamedTuple):
@@ -40,10 +39,7 @@ class Sample(NamedTuple):
 def ask(
     oracle: Oracle, prompts: Sequence[str], texts: Sequence[str], device: torch.device
 ) -> list[bool]:
-    if isinstance(oracle, BatchedOracle):
-        verdicts = list(oracle.many(prompts, texts, device))
-    else:
-        verdicts = [oracle(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
+    verdicts = list(with_defaults(Oracle, oracle).many(prompts, texts, device))
     if len(verdicts) != len(texts):
         raise TypeError(f"it gave {len(verdicts)} answers for {len(texts)} texts")
     for verdict in verdicts:

@@ -6,11 +6,12 @@ import attrs
 import torch
 
 from fw import Batch, Example, Model
+from fw.core import Objective
 from fw_posttrain import means
 
 
 @attrs.define(kw_only=True)
-class PolicyLoss:
+class PolicyLoss(Objective):
     """An objective for the samples of one step. Each has its "advantage" in `extra`."""
 
     clip: tuple[float, float]

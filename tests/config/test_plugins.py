@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ def install(module, source, group="fw.plugins", name=None):
 
 
 def run_fw(*words):
-    environment = os.environ | {"PYTHONPATH": "site"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(["site", *sys.path])}
     return subprocess.run([*FW, *words], env=environment, capture_output=True, text=True)
 
 
@@ -47,9 +48,24 @@ def test_a_plugin_file_provides_an_optimizer():
 
 
 def test_a_second_provider_is_an_error_that_names_both():
-    Path("clashing.py").write_text(SIGN_SGD.format(name="adamw"))
-    with pytest.raises(fw.UserError, match=r"fw.optim.optimizers.adamw and clashing.SignSGD"):
-        fw.load_plugin("clashing")
+    for module in ("first", "second"):
+        Path(f"{module}_twin.py").write_text(SIGN_SGD.format(name="twin_from_file"))
+    fw.load_plugin("first_twin")
+    with pytest.raises(fw.UserError, match=r"first_twin.SignSGD and second_twin.SignSGD"):
+        fw.load_plugin("second_twin")
+
+
+def test_a_users_component_wins_over_a_built_in_with_a_notice():
+    Path("mine.py").write_text(SIGN_SGD.format(name="adamw"))
+    listed = run_fw("list", "optimizer", "adamw", "--plugin", "mine.py")
+    assert listed.returncode == 0 and "betas" not in listed.stdout
+    assert 'Using the optimizer "adamw" of mine.SignSGD, and not fw\'s own' in listed.stderr
+
+
+def test_a_users_command_wins_over_a_built_in_with_a_notice():
+    install("mine", "def add_arguments(p): ...\ndef run(a): print('mine')", "fw.commands", "check")
+    done = run_fw("check")
+    assert done.stdout == "mine\n" and "not fw's own" in done.stderr
 
 
 def test_a_broken_plugin_file_shows_its_line():

@@ -23,7 +23,6 @@ from fw.models.backbone.loading import byte_tokenizer
 from tests.support import toys  # noqa: F401 (registers its components)
 from tests.support.helpers import (
     FW,
-    as_first_released,
     assert_same_run,
     experiment,
     interrupt,
@@ -78,16 +77,6 @@ def test_data_that_has_moved_is_the_same_data(monkeypatch):
     shutil.copytree(".", "elsewhere", ignore=shutil.ignore_patterns("elsewhere"))
     monkeypatch.chdir("elsewhere")
     assert train(config).results["train"]["step"] == 8
-
-
-def test_a_released_run_resumes_unless_its_labels_have_changed():
-    interrupt(config := labelled("a"), 4)
-    as_first_released()
-    labelled("b")
-    with pytest.raises(fw.UserError, match="their files have changed"):
-        train(config)
-    labelled("a")
-    assert_same_run(train(config), train(config, "unbroken"))
 
 
 @dataclasses.dataclass

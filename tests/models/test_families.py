@@ -10,18 +10,14 @@ import transformers
 
 import fw
 from fw.core import TextFormat
-from fw.core.building import Conventions, building
 from fw.core.runs.stored_models import load_weights
 from fw.models.export import check as export_check
 from fw.models.export import formats as export_formats
 from tests.models.architectures import END, START, save
 from tests.support import toys  # noqa: F401 (registers its components)
 from tests.support.helpers import (
-    as_first_released,
     experiment,
-    interrupt,
     load_plain,
-    model_config,
     randomize,
     train,
     trainer,
@@ -101,31 +97,6 @@ def test_what_the_tokenizer_cannot_keep_is_counted(messages):
     train(experiment(top={"model": config}, max_steps=1))
     assert "data.train: the tokenizer changes or drops line breaks in 2 of 3" in messages.text
     assert "data.val: the tokenizer" not in messages.text
-
-
-def test_a_released_run_keeps_its_tokens_in_every_stage():
-    sentencepiece().save_pretrained("pieces")
-    model = model_config(tokenizer="pieces")
-    config = experiment([trainer(id="a"), trainer(id="b", model=model)], {"model": model})
-    for table in config["data"].values():
-        table["target"] = "{answer}"
-    with (
-        building(
-            conventions=Conventions(
-                text_split="apart",
-                decoder_start="config",
-                adapter_sites="by_name",
-                position_limit="config",
-                trains_tables=True,
-            )
-        ),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setattr("fw.experiment.resume.point.RULES", 1)
-        expected = train(config, "unbroken").results
-        interrupt(config, 4, stage="a")
-    as_first_released()
-    assert train(config).results == expected != train(config, "new").results
 
 
 def test_the_auxiliary_loss_is_logged_and_never_left_out_in_silence(messages):

@@ -15,7 +15,7 @@ from fw.core.runs.weights import weights
 
 ROOT = Path(__file__).parents[2]
 FW = [sys.executable, "-m", "fw"]
-TOYS = str(ROOT / "tests" / "toys.py")
+TOYS = str(ROOT / "tests" / "support" / "toys.py")
 
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64}
 LLAMA = {
@@ -154,13 +154,3 @@ def interrupt(config, step, how="crash", stage="train", name="run"):
     with pytest.raises(KeyboardInterrupt) as stop:
         train(config | {"loggers": [logger]}, name)
     return stop.value
-
-
-def as_first_released(run="runs/run"):
-    """Takes out of a run's records what the first release did not write."""
-    for file in Path(run).glob("stages/*/stage.json"):
-        record = json.loads(file.read_text())
-        for used in record["data"].values():
-            del used["examples_sha256"], used["reading_rules"]
-        later = ("code", "infinite_weights", "not_finite", "rules")
-        file.write_text(json.dumps({k: v for k, v in record.items() if k not in later}))

@@ -12,9 +12,9 @@ from typing import Any
 import attrs
 
 from fw.cli import options
-from fw.config import Lazy, UserError, first_release
+from fw.config import Lazy, UserError
 from fw.config.docstrings import argument_meanings, description
-from fw.config.registry import Component, registry
+from fw.config.registry import Component, is_built_in, registry
 from fw.config.shared_arguments import SHARED
 from fw.config.signature import LISTS, MAPS, REQUIRED, UNIONS, describe, parameters
 
@@ -70,8 +70,7 @@ class Argument:
 
 def documented_arguments(component: Component) -> "list[Argument]":
     """Each is followed by the keys of any object that it takes, as `best.metric` follows `best`."""
-    is_built_in = first_release.is_built_in(component.factory)
-    shared = SHARED.get(component.kind.name, {}) if is_built_in else {}
+    shared = SHARED.get(component.kind.name, {}) if is_built_in(component.factory) else {}
     skip = len(component.kind.runtime_arguments)
     return list(_arguments(component.factory, skip, shared, within=()))
 

@@ -30,9 +30,11 @@ BUILT_IN = (
     "report",
     "list",
     "init",
+    "cache",
+    "estimate",
+    "predict",
+    "runs",
 )
-_NEWER = ("cache", "estimate", "predict", "runs")
-"""Built in since the first release, so a plugin that has the name keeps it."""
 _SIGPIPE = 13
 """Windows has no signal.SIGPIPE."""
 
@@ -100,21 +102,28 @@ def _parse(words: list[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run)
 
     points = metadata.entry_points(group="fw.commands")
-    for name in [*BUILT_IN, *(name for name in _NEWER if name not in points.names)]:
-        add(name, importlib.import_module(f"fw.cli.{name}"))
-    for point in points:
-        if point.name in commands.choices:
-            if point.name == wanted:
-                raise UserError(f'the command "{wanted}" has a second provider, {point.value}.')
-        elif point.name != wanted:  # import only the one that is needed
-            commands.add_parser(point.name, help=f"From the plugin {point.module.split('.')[0]}.")
-        else:
-            if point.name in _NEWER:
-                print(f'Using "{wanted}" of {point.value}, and not fw\'s own.', file=sys.stderr)
-            try:
-                add(point.name, point.load())
-            except Exception as error:
-                raise UserError(f"{point.value} failed to load: {summarize(error)}") from error
+    for name in BUILT_IN:
+        if name not in points.names:
+            add(name, importlib.import_module(f"fw.cli.{name}"))
+    for name in sorted(points.names):
+        if name != wanted:  # import only the one that is needed
+            commands.add_parser(name, help=f"From the plugin {points[name].module.split('.')[0]}.")
+            continue
+        point = _provider(name, points.select(name=name))
+        try:
+            add(name, point.load())
+        except Exception as error:
+            raise UserError(f"{point.value} failed to load: {summarize(error)}") from error
     if wanted and wanted not in commands.choices:
         raise UserError(f'unknown command "{wanted}". {suggest(wanted, commands.choices)}')
     return parser.parse_args(words, argparse.Namespace(words=words, runs_model=False, trains=False))
+
+
+def _provider(command: str, points: metadata.EntryPoints) -> metadata.EntryPoint:
+    """A user's command wins over fw's own."""
+    theirs = [point for point in points if point.dist and point.dist.name != "fw-train"]
+    if len(theirs) > 1:
+        raise UserError(f'the command "{command}" has a second provider, {theirs[1].value}.')
+    if theirs and (command in BUILT_IN or len(points) > 1):
+        print(f'Using "{command}" of {theirs[0].value}, and not fw\'s own.', file=sys.stderr)
+    return theirs[0] if theirs else points[command]

@@ -16,6 +16,7 @@ from fw.config.annotations import (
     Secret,
 )
 from fw.config.construct import Lazy, build
+from fw.config.members import optional, with_defaults
 from fw.config.registry import declare_kind, load_plugin, register
 
 __all__ = [
@@ -39,6 +40,8 @@ __all__ = [
     "import_extra",
     "load_plugin",
     "located",
+    "optional",
     "register",
     "suggest",
+    "with_defaults",
 ]

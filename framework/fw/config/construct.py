@@ -1,6 +1,7 @@
 """From JSON to objects in two passes: check everything against signatures, then build."""
 
 import json
+import logging
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -13,7 +14,7 @@ from fw.base.downloads import PublicFile
 from fw.base.errors import UserError, located, suggest
 from fw.base.paths import SearchPath
 from fw.config.annotations import THIS_RUN, DataKey, HubName, PathPattern, Range, RunFolder, Secret
-from fw.config.near_misses import warn_of_near_misses
+from fw.config.members import required_members, warn_of_near_misses
 from fw.config.registry import Component, registry
 from fw.config.secrets import declare, redact
 from fw.config.signature import (
@@ -24,8 +25,9 @@ from fw.config.signature import (
     Parameter,
     describe,
     parameters,
-    protocol_members,
 )
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -93,11 +95,14 @@ class Lazy(Generic[T]):
         if len(runtime_arguments) != len(expected):
             raise TypeError(f"each {self.kind} is built with the run-time arguments {expected}")
         built = self.call.build(*runtime_arguments)
-        for member in protocol_members(self.component.kind.protocol):
+        kind = self.component.kind
+        for member in required_members(kind.protocol):
             if member not in dir(built):
                 problem = f"{self.component.provider} lacks {member}, which each {self.kind} needs."
                 raise UserError(problem, self.place)
-        warn_of_near_misses(type(built), self.component.kind.abilities)
+        if log.isEnabledFor(logging.WARNING):  # it warns only once, so not in a quiet dry run
+            built_class: type = type(built)
+            warn_of_near_misses(built_class, kind.protocol, kind.abilities)
         return typing.cast(T, built)
 
     def replace(self, **changes: Any) -> "Lazy[T]":

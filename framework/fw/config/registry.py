@@ -17,7 +17,6 @@ import attrs
 
 from fw.base import source_code
 from fw.base.errors import UserError, suggest, summarize
-from fw.config import first_release
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +42,16 @@ class Component:
     def provider(self) -> str:
         return f"{self.factory.__module__}.{getattr(self.factory, '__qualname__', self.name)}"
 
-    @property
-    def is_newer_built_in(self) -> bool:
-        """A user may have taken its name before it existed, and so keeps that name."""
-        is_released = self.name in first_release.NAMES.get(self.kind.name, ())
-        return first_release.is_built_in(self.factory) and not is_released
+
+@functools.cache
+def _own_packages() -> set[str]:
+    points = importlib.metadata.distribution("fw-train").entry_points
+    return {point.module.partition(".")[0] for point in points}
+
+
+def is_built_in(definition: Any) -> bool:
+    """Whether fw's own distribution has it. It then gives way to a user's of the same name."""
+    return definition.__module__.partition(".")[0] in _own_packages()
 
 
 class Registry:
@@ -56,6 +60,8 @@ class Registry:
         self._components: dict[str, dict[str, list[Component]]] = defaultdict(dict)
         self._broken: dict[str, str] = {}
         self._announced: set[str] = set()
+        self._replaced: set[str] = set()
+        """The built-in kinds whose names a user has taken."""
         self._discovered = False
         self._discovering = False
         self.named_plugins: list[str] = []
@@ -74,19 +80,21 @@ class Registry:
         """Add a kind. An argument annotated `protocol` or `Lazy[protocol]` then takes one.
 
         Its constructors get `runtime_arguments` first, from the caller; the config gives the rest.
-        `abilities` are the protocols of its optional members. A misspelt one gets a warning.
+        The protocol lists the optional members too, and `abilities` are classes that list more. A
+        misspelt one gets a warning.
         With `takes_functions`, a function that begins with the arguments of the protocol's
         `__call__` is itself a component, and the config gives any further arguments.
         """
         known = self._kinds.get(name)
         if known and repr(known.protocol) != repr(protocol):
             protocols = (known.protocol, protocol)
-            own = [each for each in protocols if not first_release.is_built_in(each)]
-            if name in first_release.NAMES or len(own) != 1:
+            own = [each for each in protocols if not is_built_in(each)]
+            if len(own) != 1:
                 raise UserError(
                     f'kind "{name}" is declared by both {known.protocol} and {protocol}.'
                 )
             self._announce(f'the kind "{name}" of {own[0].__module__}')
+            self._replaced.add(name)
             if own[0] is known.protocol:
                 return
             self._components.pop(name, None)  # they follow the other protocol
@@ -99,11 +107,8 @@ class Registry:
 
         def add(factory: Factory) -> Factory:
             component = Component(self.kind(kind), name, _as_factory(factory, self.kind(kind)))
-            is_ours = kind in first_release.NAMES or first_release.is_built_in(
-                component.kind.protocol
-            )
-            if component.is_newer_built_in and not is_ours:
-                return factory  # a user has declared a kind of that name
+            if kind in self._replaced and is_built_in(factory):
+                return factory  # it follows fw's protocol of that name, and not the user's
             # The same provider may come again: notebooks run a cell twice.
             known = self._components[kind].get(name, [])
             providers = [
@@ -217,7 +222,7 @@ def _as_factory(given: Callable[..., Any], kind: Kind) -> Callable[..., Any]:
 
 
 def _rivals(providers: list[Component]) -> list[Component]:
-    return [each for each in providers if not each.is_newer_built_in] or providers
+    return [each for each in providers if not is_built_in(each.factory)] or providers
 
 
 def _clash(providers: Sequence[Component]) -> UserError:

@@ -77,18 +77,6 @@ def _without_tensors(annotation: Any) -> Any:
     return annotation
 
 
-def protocol_members(protocol: type) -> list[str]:
-    """The methods and properties that a `typing.Protocol` asks for."""
-    return [
-        name
-        for base in protocol.__mro__
-        if typing.Protocol in base.__bases__
-        for name, member in vars(base).items()
-        if inspect.isfunction(member) or isinstance(member, property)
-        if not name.startswith("_") or name in ("__call__", "__next__")
-    ]
-
-
 def describe(annotation: Any) -> str:
     """What an annotation accepts, in the words of an error message."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)

@@ -2,12 +2,12 @@
 
 from fw.base.errors import Interrupted
 from fw.base.patterns import select
-from fw.core.abilities import ReadsText, Restartable, Stateful
 from fw.core.context import Context, StageContext
 from fw.core.examples import Batch, Carried, Episode, Example, Tokens
 from fw.core.kinds import (
     Adapter,
     Algorithm,
+    Callback,
     DataScheduler,
     Dataset,
     Decoder,
@@ -23,8 +23,16 @@ from fw.core.kinds import (
     QuickStage,
     Reward,
     Stage,
+    Stateful,
 )
-from fw.core.model import Continuation, Model, NotExportable, SoftContinuation
+from fw.core.model import (
+    Continuation,
+    Model,
+    NotExportable,
+    ReadsText,
+    Restartable,
+    SoftContinuation,
+)
 from fw.core.runs.run import EarlierStage, Run
 from fw.core.runs.storage import write_bytes, write_json, write_lines
 from fw.core.runs.stored_models import wrap_model
@@ -38,6 +46,7 @@ __all__ = [
     "Adapter",
     "Algorithm",
     "Batch",
+    "Callback",
     "Carried",
     "Context",
     "Continuation",

@@ -1,16 +1,39 @@
-"""The built-in kinds of component: each one's protocol and run-time arguments."""
+"""The built-in kinds of component: each one's members, and its run-time arguments.
+
+A member with a default is optional. A component need not inherit from its kind's class, so such a
+member is looked up through `with_defaults`.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 
-from fw.config import declare_kind
-from fw.core import abilities
-from fw.core.abilities import Stateful
+from fw.config import UserError, declare_kind, optional
+from fw.config.members import refuse_method
 from fw.core.context import Context, StageContext
 from fw.core.examples import Batch, Episode, Example, Tokens
 from fw.core.model import Continuation, Model
+from fw.core.runs.logged import Media
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that training changes. Checkpoints save and restore it."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class AnyComponent:
+    """The optional members that a component of every kind may have."""
+
+    @staticmethod
+    def check_experiment(own: Any, stage: Mapping[str, Any], experiment: Mapping[str, Any]) -> None:
+        """May refuse other parts of the experiment, given its own `Lazy` and their configs."""
 
 
 class Adapter(Protocol):
@@ -20,7 +43,7 @@ class Adapter(Protocol):
         """New modules, by the name of the part of `network` that each adapts.
 
         Each is called with that part's input and output, and returns what to add to the output.
-        If it is `Mergeable`, an export merges it into the part's weight.
+        If it has `weight_change()`, an export merges it into the part's weight.
         """
 
 
@@ -47,6 +70,9 @@ class Decoder(Protocol):
 class Metric(Protocol):
     """Compares generated texts with their references."""
 
+    needs_references: bool = True
+    """False if it can score prompts that have no targets."""
+
     def __call__(self, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
         """`references` has a list for each prediction."""
 
@@ -56,6 +82,16 @@ class Reward(Protocol):
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> Sequence[float]:
         """A finite number for each text. `examples[i]` is the one that `texts[i]` answers."""
+
+    @optional
+    def check_example(self, example: Example) -> None:
+        """May refuse an example before training, as for a missing answer."""
+        return
+
+    @optional
+    def to(self, device: torch.device) -> None:
+        """Is told where to compute."""
+        return
 
 
 class Dataset(Protocol):
@@ -80,12 +116,27 @@ class DataScheduler(Stateful, Protocol):
 class LRScheduler(Protocol):
     """The learning rate, as a function of the step."""
 
+    metric: str | None = None
+    """The score that it depends on, which an evaluator must then report."""
+
     def __call__(self, step: int, peak: float) -> float:
         """The rate of the update that follows `step` finished steps."""
 
+    @optional
+    def observe(self, scores: Mapping[str, float]) -> None:
+        """Is given the scores of each periodic evaluation."""
+        return
+
+
+class Optimizer:
+    """The optional members of a `torch.optim.Optimizer`."""
+
+    supports_sharding: bool = True
+    """Whether it can update the shards of FSDP2."""
+
 
 class Objective(Protocol):
-    """It may have `setup(training)`. If it is a torch module, its parameters are trained."""
+    """A loss. If it is a torch module, its parameters are trained."""
 
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         """Means over the batch. "loss" is minimised; all of them are logged."""
@@ -93,9 +144,18 @@ class Objective(Protocol):
     def weight(self, example: Example) -> float:
         """What the example adds to the means' denominator. It sets each batch's `share`."""
 
+    @optional
+    def setup(self, training: Any) -> None:
+        """Is given the `Training` once the model is placed, and before the optimizer is made."""
+        return
+
 
 class Algorithm(Protocol):
     """Everything inside one step. If it is `Stateful`, checkpoints include it."""
+
+    uses_engine: ClassVar[bool] = False
+    """Whether its only backward pass is `training.accumulate`, so that DDP or FSDP2 can reduce its
+    gradients. Otherwise each updater does that."""
 
     def step(self, step: int, data: Mapping[str, Iterator[Any]]) -> Mapping[str, Any]:
         """Pull data, drive the updaters, and return values to log.
@@ -104,12 +164,78 @@ class Algorithm(Protocol):
         are logged as they are.
         """
 
+    @staticmethod
+    def validate(trainer: Any) -> None:
+        """May refuse the trainer's settings, before anything runs."""
+
+    @staticmethod
+    def default_evaluators(trainer: Any, data: str) -> Sequence["Evaluator"]:
+        """What scores `data` if the trainer names no evaluators. With none, the model decides."""
+        return ()
+
+    @staticmethod
+    def validates_objective(trainer: Any) -> bool:
+        """Whether the trainer may score its objective on held-out examples, as they are."""
+        return True
+
+
+class Callback(Protocol):
+    """Follows a trainer's progress, and may stop it. If it is `Stateful`, checkpoints include it.
+
+    It runs on every rank. Every member is optional.
+    """
+
+    wants_to_stop: bool = False
+    """Once it is true on any rank, the stage ends as if that step were its last."""
+
+    @optional
+    def after_step(self, step: int, values: Mapping[str, Any]) -> None:
+        """`step` counts the finished steps, and `values` are what the algorithm returned."""
+        return
+
+    @optional
+    def before_report(self) -> Mapping[str, float]:
+        """Gives values to add to the record of the training values."""
+        return {}
+
+    @optional
+    def after_report(self, record: Mapping[str, Any]) -> None:
+        """Is given the `step`, and the values and scores that have just been logged."""
+        return
+
+    @optional
+    def around_stage(self) -> AbstractContextManager[Any]:
+        """Surrounds all the steps of this attempt at the stage, and its last save."""
+        return nullcontext()
+
+    @optional
+    def around_step(self) -> AbstractContextManager[Any]:
+        """Surrounds the algorithm's step."""
+        return nullcontext()
+
+    @optional
+    def around_evaluation(self) -> AbstractContextManager[Any]:
+        """Surrounds each evaluation."""
+        return nullcontext()
+
+    @optional
+    def around_save(self) -> AbstractContextManager[Any]:
+        """Surrounds the writing of each checkpoint."""
+        return nullcontext()
+
 
 class MetaLearner(Protocol):
     """If it is `Stateful`, checkpoints include it."""
 
     def __call__(self, episode: Episode) -> Mapping[str, torch.Tensor | float]:
         """Give the main updater the episode's gradient times its share. Returns values to log."""
+
+    @optional
+    def adapted(self, model: Any, support: Batch) -> dict[str, torch.Tensor]:
+        """For the evaluator `few_shot`: `model.weights` after its inner steps on that batch."""
+        raise UserError(
+            f"a {type(self).__name__} lacks adapted(model, support), which few_shot needs."
+        )
 
 
 class Discriminator(Protocol):
@@ -137,6 +263,9 @@ class InnerOptimizer(Protocol):
 class Evaluator(Protocol):
     """Scores a model."""
 
+    outputs_per_prompt: int = 1
+    """How many outputs it scores for each prompt, one after another."""
+
     @property
     def scores(self) -> Sequence[str]:
         """The names that it reports, such as "val/loss"."""
@@ -147,6 +276,16 @@ class Evaluator(Protocol):
         It returns its scores, and beside them any text, tables and pictures to log.
         """
 
+    @optional
+    def scores_of(self, model: Model) -> Sequence[str]:
+        """Of its `scores`, those that it has for this model."""
+        return self.scores
+
+    @optional
+    def dry_run(self, context: Context) -> None:
+        """Is tried quickly before any training, so that a mistake shows early."""
+        return
+
 
 class Logger(Protocol):
     """Sends a run's records to another tool."""
@@ -156,6 +295,16 @@ class Logger(Protocol):
 
     def close(self, status: str) -> None:
         """The status is "finished", "interrupted" or "failed"."""
+
+    @optional
+    def log_usage(self, record: Mapping[str, Any]) -> None:
+        """Takes a record of speed and memory."""
+        return
+
+    @optional
+    def log_media(self, stage: str, media: Media, folder: Path) -> None:
+        """Takes a text, a table or a picture. A picture's file is in `folder`."""
+        return
 
 
 class Stage:
@@ -172,6 +321,15 @@ class Stage:
 
     keeps_shape: ClassVar[bool] = False
     """Whether later stages get a dry run even if this one has to wait for earlier work."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        refuse_method(cls, "rehearse", instead="dry_run")
+
+    @property
+    def may_have_best(self) -> bool:
+        """False if a later stage is sure not to find a best checkpoint here."""
+        return True
 
     def run(self, context: StageContext) -> Mapping[str, Any]:
         """Do the work and return the final scores. The model is then saved and passed on."""
@@ -208,32 +366,18 @@ declare_kind("model", Model, abilities=[Model])
 declare_kind("adapter", Adapter)
 declare_kind("guide", Guide)
 declare_kind("decoder", Decoder)
-declare_kind("metric", Metric, abilities=[abilities.MayOmitReferences])
-declare_kind(
-    "reward",
-    Reward,
-    abilities=[abilities.ChecksExamples, abilities.MovesToDevice],
-    takes_functions=True,
-)
+declare_kind("metric", Metric)
+declare_kind("reward", Reward, takes_functions=True)
 declare_kind("dataset", Dataset)
 declare_kind("data_scheduler", DataScheduler, ["feed"])
-declare_kind("optimizer", torch.optim.Optimizer, ["params"], [abilities.MayRefuseShards])
-declare_kind(
-    "lr_scheduler",
-    LRScheduler,
-    ["max_steps"],
-    [abilities.ObservesScores, abilities.WatchesMetric, Stateful],
-)
-declare_kind("objective", Objective, abilities=[abilities.SetsUp, Stateful])
-declare_kind(
-    "algorithm",
-    Algorithm,
-    ["training"],
-    [abilities.ValidatesTrainer, abilities.ChoosesEvaluators, abilities.MayUseEngine, Stateful],
-)
+declare_kind("optimizer", torch.optim.Optimizer, ["params"], [Optimizer])
+declare_kind("lr_scheduler", LRScheduler, ["max_steps"], [Stateful])
+declare_kind("objective", Objective, abilities=[Stateful])
+declare_kind("algorithm", Algorithm, ["training"], [Stateful])
+declare_kind("callback", Callback, ["training"], [Stateful])
 declare_kind("meta_learner", MetaLearner, ["training"], [Stateful])
 declare_kind("discriminator", Discriminator, ["vocabulary"])
 declare_kind("inner_optimizer", InnerOptimizer)
-declare_kind("evaluator", Evaluator, abilities=[abilities.DryRunnable])
-declare_kind("logger", Logger, ["run"], [abilities.LogsUsage, abilities.LogsMedia])
+declare_kind("evaluator", Evaluator)
+declare_kind("logger", Logger, ["run"])
 declare_kind("stage", Stage, abilities=[Stage])

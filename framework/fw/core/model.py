@@ -4,13 +4,15 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 
 from fw.config import UserError
+from fw.config.members import refuse_method
 from fw.core.building import conditions
-from fw.core.examples import Batch, Tokens
+from fw.core.examples import Batch, Example, Tokens
 from fw.core.logits import TargetLogits
 from fw.core.runs.weights import fingerprint, weights
 from fw.core.text.protocol import TextProtocol
@@ -30,6 +32,20 @@ class Continuation(Protocol):
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         """Row i becomes the old row `rows[i]` (default: itself), followed by `tokens[i]`."""
+
+
+@runtime_checkable
+class Restartable(Protocol):
+    """A continuation of one row that can reuse its cache for another prompt."""
+
+    def restart(self, prompt: Sequence[int], /) -> None: ...
+
+
+@runtime_checkable
+class ReadsText(Protocol):
+    """A model that can read text data sets."""
+
+    text: TextProtocol
 
 
 class SoftContinuation(Protocol):
@@ -58,6 +74,9 @@ class Model(torch.nn.Module):
 
     text: TextProtocol
 
+    is_scored_with_noise: bool = False
+    """Whether held-out examples go through `with_noise` too."""
+
     frozen_dtype: torch.dtype | None = None
     """Set if fw loaded its weights in a half type: the type that they have on a device."""
 
@@ -71,6 +90,11 @@ class Model(torch.nn.Module):
     def shares_prefixes(self) -> bool:
         """Whether it saves work on examples that begin alike and are in one batch."""
         return False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # Ignoring it would give wrong gradients under activation checkpointing.
+        refuse_method(cls, "as_now", instead="recompute_context")
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,6 +124,10 @@ class Model(torch.nn.Module):
             yield found
         finally:
             _auxiliary_losses.reset(token)
+
+    def with_noise(self, example: Example, random: np.random.Generator) -> Example:
+        """Changes an example each time that it is drawn, as by masking."""
+        return example
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         """Read the prompts, ready for a decoder to go on from them."""
@@ -155,6 +183,10 @@ class Model(torch.nn.Module):
     def export(self, folder: Path, format: str = "transformers") -> None:
         """Writes a folder that another library loads."""
         raise NotExportable(f"a {type(self).__name__} has no {format} form")
+
+
+def adds_noise(model: Model) -> bool:
+    return type(model).with_noise is not Model.with_noise
 
 
 def wanted_auxiliary_losses() -> list[torch.Tensor] | None:

@@ -12,7 +12,7 @@ import attrs
 
 from fw.base.errors import located
 from fw.config import Count, DataKey, register
-from fw.core import Batch, Context, Example, Model
+from fw.core import Batch, Context, Evaluator, Example, Model
 from fw.core.building import conditions
 from fw.core.labels import LabelModel
 from fw.core.runs import storage
@@ -28,7 +28,7 @@ _OF_CLASSES, _OF_NUMBERS = ("accuracy", "f1"), ("pearson", "spearman")
 
 @register("evaluator", "classification")
 @attrs.frozen(kw_only=True)
-class Classification:
+class Classification(Evaluator):
     """A classifier's or tagger's loss, with accuracy and F1 or, for a regression, correlations.
 
     F1 is over entities if the tags mark those, and otherwise the mean over the classes.

@@ -8,9 +8,8 @@ from typing import Any
 import attrs
 
 from fw.base.errors import located
-from fw.config import Count, DataKey, Lazy, UserError, register
+from fw.config import Count, DataKey, Lazy, UserError, register, with_defaults
 from fw.core import Context, Decoder, Example, Metric
-from fw.core.abilities import MayOmitReferences
 from fw.core.text.format import has_no_targets
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Output, Outputs
 from fw.evaluation.scoring import check_label, predictions_file
@@ -90,9 +89,7 @@ class GenerationEvaluator(DecodingEvaluator):
         super().dry_run(context)
         unreferenced = has_no_targets(context.model.text, context.examples(self.data))
         for metric in self._named_metrics().values():
-            built = metric.build()
-            needs_references = not isinstance(built, MayOmitReferences) or built.needs_references
-            if needs_references and unreferenced:
+            if with_defaults(Metric, metric.build()).needs_references and unreferenced:
                 problem = f"data.{self.data} has no targets to compare with. Remove this metric."
                 raise UserError(problem, metric.place)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fw.config import DataKey
+from fw.config import DataKey, with_defaults
 from fw.core import Context, Evaluator, ReadsText
 from fw.core.labels import LabelModel
 from fw.core.text.format import has_no_targets
@@ -23,10 +23,5 @@ def default_evaluators(context: Context, data: str, has_likelihood: bool = True)
 
 def reported_scores(evaluators: Iterable[Evaluator], context: Context) -> list[str]:
     """Of their `scores`, those that they have for this model."""
-    return [
-        name
-        for each in evaluators
-        for name in (
-            each.scores_of(context.model) if isinstance(each, Classification) else each.scores
-        )
-    ]
+    own = (with_defaults(Evaluator, each).scores_of(context.model) for each in evaluators)
+    return [name for names in own for name in names]

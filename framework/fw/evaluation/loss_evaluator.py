@@ -9,15 +9,14 @@ import numpy as np
 import torch
 
 from fw.config import Count, DataKey, UserError, register
-from fw.core import Batch, Context, Example
-from fw.core.abilities import AddsNoise
+from fw.core import Batch, Context, Evaluator, Example
 from fw.core.building import conditions
 from fw.core.labels import LabelModel
 
 
 @register("evaluator", "loss")
 @attrs.frozen
-class Loss:
+class Loss(Evaluator):
     """Nats per scored token, pooled over the data set, and its exponential, the perplexity.
 
     `per_sequence` adds `sequence_loss`, the nats of a whole target on average.
@@ -68,7 +67,7 @@ class Loss:
 
     def _examples(self, context: Context) -> Sequence[Example]:
         model, examples = context.model, context.examples(self.data)
-        if not isinstance(model, AddsNoise) or not model.is_scored_with_noise:
+        if not model.is_scored_with_noise:
             return examples
         random = np.random.default_rng(0)  # the same in every evaluation, and in every run
         return [model.with_noise(example, random) for example in examples]

@@ -1,7 +1,6 @@
 """Running evaluators without leaving a trace on training."""
 
 import hashlib
-import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,9 +11,9 @@ from typing import Any
 
 import torch
 
-from fw.config import UserError
+from fw.config import UserError, with_defaults
+from fw.config.members import refuse_method
 from fw.core import Context, Evaluator, Example, derive_seed
-from fw.core.abilities import DryRunnable, SamplesOutputs
 from fw.core.runs import storage
 from fw.core.runs.logged import split_media
 from fw.core.runtime.randomness import private_random
@@ -92,7 +91,7 @@ def _example_scores(
     pooled: dict[str, PooledScore], evaluator: object, data: Sequence[Sequence[Example]]
 ) -> dict[str, Any]:
     examples = list(chain(*data))
-    samples = evaluator.outputs_per_prompt if isinstance(evaluator, SamplesOutputs) else 1
+    samples = with_defaults(Evaluator, evaluator).outputs_per_prompt
     shared = {
         # Either may agree, since two runs may word one file's rows differently.
         "by_prompt": _fingerprint(examples, lambda each: each.prompt_text or each.prompt),
@@ -115,9 +114,9 @@ def _fingerprint(examples: Sequence[Example], identity: Callable[[Example], obje
 def dry_run(evaluators: Iterable[Evaluator], context: Context) -> None:
     """Tries those evaluators quickly that can be tried, so that a mistake shows early."""
     for evaluator in evaluators:
+        refuse_method(type(evaluator), "rehearse", instead="dry_run")
         with evaluation_mode(context):
-            if isinstance(evaluator, DryRunnable) and inspect.ismethod(evaluator.dry_run):
-                evaluator.dry_run(context)
+            with_defaults(Evaluator, evaluator).dry_run(context)
 
 
 @contextmanager

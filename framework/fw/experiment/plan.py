@@ -9,11 +9,11 @@ import attrs
 
 from fw.base.errors import located, suggest
 from fw.base.paths import SearchPath
-from fw.config import DataKey, Lazy, Natural, UserError
+from fw.config import DataKey, Lazy, Natural, UserError, with_defaults
 from fw.config.construct import Reference, canonical, check_call, readers_of_this_run, walk
 from fw.config.secrets import redact
 from fw.core import Dataset, Logger, Model, Stage
-from fw.core.abilities import ChecksExperiment, KeepsBest
+from fw.core.kinds import AnyComponent
 from fw.core.runtime.devices import Parallel, Precision
 from fw.core.runtime.randomness import Seeds
 
@@ -158,10 +158,9 @@ class Plan:
     def _ask_components(self, planned: StagePlan) -> None:
         for part in walk(planned.config):
             if isinstance(part, Lazy):
-                factory: object = part.component.factory
-                if isinstance(factory, ChecksExperiment):
-                    with located(part.place):
-                        factory.check_experiment(part, planned.config.config, self.given_config)
+                own = with_defaults(AnyComponent, part.component.factory)
+                with located(part.place):
+                    own.check_experiment(part, planned.config.config, self.given_config)
 
     def _check_earlier_stages(self, configs: list[Any]) -> None:
         earlier = {planned.id: planned.stage for planned in self.stages}
@@ -176,9 +175,7 @@ class Plan:
                 raise UserError(
                     f'there is no earlier stage "{wanted}". {hint}', f"{call.place}.stage"
                 )
-            stage = earlier[wanted]
-            has_no_best = isinstance(stage, KeepsBest) and not stage.best
-            if call.arguments.get("checkpoint") == "best" and has_no_best:
+            if call.arguments.get("checkpoint") == "best" and not earlier[wanted].may_have_best:
                 problem = f'stage "{wanted}" keeps no best checkpoint. Give it best: {{}}.'
                 raise UserError(problem, f"{call.place}.checkpoint")
 

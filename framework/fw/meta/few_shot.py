@@ -11,15 +11,15 @@ import attrs
 import torch
 
 from fw.base.errors import located
-from fw.config import Count, DataKey, Lazy, Natural, Range, UserError, register
-from fw.core import Batch, Context, Decoder, Episode, MetaLearner, Metric, derive_seed
+from fw.config import Count, DataKey, Lazy, Natural, Range, UserError, register, with_defaults
+from fw.core import Batch, Context, Decoder, Episode, Evaluator, MetaLearner, Metric, derive_seed
 from fw.core.labels import LabelModel, check_generates
 from fw.core.runs import storage
 from fw.data import Feed
 from fw.data.schedulers.few_shot import FewShotEpisodes
 from fw.evaluation.scoring import check_label, predictions_file
 from fw.meta.algorithm import Meta
-from fw.meta.functional import Adapts, Functional
+from fw.meta.functional import Functional
 from fw.models.decoding.base import output_text
 from fw.optim import UpdateRule
 from fw.tracking import Progress
@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 
 @register("evaluator", "few_shot")
 @attrs.frozen(kw_only=True)
-class FewShot:
-    """Adapts to each episode's support set, and scores its queries.
+class FewShot(Evaluator):
+    """MetaLearner to each episode's support set, and scores its queries.
 
     It reports each score's mean over the episodes, and half the width of its 95% interval.
     `ways`, `shots`, `queries` and `meta_learner` default to those that the model was trained with.
@@ -130,7 +130,7 @@ class FewShot:
         with located(f"data.{self.data}"):
             return FewShotEpisodes(feed, **sizes | {k: v for k, v in own.items() if v})
 
-    def _learner(self, context: Context) -> tuple[Training, Adapts]:
+    def _learner(self, context: Context) -> tuple[Training, MetaLearner]:
         with_algorithm = self.meta_learner is None
         training = context._training or context._lineage.restore(context, with_algorithm)
         if self.meta_learner:
@@ -141,14 +141,10 @@ class FewShot:
         learner = (
             self.meta_learner.build(training) if self.meta_learner else training._algorithm.learner
         )
-        if not isinstance(learner, Adapts):
-            raise UserError(
-                f"a {type(learner).__name__} lacks adapted(model, support), which few_shot needs."
-            )
-        return training, learner
+        return training, with_defaults(MetaLearner, learner)
 
     def _score(
-        self, training: Training, learner: Adapts, episode: Episode, number: int
+        self, training: Training, learner: MetaLearner, episode: Episode, number: int
     ) -> dict[str, float]:
         model, [queries] = training.model, episode.outer
 

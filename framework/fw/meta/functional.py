@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 import torch
 
@@ -114,14 +114,6 @@ class Functional:
         # What all classes share changes no probability, and would cost precision.
         centred = (each - each.mean(0) for each in head)
         return {name: each.requires_grad_() for name, each in zip(names, centred, strict=True)}
-
-
-@runtime_checkable
-class Adapts(Protocol):
-    """A meta-learner that the evaluator `few_shot` can adapt a model with."""
-
-    def adapted(self, model: Functional, support: Batch, /) -> Tensors:
-        """`model.weights` after its inner steps on that batch."""
 
 
 def leaves(weights: Tensors) -> Tensors:

@@ -9,7 +9,6 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fw.config import UserError
-from fw.core.abilities import TwiceDifferentiable
 from fw.core.runtime import torch_internals
 from fw.models.hugging_face import HuggingFaceModel
 
@@ -73,4 +72,5 @@ def _check_function(name: str, trusted: Sequence[str]) -> None:
 
 
 def _is_declared_safe(function: object) -> bool:
-    return isinstance(function, TwiceDifferentiable) and function.twice_differentiable
+    """An `autograd.Function` may say that its backward pass can be differentiated."""
+    return getattr(function, "twice_differentiable", False)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fw.config import Fraction, NonNegative, Positive, register
-from fw.core.abilities import MayRefuseShards
+from fw.config import Fraction, NonNegative, Positive, register, with_defaults
+from fw.core.kinds import Optimizer
 
 Betas = tuple[Fraction, Fraction]
 
 
 def supports_sharding(optimizer: torch.optim.Optimizer) -> bool:
-    if isinstance(optimizer, MayRefuseShards):
-        return optimizer.supports_sharding
-    return not isinstance(optimizer, torch.optim.Adafactor)  # its means run over whole rows
+    if isinstance(optimizer, torch.optim.Adafactor):  # its means run over whole rows
+        return False
+    return with_defaults(Optimizer, optimizer).supports_sharding
 
 
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:

@@ -20,7 +20,7 @@ def stand_in(peak: float) -> torch.optim.Optimizer:
     return optimizer
 
 
-class TorchSchedule:
+class TorchSchedule(LRScheduler):
     """Runs a scheduler up to the step that is asked for, and so has no state to save."""
 
     def __init__(

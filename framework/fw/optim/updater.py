@@ -8,9 +8,8 @@ import attrs
 import torch
 
 from fw.base.errors import located, suggest
-from fw.config import Lazy, UserError
+from fw.config import Lazy, UserError, with_defaults
 from fw.core import LRScheduler, Runtime, Stateful
-from fw.core.abilities import ObservesScores
 from fw.core.runtime.phases import phase
 from fw.optim import gradients
 from fw.optim.gradients import GradientNorms
@@ -222,8 +221,7 @@ class Updater:
     def observe(self, scores: Mapping[str, float]) -> None:
         """Pass an evaluation's scores on to the schedules that follow one."""
         for each in self._scheduled:
-            if isinstance(each.schedule, ObservesScores):
-                each.schedule.observe(scores)
+            with_defaults(LRScheduler, each.schedule).observe(scores)
 
     def settings(self) -> dict[str, float]:
         """Each group's present rate and, in fp16, the loss scale."""

@@ -15,9 +15,8 @@ import torch
 from tabulate import tabulate
 
 from fw.base.errors import import_extra, summarize
-from fw.config import Lazy, register
+from fw.config import Lazy, register, with_defaults
 from fw.core import Logger, Run
-from fw.core.abilities import LogsMedia, LogsUsage
 from fw.core.runs import storage
 from fw.core.runs.logged import Logged, Media, is_media, split_media
 from fw.core.runtime.randomness import private_random
@@ -192,15 +191,15 @@ class Loggers:
 
     def log_usage(self, record: Mapping[str, Any]) -> None:
         def send(config: Lazy[Logger]) -> None:
-            if isinstance(logger := self._open[config], LogsUsage):
-                logger.log_usage(dict(record))
+            with_defaults(Logger, self._open[config]).log_usage(dict(record))
 
         self._for_each(send)
 
     def log_media(self, stage: str, media: Media) -> None:
         def send(config: Lazy[Logger]) -> None:
-            if isinstance(logger := self._open[config], LogsMedia):
-                logger.log_media(stage, media, Logged(self._run.path / "stages" / stage).path)
+            with_defaults(Logger, self._open[config]).log_media(
+                stage, media, Logged(self._run.path / "stages" / stage).path
+            )
 
         self._for_each(send)
 

@@ -11,20 +11,20 @@ from typing import Any, Literal
 import attrs
 
 from fw.base.errors import located, suggest
-from fw.config import Count, DataKey, Fraction, Lazy, UserError, register
+from fw.config import Count, DataKey, Fraction, Lazy, UserError, register, with_defaults
 from fw.config.construct import walk
 from fw.core import (
     Algorithm,
     Context,
     DataScheduler,
     Evaluator,
+    LRScheduler,
     Objective,
     Runtime,
     Stage,
     StageContext,
     Stateful,
 )
-from fw.core.abilities import ChoosesEvaluators, SetsUp, ValidatesTrainer, WatchesMetric
 from fw.core.building import conditions
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runtime.randomness import GlobalRandom
@@ -100,12 +100,14 @@ class Trainer(UpdateRule, Stage):
     places_model = True
     keeps_shape = True
 
+    @property
+    def may_have_best(self) -> bool:
+        return self.best is not None
+
     def validate(self, data_keys: Collection[str]) -> None:
         if (self.max_steps is None) == (self.epochs is None):
             raise UserError("give exactly one of max_steps and epochs. (null removes one.)")
-        algorithm: object = self.algorithm.component.factory
-        if isinstance(algorithm, ValidatesTrainer):
-            algorithm.validate(self)
+        with_defaults(Algorithm, self.algorithm.component.factory).validate(self)
         # The model and the objective decide the rest, which is checked when they are known.
         scores = score_names(self.evaluators or ())
         if self._held_out in data_keys and self.evaluators is None:
@@ -156,7 +158,7 @@ class Trainer(UpdateRule, Stage):
         engine = Engine(context.model, objective, context.runtime)
         training = Training(context, engine, objective, self._feed())
         training.max_steps = self.max_steps or context.step or 1
-        if isinstance(objective, SetsUp):
+        if hasattr(objective, "setup"):
             self._add_data(training)
         self._add_parameters(training)
         if with_algorithm:
@@ -191,10 +193,11 @@ class Trainer(UpdateRule, Stage):
         return chosen or default_evaluators(context, data, self._has_likelihood)
 
     def _evaluators_of_algorithm(self, data: str) -> list[Evaluator]:
-        algorithm: object = self.algorithm.component.factory
-        if isinstance(algorithm, ChoosesEvaluators):
-            return list(algorithm.default_evaluators(self, data))
-        return []
+        return list(
+            with_defaults(Algorithm, self.algorithm.component.factory).default_evaluators(
+                self, data
+            )
+        )
 
     def _check_watched(self, scores: Collection[str]) -> None:
         for place, metric in self._watched_scores(scores).items():
@@ -312,8 +315,8 @@ class Trainer(UpdateRule, Stage):
         )
         for part in walk([*self.schedules(), self.algorithm]):
             if isinstance(part, Lazy) and part.kind == "lr_scheduler":
-                schedule = build_schedule(part, sys.maxsize)
-                if isinstance(schedule, WatchesMetric) and schedule.metric:
+                schedule = with_defaults(LRScheduler, build_schedule(part, sys.maxsize))
+                if schedule.metric:
                     watched[part.place] = schedule.metric
         return watched
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import attrs
 import torch
 
-from fw.config import Lazy, UserError
+from fw.config import Lazy, UserError, with_defaults
 from fw.core import (
     Algorithm,
     Batch,
@@ -24,7 +24,6 @@ from fw.core import (
     Tokens,
     derive_seed,
 )
-from fw.core.abilities import SetsUp
 from fw.core.runs.stored_models import build_model
 from fw.core.runtime.phases import phase
 from fw.core.runtime.randomness import private_random
@@ -276,9 +275,8 @@ class Training:
     def _set_up_objective(self) -> None:
         parts, device = self._parts, self.runtime.device
         parts.to(device)
-        if isinstance(self.objective, SetsUp):
-            self.objective.setup(self)
-            parts.to(device)
+        with_defaults(Objective, self.objective).setup(self)
+        parts.to(device)
         for model in parts.given_models:
             log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
             warn_of_other_tokens(model, self.model)

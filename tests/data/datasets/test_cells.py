@@ -14,7 +14,7 @@ import fw
 from fw.cli import main
 from fw.data import read_rows
 from tests.support import toys  # noqa: F401 (registers its components)
-from tests.support.helpers import as_first_released, experiment, interrupt, train
+from tests.support.helpers import experiment, train
 
 
 def read(path, prompt="{q}", target="{a}", name="table", **more):
@@ -71,20 +71,6 @@ def test_classes_give_their_names(name, path, classes):
     with pytest.raises(fw.UserError, match='row 3 has no value for "a"'):
         read(path, name=name)
     assert [row["a"] for row in read_rows(Path("x.parquet"))] == [1, 0, -1]
-
-
-def test_a_released_run_keeps_the_numbers_that_it_learned(classes, messages, monkeypatch):
-    table = {"name": "hub", "path": "saved", "prompt": "{q}", "target": "{a}", "limit": 2}
-    config = experiment(top={"data": {"train": table, "val": table}})
-    with reading_by_first_rules():
-        interrupt(config, 4)
-        expected = train(config, "unbroken").results
-    as_first_released()
-    messages.clear()
-    run = train(config)
-    assert run.results == expected and "classes are written as numbers" in messages.text
-    assert fw.evaluate(run)["val/loss"] == expected["train"]["val/loss"]
-    assert train(config, redo="train").results != expected
 
 
 @pytest.mark.parametrize("part", ["{{ c }}", "{c:.2f}", "{c!r}", "{ c }", "{{ c | upper }}"])

@@ -6,7 +6,6 @@ import torch
 
 import fw
 import fw.testing
-from fw.core.runs import storage
 from fw.testing.conditions import comparable
 from fw.testing.two_ranks import train_on_two_ranks
 from tests.models import encoders
@@ -92,27 +91,6 @@ def test_an_objective_that_cannot_score_val_warns_unless_it_is_needed(messages):
     config["train"]["best"] = {"metric": "val/objective"}
     with pytest.raises(fw.UserError, match="val/objective"):
         train(config, "needed")
-
-
-def test_a_stage_of_the_first_release_goes_on_as_it_began(messages, monkeypatch):
-    config = experiment(objective="test_scaled", best={})
-    with monkeypatch.context() as released:
-        released.setattr("fw.train.objectives.parts.ObjectiveParts.parameters", lambda _: {})
-        released.setattr("fw.train.best.Best.following", lambda best, *_: best)
-        expected = train(config, "expected")
-        interrupt(config, 6)
-    newest = fw.Run("runs/run").stage().checkpoints.all()[-1]
-    state = newest.load_state()
-    del state["training"]["fw/objective"], state["training"]["best"]["metric"]
-    storage.write_state(newest.path, state)
-    files = {
-        name: fw.base.paths.file_sha256(newest.path / name) for name in newest.manifest["files"]
-    }
-    storage.write_json(newest.path / "checkpoint.json", newest.manifest | {"files": files})
-    run = train(config)
-    torch.testing.assert_close(final_weights(run), final_weights(expected), rtol=0, atol=0)
-    assert run.checkpoint().load_state()["training"]["best"]["metric"] == "val/loss"
-    assert "did not train the objective's parameters" in messages.text
 
 
 @pytest.mark.parametrize("has_teacher", [False, True])

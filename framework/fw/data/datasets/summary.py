@@ -9,8 +9,8 @@ from typing import Protocol, runtime_checkable
 import attrs
 
 from fw.core import Example, Model, ReadsText, TextFormat
-from fw.core.abilities import AddsNoise
 from fw.core.labels import LabelModel
+from fw.core.model import adds_noise
 from fw.data.datasets.fingerprints import Fingerprints, further_fields
 
 
@@ -45,7 +45,7 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
     fingerprint = Fingerprints()
     text = model.text if isinstance(model, ReadsText) else None
     # An encoder's tokenizer may well drop case and accents.
-    writes = not isinstance(model, LabelModel | AddsNoise)
+    writes = not (isinstance(model, LabelModel) or adds_noise(model))
     for each in examples:
         summary.examples += 1
         summary.tokens += len(each)

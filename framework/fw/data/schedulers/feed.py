@@ -12,7 +12,7 @@ import numpy as np
 
 from fw.config import UserError, register
 from fw.core import Batch, Example, Model, Runtime, derive_seed
-from fw.core.abilities import AddsNoise
+from fw.core.model import adds_noise
 from fw.core.runtime.phases import phase
 from fw.core.text.prefixes import keep_together
 
@@ -59,7 +59,7 @@ class Feed:
         self.tokens += sum(sum(map(len, each.variants.values())) or len(each) for each in examples)
         if self._drawn is not None:
             self._drawn += examples
-        if not isinstance(self.model, AddsNoise):
+        if self.model is None or not adds_noise(self.model):
             return examples
         step, (last, number) = self.step(), self._draws
         self._draws = step, number + 1 if step == last else 0

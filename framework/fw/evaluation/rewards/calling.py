@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from fw.base.errors import located, summarize
-from fw.config import Lazy, UserError
+from fw.config import Lazy, UserError, with_defaults
 from fw.core import Example, Reward
-from fw.core.abilities import ChecksExamples, MovesToDevice
 
 _brief = reprlib.Repr()
 _brief.maxstring = 200
@@ -24,8 +23,7 @@ class CheckedReward:
     ) -> None:
         self._cut_off_reward = cut_off_reward
         self._place, self._reward = reward.place, reward.build()
-        if isinstance(self._reward, MovesToDevice):
-            self._reward.to(device)
+        with_defaults(Reward, self._reward).to(device)
 
     def __call__(
         self, examples: Sequence[Example], texts: Sequence[str], finished: Sequence[bool] = ()
@@ -40,13 +38,13 @@ class CheckedReward:
 
     def check(self, examples: Iterable[Example]) -> None:
         """Now, since a run cannot go on once its data has been corrected."""
-        if isinstance(self._reward, ChecksExamples):
-            for example in examples:
-                try:
-                    self._reward.check_example(example)
-                except UserError as error:
-                    problem = f"it cannot judge answers to {example.where}: {error.message}"
-                    raise UserError(problem, self._place) from error
+        check_example = with_defaults(Reward, self._reward).check_example
+        for example in examples:
+            try:
+                check_example(example)
+            except UserError as error:
+                problem = f"it cannot judge answers to {example.where}: {error.message}"
+                raise UserError(problem, self._place) from error
 
     def _ask(self, examples: Sequence[Example], texts: Sequence[str]) -> list[Any]:
         try:

@@ -8,9 +8,8 @@ from typing import Literal
 import attrs
 import torch
 
-from fw.config import Natural, UserError, register
+from fw.config import Natural, UserError, register, with_defaults
 from fw.core import Example, Metric, Reward
-from fw.core.abilities import ChecksExamples, MayOmitReferences, MovesToDevice
 from fw.evaluation.metrics.bleu import SelfBleu
 from fw.evaluation.metrics.cider import Cider
 from fw.evaluation.rewards.calling import values_of
@@ -43,8 +42,7 @@ class MetricReward:
 
     def check_example(self, example: Example) -> str:
         """Returns its reference."""
-        metric = self.metric
-        is_needed = not isinstance(metric, MayOmitReferences) or metric.needs_references
+        is_needed = with_defaults(Metric, self.metric).needs_references
         return _reference(example) if is_needed else ""
 
 
@@ -140,13 +138,11 @@ class Sum:
 
     def check_example(self, example: Example) -> None:
         for reward in self.rewards:
-            if isinstance(reward, ChecksExamples):
-                reward.check_example(example)
+            with_defaults(Reward, reward).check_example(example)
 
     def to(self, device: torch.device) -> None:
         for reward in self.rewards:
-            if isinstance(reward, MovesToDevice):
-                reward.to(device)
+            with_defaults(Reward, reward).to(device)
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
         weights = self.weights or [1.0] * len(self.rewards)

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from fw.base.errors import located
+from fw.config import with_defaults
 from fw.config.construct import Call, readers_of_this_run
-from fw.core import EarlierStage, Example, Model, Runtime, StageContext
+from fw.core import EarlierStage, Example, Model, Runtime, Stage, StageContext
 from fw.core.building import building, conditions
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
@@ -110,7 +111,7 @@ class DryRun:
         with located(planned.config.place):
             for key in planned.data_keys:
                 context.examples(key)
-            shape_known = planned.stage.dry_run(context)
+            shape_known = with_defaults(Stage, planned.stage).dry_run(context)
         if shape_known:
             self.offer(planned, context.model)
         return context.model, shape_known

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fw.core import Example, Model, ReadsText, TextFormat
-from fw.core.abilities import AddsNoise
 from fw.core.examples import Label
 from fw.core.labels import LabelModel
+from fw.core.model import adds_noise
 
 
 def show(example: Example, model: Model) -> Iterator[str]:
     """A line for its text, and more for whatever else it has."""
-    if isinstance(model, AddsNoise) and model.is_scored_with_noise:
+    if model.is_scored_with_noise:
         example = model.with_noise(example, np.random.default_rng(0))
     yield _text(example, model).replace("\n", "\\n")
     details = {"weight": example.weight} if example.weight != 1 else {}
@@ -37,7 +37,7 @@ def _text(example: Example, model: Model) -> str:
     def name(label: Label) -> str:
         if isinstance(model, LabelModel):
             return model.label_name(label)
-        return decode([int(label)]) if isinstance(model, AddsNoise) else str(label)
+        return decode([int(label)]) if adds_noise(model) else str(label)
 
     if example.target:
         return "".join(f"{decode(read)}«{decode(scored)}»" for read, scored in example.parts())

@@ -13,7 +13,6 @@ import attrs
 import torch
 
 from fw.config import UserError
-from fw.core.abilities import Mergeable
 from fw.core.model import NotExportable
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
@@ -68,7 +67,7 @@ def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | No
         s: slot.active() for s, slot in model.adapters.slots.items()
     }
     for site, active in changes.items():
-        if not all(isinstance(adapter, Mergeable) for adapter, _ in active):
+        if not all(hasattr(adapter, "weight_change") for adapter, _ in active):
             raise NotExportable(f"the adapter on {site} cannot be merged into the weights")
     _warn_of_idle_adapters(model)
 

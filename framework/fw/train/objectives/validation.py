@@ -9,7 +9,7 @@ import attrs
 
 from fw.base.errors import summarize
 from fw.config import UserError
-from fw.core import Context, Example, derive_seed
+from fw.core import Context, Evaluator, Example, derive_seed
 from fw.core.building import conditions
 from fw.data import Feed, micro_batches
 from fw.evaluation.scoring import evaluation_mode
@@ -18,7 +18,7 @@ from fw.train.training import Training
 log = logging.getLogger(__name__)
 
 
-class ObjectiveScores:
+class ObjectiveScores(Evaluator):
     """Reports `<data>/objective`, and the objective's other values by their names.
 
     Not every objective can score every data set. That is an error only if the score `is_needed`.
@@ -27,10 +27,14 @@ class ObjectiveScores:
     def __init__(self, training: Training, data: str, taken: Collection[str]) -> None:
         """`taken` are the names that other evaluators report."""
         self.training, self.data, self.taken = training, data, taken
-        self.scores: list[str] = []
+        self._names: list[str] = []
         self.is_needed = False
         self._limit: int | None = None
         self._has_warned = False
+
+    @property
+    def scores(self) -> list[str]:
+        return self._names
 
     def find_scores(self, context: Context) -> None:
         """By trying it on one batch. `scores` stays empty if that fails."""
@@ -38,7 +42,7 @@ class ObjectiveScores:
             return
         self._limit = 2 if conditions().is_dry_run else max(2, context.batch_size)
         with self.training.engine.evaluating(), evaluation_mode(context):
-            self.scores = list(self(context))
+            self._names = list(self(context))
         self._limit = None
 
     def __call__(self, context: Context) -> dict[str, float]:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from fw.config import Lazy, UserError
+from fw.config import Lazy, UserError, with_defaults
 from fw.core import Algorithm, Batch, Model, Objective, Runtime, StageContext
-from fw.core.abilities import MayUseEngine
 from fw.core.building import conditions
 from fw.core.model import held_in_fp32
 from fw.core.runs.stored_models import load_weights
@@ -148,8 +147,7 @@ class Sharded(_SeveralRanks):
 
 
 def uses_engine(algorithm: Lazy[Algorithm]) -> bool:
-    factory: object = algorithm.component.factory
-    return isinstance(factory, MayUseEngine) and factory.uses_engine
+    return with_defaults(Algorithm, algorithm.component.factory).uses_engine
 
 
 def choose_engine(runtime: Runtime, algorithm_can_use_one: bool) -> type[Engine]:

@@ -1,12 +1,14 @@
-"""Optional members are declared, and renamed ones answer to both of their names."""
+"""A kind lists its optional members, and supplies their defaults."""
 
 import attrs
 import pytest
 import torch
 
 import fw
+from fw.config import with_defaults
+from fw.core import Evaluator
 from fw.evaluation import DecodingEvaluator
-from tests.support.helpers import experiment, tiny_model, trainer
+from tests.support.helpers import experiment, trainer
 
 CALLS = []
 
@@ -25,10 +27,7 @@ class Misspelt:
 @attrs.frozen
 class WithArgument(fw.Stage):
     dry_run: bool
-
-    def rehearse(self, context):
-        CALLS.append(self.dry_run)
-        return True
+    keeps_shape = True
 
 
 @fw.register("stage", "new_name")
@@ -38,22 +37,13 @@ class NewName(fw.Stage):
         return True
 
 
-@fw.register("stage", "old_name")
-class OldName(NewName):
-    def rehearse(self, context):
-        CALLS.append("old")
-        return super().rehearse(context)
-
-
-@fw.register("evaluator", "old_subclass")
-class OldSubclass(DecodingEvaluator):
+@fw.register("evaluator", "rehearsing")
+class Rehearsing(DecodingEvaluator):
     scores = ("old",)
 
     def __call__(self, context): ...
 
-    def rehearse(self, context):
-        super().rehearse(context)
-        CALLS.append("subclass")
+    def rehearse(self, context): ...
 
 
 @fw.register("optimizer", "renamed")
@@ -79,29 +69,40 @@ def test_a_misspelt_optional_member_is_named_once(messages):
     ]
 
 
-def test_a_dry_run_reaches_either_name():
+def test_an_optional_member_needs_no_base_class():
     CALLS.clear()
-    stages = [
-        {"id": "a", "name": "with_a_dry_run_argument", "dry_run": False},
-        {"id": "b", "name": "new_name"},
-        {"id": "c", "name": "old_name"},
-        trainer(evaluators=["old_subclass", "duck"]),
-    ]
+    stages = [{"id": "b", "name": "new_name"}, trainer(evaluators=["duck", "loss"])]
     fw.Experiment(experiment(stages)).check()
-    assert CALLS == [False, "new", "old", "new", "subclass", "duck"]
+    assert CALLS == ["new", "duck"]
 
 
-def test_a_model_may_override_as_now():
-    class Old(fw.Model):
-        def as_now(self):
-            return "mine"
+def test_an_argument_may_have_the_name_of_an_optional_method():
+    stage = {"id": "a", "name": "with_a_dry_run_argument", "dry_run": True}
+    assert "data.train" in fw.Experiment(experiment([stage])).check()
 
-    assert Old().recompute_context() == "mine"
-    model = tiny_model(adapter="lora")
-    restore = model.as_now()
-    model.adapters.use(None)
-    with restore:
-        assert model.adapters.route[0] == {"default": 1.0}
+
+def test_a_kind_supplies_what_a_component_lacks():
+    duck = with_defaults(Evaluator, Duck())
+    assert duck.outputs_per_prompt == 1 and duck.scores_of(None) == ("duck",)
+
+
+def test_a_model_that_defines_as_now_is_refused():
+    class Switches:
+        def as_now(self): ...
+
+    with pytest.raises(fw.UserError, match=r"Old defines as_now.*Rename it to recompute_context"):
+
+        class Old(Switches, fw.Model): ...
+
+
+def test_a_stage_or_an_evaluator_that_defines_rehearse_is_refused():
+    with pytest.raises(fw.UserError, match=r"Old defines rehearse.*Rename it to dry_run"):
+
+        class Old(fw.Stage):
+            def rehearse(self, context): ...
+
+    with pytest.raises(fw.UserError, match=r"Rehearsing defines rehearse"):
+        fw.Experiment(experiment(evaluators=["rehearsing"])).check()
 
 
 def test_an_optimizer_is_refused_shards_by_what_it_is_and_not_by_its_name():

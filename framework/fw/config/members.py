@@ -1,0 +1,101 @@
+"""A kind's members: those that a component must have, and the optional ones with their defaults."""
+
+import difflib
+import functools
+import inspect
+import logging
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fw.base.errors import UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_LIBRARIES = ("fw", "torch", "typing", "builtins")
+_SIMILARITY = 0.82
+
+
+def optional(method: Method) -> Method:
+    """Marks a method of a kind's protocol that a component may leave out. Its body is the default.
+
+    An attribute with a value, or a static method, is optional without the mark.
+    """
+    vars(method)["is_optional"] = True
+    return method
+
+
+def with_defaults(kind: type[T], component: object) -> T:
+    """The component or its class, with the kind's default for any optional member it lacks."""
+    return typing.cast(T, _WithDefaults(kind, component))
+
+
+class _WithDefaults:
+    def __init__(self, kind: type, component: object) -> None:
+        self._kind, self._component = kind, component
+
+    def __getattr__(self, name: str) -> Any:
+        default = getattr(self._kind, name)
+        own = getattr(self._component, name, default)
+        # An argument may happen to have a method's name, as in `dry_run: true`.
+        if own is not default and (callable(own) or not callable(default)):
+            return own
+        is_method = inspect.isfunction(inspect.getattr_static(self._kind, name))
+        return functools.partial(default, self._component) if is_method else default
+
+
+def required_members(protocol: type) -> list[str]:
+    """The methods and properties that a `typing.Protocol` asks for."""
+    return [name for name, member in _declared(protocol).items() if _is_required(member)]
+
+
+def _declared(protocol: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(protocol.__mro__)
+        if typing.Protocol in base.__bases__
+        for name, member in vars(base).items()
+        if not name.startswith("_") or name in ("__call__", "__next__")
+    }
+
+
+def _is_required(member: object) -> bool:
+    if inspect.isfunction(member):
+        return "is_optional" not in vars(member)
+    return isinstance(member, property)
+
+
+@functools.cache
+def warn_of_near_misses(component: type, protocol: type, abilities: tuple[type, ...]) -> None:
+    """Of members that look like a misspelt optional one, and so would never be used."""
+    known = {name for name, member in _declared(protocol).items() if not _is_required(member)}
+    known |= {name for each in abilities for name in [*vars(each), *inspect.get_annotations(each)]}
+    defined: set[str] = set()
+    inherited: set[str] = set()
+    for base in component.__mro__:
+        if base.__module__.partition(".")[0] in _LIBRARIES:
+            inherited.update(vars(base))
+        else:  # without the fields of a slotted class, which are its arguments
+            defined.update(n for n, v in vars(base).items() if not inspect.ismemberdescriptor(v))
+    unused = [name for name in known - defined if not name.startswith("_")]
+    for name in sorted(defined - known - inherited):
+        nearest = difflib.get_close_matches(name, unused, n=1, cutoff=_SIMILARITY)
+        if nearest and not name.startswith("_"):
+            log.warning(
+                '%s has "%s", which fw does not use. Did you mean "%s"?',
+                component.__qualname__,
+                name,
+                nearest[0],
+            )
+
+
+def refuse_method(cls: type, name: str, instead: str) -> None:
+    """For a method that fw does not call, although its author may count on that."""
+    if callable(getattr(cls, name, None)):
+        raise UserError(
+            f"{cls.__module__}.{cls.__qualname__} defines {name}, which fw does not call. "
+            f"Rename it to {instead}."
+        )
