@@ -34,6 +34,7 @@ setup(
         "charset-normalizer>=3.3",
         "filelock>=3.13",
         "fsspec>=2025.10",
+        "griffelib>=2",
         "huggingface_hub>=1",
         "jinja2>=3.1",
         "jsonnet>=0.22",

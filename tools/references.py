@@ -1,10 +1,14 @@
-"""The two reference pages: every registered component, and the Python API."""
+"""The two reference pages: every registered component, and the Python API.
+
+python -m tools.references
+"""
 
 import importlib
 import inspect
 import pkgutil
 import re
 import textwrap
+import typing
 from collections.abc import Iterator
 from functools import cache, cached_property
 from importlib import metadata
@@ -17,10 +21,13 @@ import fw
 from fw.cli.list import documented_arguments
 from fw.config import annotations
 from fw.config.docstrings import attribute_docstrings, description
+from fw.config.members import required_members
 from fw.config.registry import Component, registry
 from fw.config.signature import describe
 
-_GENERATED = "`python -m tools.surface` generates this page from the code."
+DOCS = Path(__file__).parents[1] / "docs"
+
+_GENERATED = "`python -m tools.references` generates this page from the code."
 _OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__", "__next__")
 
 
@@ -41,7 +48,9 @@ def is_public(member: str) -> bool:
 def components() -> Iterator[Component]:
     for kind in registry.kinds():
         found = (registry.component(kind, name) for name in registry.names(kind))
-        yield from (each for each in found if is_ours(each.provider))
+        for each in found:
+            if is_ours(each.provider) and not each.provider.startswith("fw.testing."):
+                yield each
 
 
 def exports() -> Iterator[tuple[str, str, Any]]:
@@ -140,11 +149,26 @@ def _members(cls: type) -> Iterator[str]:
             elif inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
                 method = getattr(base, name)
                 head, text = name + _signature(method), inspect.getdoc(method)
-                if method.__name__ != name:
-                    text = f"Another name for `{method.__name__}`."
+                if _is_optional(base, name):
+                    text = f"{text} {_default_of(method)}"
             elif name in types:
                 head = f"{name}: {_plain(inspect.formatannotation(types[name]))}"
+                if name in vars(base) and isinstance(member, str | int | float | None):
+                    head += f" = {member!r}"
             yield f"- `{head}`" + (f": {' '.join(text.split())}" if text else "")
+
+
+def _is_optional(cls: type, method: str) -> bool:
+    is_protocol = typing.Protocol in cls.__bases__
+    return is_protocol and method not in (*_OPERATORS, *required_members(cls))
+
+
+def _default_of(method: Any) -> str:
+    """From the body of an optional method, which ends in a `return` or a `raise`."""
+    last = inspect.getsource(method).splitlines()[-1].strip()
+    if last.startswith("return "):
+        return f"Optional; by default `{last.removeprefix('return ')}`."
+    return "Optional."
 
 
 def _first_paragraph(value: Any) -> str:
@@ -195,3 +219,10 @@ def _bracketed(text: str, start: int) -> tuple[list[str], int]:
         else:
             items[-1] += character
     raise ValueError(f"a bracket is never closed in {text}")
+
+
+PAGES = {DOCS / "reference.md": component_reference, DOCS / "api.md": api_reference}
+
+if __name__ == "__main__":
+    for page, make in PAGES.items():
+        page.write_text(make(), encoding="utf-8")

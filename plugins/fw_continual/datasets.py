@@ -57,6 +57,9 @@ class Rnnlg:
     Args:
         path: One of the published files.
         templates: Whether each act's rule-based utterance is a second example.
+        limit: Only this many of the first rows are kept.
+        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
     def __init__(

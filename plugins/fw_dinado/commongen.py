@@ -34,6 +34,12 @@ class CommonGen:
         limit: Only this many of the first sets are kept, after `shuffle_seed` and `skip`.
         shuffle_seed: If it is given, the sets are shuffled with this seed first.
         skip: This many of the first sets are left out.
+        format: The files' format. By default their content and their names tell.
+        quotes: Whether double quotes enclose cells, or are text. By default the file tells.
+        hub: The name of a data set that the `datasets` library loads, in the place of files.
+        split: The split of that data set. By default it is `train`.
+        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
     def __init__(

@@ -21,6 +21,14 @@ class Pair:
 
 
 class Pairs:
+    """The rows of a benchmark.
+
+    Args:
+        limit: Only this many of the first rows are kept.
+        quotes: Whether double quotes enclose cells, or are text. By default the file tells.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
+    """
+
     def __init__(self, pairs: Iterable[Pair]) -> None:
         self.pairs = list(pairs)
         if not self.pairs:

@@ -53,6 +53,11 @@ class Actions:
 
     Args:
         path: The table's file.
+        limit: Only this many of the first rows are kept.
+        max_length: A longer history loses its oldest turns. By default it is the model's limit.
+        format: The files' format. By default their content and their names tell.
+        quotes: Whether double quotes enclose cells, or are text. By default the file tells.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
     def __init__(
@@ -113,6 +118,9 @@ class StandInActions:
             on.
         limit: Only this many of the first dialogues are read.
         skip: This many of the first dialogues are left out.
+        max_length: A longer history loses its oldest turns. By default it is the model's limit.
+        max_turns: Only this many of each dialogue's first turns are kept.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
     def __init__(

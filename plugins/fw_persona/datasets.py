@@ -34,6 +34,8 @@ class Dialogues:
         also_second: Whether to add each dialogue without its opening, so that the persona also
             speaks second.
         shuffle_personas: Whether each speaker gets someone else's persona, as a control.
+        max_turns: Only this many of each dialogue's first turns are kept.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
     def __init__(

@@ -6,12 +6,12 @@ import pytest
 
 from fw.cli.list import documented_arguments
 from fw.config.docstrings import description
-from tools import references, surface
+from tools import references
 
 
-@pytest.mark.parametrize("page", surface.REFERENCES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", references.PAGES, ids=lambda page: page.name)
 def test_a_reference_page_is_up_to_date(page):
-    assert surface.REFERENCES[page]() == page.read_text("utf-8"), "run python -m tools.surface"
+    assert references.PAGES[page]() == page.read_text("utf-8"), "run python -m tools.references"
 
 
 def test_every_component_and_each_of_its_arguments_has_a_sentence():

@@ -6,7 +6,7 @@ import json
 import shutil
 import textwrap
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -14,8 +14,7 @@ import attrs
 from fw.cli import options
 from fw.config import Lazy, UserError
 from fw.config.docstrings import argument_meanings, description
-from fw.config.registry import Component, is_built_in, registry
-from fw.config.shared_arguments import SHARED
+from fw.config.registry import Component, registry
 from fw.config.signature import LISTS, MAPS, REQUIRED, UNIONS, describe, parameters
 
 _MAX_WIDTH = 100
@@ -70,22 +69,19 @@ class Argument:
 
 def documented_arguments(component: Component) -> "list[Argument]":
     """Each is followed by the keys of any object that it takes, as `best.metric` follows `best`."""
-    shared = SHARED.get(component.kind.name, {}) if is_built_in(component.factory) else {}
     skip = len(component.kind.runtime_arguments)
-    return list(_arguments(component.factory, skip, shared, within=()))
+    return list(_arguments(component.factory, skip, within=()))
 
 
-def _arguments(
-    factory: Any, skip: int, shared: Mapping[str, str], within: tuple[Any, ...]
-) -> Iterator[Argument]:
-    meanings = {**shared, **argument_meanings(factory)}
+def _arguments(factory: Any, skip: int, within: tuple[Any, ...]) -> Iterator[Argument]:
+    meanings = argument_meanings(factory)
     for key, parameter in parameters(factory, skip).items():
         default = parameter.default
         shown = "required" if default is REQUIRED else json.dumps(default, default=_plain)
         yield Argument(key, shown, describe(parameter.annotation), meanings.get(key, ""))
         for record in _records(parameter.annotation):
             if record not in within:
-                for inner in _arguments(record, 0, {}, (*within, record)):
+                for inner in _arguments(record, 0, (*within, record)):
                     yield attrs.evolve(inner, name=f"{key}.{inner.name}")
 
 
@@ -95,12 +91,6 @@ def _records(annotation: Any) -> Iterator[type]:
             yield from _records(inner)
     elif inspect.isclass(annotation) and attrs.has(annotation) and not registry.kind_of(annotation):
         yield annotation
-
-
-def arguments_of(component: Component) -> "list[tuple[str, str, str]]":
-    """Each one's name, its default, and what it takes."""
-    own = (each for each in documented_arguments(component) if "." not in each.name)
-    return [(each.name, each.default, each.takes) for each in own]
 
 
 def _plain(value: Any) -> Any:

@@ -4,17 +4,15 @@ An argument is described under `Args:`, or by a docstring below its field in an 
 subclass inherits its bases' descriptions.
 """
 
-import ast
 import functools
 import inspect
 import re
 import textwrap
 from collections.abc import Callable
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-_SECTION = re.compile(r"^Args:\n((?:(?: .*)?(?:\n|$))*)", re.MULTILINE)
-_ENTRY = re.compile(r"^(\w+)(?: \(.*?\))?: (.*(?:\n .*)*)", re.MULTILINE)
+_SECTION = re.compile(r"^Args:\n(?:(?: .*)?(?:\n|$))*", re.MULTILINE)
 
 
 def description(factory: Callable[..., Any]) -> str:
@@ -35,27 +33,30 @@ def argument_meanings(factory: Callable[..., Any]) -> dict[str, str]:
 
 
 def _from_section(docstring: str | None) -> dict[str, str]:
-    section = _SECTION.search(inspect.cleandoc(docstring or ""))
-    entries = _ENTRY.findall(textwrap.dedent(section[1])) if section else []
-    return {name: " ".join(text.split()) for name, text in entries}
+    import griffe
+
+    text = inspect.cleandoc(docstring or "").replace("\nArgs:", "\n\nArgs:")  # griffe needs a gap
+    return {
+        each.name: " ".join(each.description.split())
+        for section in griffe.Docstring(text).parse("google", warnings=False)
+        if isinstance(section, griffe.DocstringSectionParameters)
+        for each in section.value
+    }
 
 
 @functools.cache
 def attribute_docstrings(cls: type) -> dict[str, str]:
     """Those that follow an assignment in the class's body, or one to `self` in its constructor."""
+    import griffe
+
     try:
-        [definition] = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+        module = griffe.visit("source", Path(), textwrap.dedent(inspect.getsource(cls)))
     except (OSError, TypeError, SyntaxError):  # as for a class that was typed into a console
         return {}
-    body = definition.body if isinstance(definition, ast.ClassDef) else []
-    constructors = [n for n in body if isinstance(n, ast.FunctionDef) and n.name == "__init__"]
-    found = {}
-    for statements in (body, *(each.body for each in constructors)):
-        for statement, following in pairwise(statements):
-            match statement, following:
-                case (
-                    ast.AnnAssign(target=target) | ast.Assign(targets=[target]),
-                    ast.Expr(value=ast.Constant(value=str(text))),
-                ):
-                    found[ast.unparse(target).removeprefix("self.")] = " ".join(text.split())
-    return found
+    return {
+        name: " ".join(member.docstring.value.split())
+        for definition in module.classes.values()
+        for name, member in definition.members.items()
+        if isinstance(member, griffe.Attribute) and "property" not in member.labels
+        if member.docstring
+    }

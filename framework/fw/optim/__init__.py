@@ -4,7 +4,6 @@ from fw.optim import (  # noqa: F401 (registers their components)
     muon,
     optimizers,
     schedules,
-    torch_optimizers,
     torch_schedules,
 )
 from fw.optim.groups import ParamGroup, UpdateRule

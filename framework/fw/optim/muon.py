@@ -26,6 +26,11 @@ class Muon(torch.optim.Optimizer):
         adjust_lr_fn: How a matrix's shape scales its rate. With `match_rms_adamw`, the rates that
             suit AdamW suit Muon too.
         adamw_betas: The `betas` for the parameters that AdamW updates.
+        lr: The learning rate, which is the peak of any schedule.
+        weight_decay: How strongly the weights are pulled towards zero.
+        momentum: The decay of the running sum or mean of the gradient.
+        nesterov: Whether the update looks one step ahead along the momentum.
+        eps: It is added to a denominator, to keep an update finite.
     """
 
     supports_sharding = False

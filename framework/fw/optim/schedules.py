@@ -20,6 +20,7 @@ class Constant:
 
     max_steps: int
     warmup_steps: Natural = 0
+    """The number of steps in which the rate rises from 0 to its peak."""
 
     def __attrs_post_init__(self) -> None:
         if self.warmup_steps > self.max_steps:
@@ -39,6 +40,7 @@ class Constant:
 @attrs.define
 class _Floored(Constant):
     min_lr: NonNegative = 0.0
+    """The floor of the decay, unless the peak itself is lower."""
 
     def floor(self, peak: float) -> float:
         return min(self.min_lr, peak)  # a group with a tiny rate must not rise to the floor
@@ -131,9 +133,13 @@ class Plateau(_Floored):
     """Multiplies the rate by `factor` once over `patience` evaluations in a row fail to improve."""
 
     metric: str = "val/loss"
+    """The score to follow, which an evaluator must report."""
     mode: Mode | None = None
+    """Whether a lower or a higher score is better. A loss or a perplexity needs none."""
     factor: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.5
+    """Each cut multiplies the rate by this."""
     patience: Natural = 10
+    """The rate is cut when more than this many evaluations in a row fail to improve."""
     _best: float = attrs.field(default=math.inf, init=False)
     _failures: int = attrs.field(default=0, init=False)
     _cuts: int = attrs.field(default=0, init=False)

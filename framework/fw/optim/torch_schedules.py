@@ -5,7 +5,9 @@ after each update. What torch calls an epoch is a step here.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import math
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -27,212 +29,88 @@ from fw.config import (
 from fw.core import LRScheduler
 from fw.core.scores.direction import Mode, cost_sign
 from fw.optim.scheduler_adapter import TorchSchedule, stand_in
+from fw.optim.torch_signatures import Arguments, with_signature
 
 log = logging.getLogger(__name__)
 
 Share = Annotated[float, Range(0, 1)]
 
 
-@register("lr_scheduler", "step_lr")
-def step_lr(max_steps: int, step_size: Count, gamma: Positive = 0.1) -> LRScheduler:
-    """torch's StepLR: the rate is multiplied by `gamma` at regular intervals.
-
-    Args:
-        step_size: The number of steps between two cuts.
-    """
-    return TorchSchedule(partial(lr_scheduler.StepLR, step_size=step_size, gamma=gamma))
-
-
-@register("lr_scheduler", "multi_step_lr")
-def multi_step_lr(
-    max_steps: int, milestones: Sequence[Natural], gamma: Positive = 0.1
-) -> LRScheduler:
-    """torch's MultiStepLR: the rate is multiplied by `gamma` at each milestone.
-
-    Args:
-        milestones: The numbers of finished steps after which the rate is cut.
-    """
-    return TorchSchedule(partial(lr_scheduler.MultiStepLR, milestones=milestones, gamma=gamma))
-
-
-@register("lr_scheduler", "exponential_lr")
-def exponential_lr(max_steps: int, gamma: Positive) -> LRScheduler:
-    """torch's ExponentialLR: the rate is multiplied by `gamma` after every step."""
-    return TorchSchedule(partial(lr_scheduler.ExponentialLR, gamma=gamma))
-
-
-@register("lr_scheduler", "constant_lr")
-def constant_lr(max_steps: int, factor: Share = 1 / 3, total_iters: Natural = 5) -> LRScheduler:
-    """torch's ConstantLR: a lower rate at first, and then the optimizer's own.
-
-    Args:
-        factor: The share of the rate that the first steps get.
-        total_iters: How many steps get that share.
-    """
-    return TorchSchedule(partial(lr_scheduler.ConstantLR, factor=factor, total_iters=total_iters))
-
-
-@register("lr_scheduler", "linear_lr")
-def linear_lr(
-    max_steps: int,
-    start_factor: Annotated[float, Range(0, 1, open_low=True)] = 1 / 3,
-    end_factor: Share = 1.0,
-    total_iters: Count = 5,
-) -> LRScheduler:
-    """torch's LinearLR: a straight line between two shares of the rate.
-
-    Args:
-        start_factor: The share at the first step.
-        end_factor: The share at the end of the line, and after it.
-        total_iters: The length of the line in steps.
-    """
-    return TorchSchedule(
-        lambda optimizer: lr_scheduler.LinearLR(optimizer, start_factor, end_factor, total_iters)
-    )
+_SUMMARIES = {
+    lr_scheduler.ConstantLR: "a lower rate at first, and then the optimizer's own",
+    lr_scheduler.CosineAnnealingLR: "the rate follows a cosine wave",
+    lr_scheduler.CosineAnnealingWarmRestarts: "the rate falls along a cosine, again and again",
+    lr_scheduler.CyclicLR: "the rate rises and falls in straight lines",
+    lr_scheduler.ExponentialLR: "the rate is multiplied by `gamma` after every step",
+    lr_scheduler.LambdaLR: "each step gets its own share of the rate",
+    lr_scheduler.LinearLR: "a straight line between two shares of the rate",
+    lr_scheduler.MultiplicativeLR: "each step's rate but the first is a multiple of the last",
+    lr_scheduler.MultiStepLR: "the rate is multiplied by `gamma` at each milestone",
+    lr_scheduler.OneCycleLR: "the rate rises once, and then falls far below where it began",
+    lr_scheduler.PolynomialLR: "the rate falls to zero as (1 - progress) ** power",
+    lr_scheduler.StepLR: "the rate is multiplied by `gamma` at regular intervals",
+}
+_ARGUMENTS: Arguments = {
+    "gamma": (Positive, "The factor by which the rate is multiplied."),
+    "step_size": (Count, "The number of steps between two cuts."),
+    "milestones": (Sequence[Natural], "The numbers of finished steps after which the rate is cut."),
+    "lr_lambda": (
+        Sequence[NonNegative],
+        "The function's value for each step from 0, which Jsonnet can compute.",
+    ),
+    "factor": (Share, "The share of the rate that the first steps get."),
+    "constant_lr.total_iters": (Natural, "How many steps get that share."),
+    "start_factor": (Annotated[float, Range(0, 1, open_low=True)], "The share at the first step."),
+    "end_factor": (Share, "The share at the end of the line, and after it."),
+    "total_iters": (Count, "The number of steps after which the rate changes no more."),
+    "power": (Positive, "The exponent. With 1, the rate falls in a straight line."),
+    "T_max": (Count | None, "The steps from the highest rate to the lowest. By default, all."),
+    "T_0": (Count, "The number of steps before the first restart."),
+    "T_mult": (Count, "Each fall is this many times as long as the one before it."),
+    "eta_min": (NonNegative, "The lowest rate."),
+    "base_lr": (NonNegative, "The lowest rate."),
+    "max_lr": (NonNegative | None, "The highest rate. By default it is the optimizer's."),
+    "step_size_up": (Count, "The number of steps in which the rate rises."),
+    "step_size_down": (Count | None, "The number in which it falls. By default they are as many."),
+    "mode": (
+        Literal["triangular", "triangular2", "exp_range"],
+        "`triangular2` halves the height of each cycle, and `exp_range` shrinks it by `gamma`.",
+    ),
+    "cyclic_lr.gamma": (Positive, "With `exp_range`, the height shrinks by this in each step."),
+    "cycle_momentum": (bool, "Whether the optimizer's momentum moves against the rate."),
+    "base_momentum": (Fraction, "The momentum at the highest rate."),
+    "max_momentum": (Fraction, "The momentum at the lowest rate."),
+    "total_steps": (Count | None, "The length of the cycle. By default it is the stage's."),
+    "pct_start": (Share, "The share of the cycle in which the rate rises."),
+    "anneal_strategy": (Literal["cos", "linear"], "The curve along which the rate moves."),
+    "div_factor": (Positive, "The highest rate is this many times the first."),
+    "final_div_factor": (Positive, "The first rate is this many times the last."),
+    "three_phase": (bool, "Whether the rate first falls back as quickly as it rose."),
+}
 
 
-@register("lr_scheduler", "polynomial_lr")
-def polynomial_lr(max_steps: int, total_iters: Count = 5, power: Positive = 1.0) -> LRScheduler:
-    """torch's PolynomialLR: the rate falls to zero as (1 - progress) ** power.
+def _build(torch_class: Any, max_steps: int, settings: dict[str, Any]) -> TorchSchedule:
+    for key in settings.keys() & {"T_max", "total_steps"}:
+        settings[key] = settings[key] or max_steps
+    length = settings.get("total_steps", math.inf)
+    if "lr_lambda" in settings:  # a config cannot hold a function
+        values = settings["lr_lambda"]
+        if not values:
+            raise UserError("give a value for each step.", ".lr_lambda")
+        settings["lr_lambda"], length = values.__getitem__, len(values)
 
-    Args:
-        total_iters: The number of steps after which it is zero.
-    """
-    return TorchSchedule(partial(lr_scheduler.PolynomialLR, total_iters=total_iters, power=power))
+    def make(optimizer: torch.optim.Optimizer) -> Any:
+        if "max_lr" in settings and settings["max_lr"] is None:
+            return torch_class(optimizer, **settings | {"max_lr": optimizer.defaults["lr"]})
+        return torch_class(optimizer, **settings)
 
-
-@register("lr_scheduler", "cosine_annealing_lr")
-def cosine_annealing_lr(
-    max_steps: int, T_max: Count | None = None, eta_min: NonNegative = 0.0
-) -> LRScheduler:
-    """torch's CosineAnnealingLR: the rate follows a cosine wave.
-
-    Args:
-        T_max: The steps from the highest rate to the lowest. By default they are all the steps.
-        eta_min: The lowest rate.
-    """
-    return TorchSchedule(
-        partial(lr_scheduler.CosineAnnealingLR, T_max=T_max or max_steps, eta_min=eta_min)
-    )
+    return TorchSchedule(make, settings.get("cycle_momentum", False), length)
 
 
-@register("lr_scheduler", "cosine_annealing_warm_restarts")
-def cosine_annealing_warm_restarts(
-    max_steps: int, T_0: Count, T_mult: Count = 1, eta_min: NonNegative = 0.0
-) -> LRScheduler:
-    """torch's CosineAnnealingWarmRestarts: the rate falls along a cosine, again and again.
-
-    Args:
-        T_0: The number of steps before the first restart.
-        T_mult: Each fall is this many times as long as the one before it.
-        eta_min: The lowest rate.
-    """
-    return TorchSchedule(
-        partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=T_0, T_mult=T_mult, eta_min=eta_min)
-    )
-
-
-@register("lr_scheduler", "cyclic_lr")
-def cyclic_lr(
-    max_steps: int,
-    base_lr: NonNegative,
-    max_lr: NonNegative | None = None,
-    step_size_up: Count = 2000,
-    step_size_down: Count | None = None,
-    mode: Literal["triangular", "triangular2", "exp_range"] = "triangular",
-    gamma: Positive = 1.0,
-    cycle_momentum: bool = True,
-    base_momentum: Fraction = 0.8,
-    max_momentum: Fraction = 0.9,
-) -> LRScheduler:
-    """torch's CyclicLR: the rate rises and falls in straight lines.
-
-    Args:
-        base_lr: The lowest rate.
-        step_size_up: The number of steps in which the rate rises.
-        step_size_down: The number of steps in which it falls. By default they are as many.
-        mode: `triangular2` halves the height of each cycle, and `exp_range` shrinks it by `gamma`.
-        gamma: With `exp_range`, the factor by which the height shrinks in each step.
-    """
-
-    def make(optimizer: torch.optim.Optimizer) -> lr_scheduler.CyclicLR:
-        return lr_scheduler.CyclicLR(
-            optimizer,
-            base_lr,
-            optimizer.defaults["lr"] if max_lr is None else max_lr,
-            step_size_up,
-            step_size_down,
-            mode,
-            gamma,
-            cycle_momentum=cycle_momentum,
-            base_momentum=base_momentum,
-            max_momentum=max_momentum,
-        )
-
-    return TorchSchedule(make, cycle_momentum)
-
-
-@register("lr_scheduler", "one_cycle_lr")
-def one_cycle_lr(
-    max_steps: int,
-    max_lr: NonNegative | None = None,
-    total_steps: Count | None = None,
-    pct_start: Share = 0.3,
-    anneal_strategy: Literal["cos", "linear"] = "cos",
-    cycle_momentum: bool = True,
-    base_momentum: Fraction = 0.85,
-    max_momentum: Fraction = 0.95,
-    div_factor: Positive = 25.0,
-    final_div_factor: Positive = 1e4,
-    three_phase: bool = False,
-) -> LRScheduler:
-    """torch's OneCycleLR: the rate rises once, and then falls far below where it began.
-
-    Args:
-        total_steps: The length of the cycle. By default it is the stage's number of steps.
-        pct_start: The share of the cycle in which the rate rises.
-        anneal_strategy: Whether the rate moves along a cosine or along a straight line.
-        div_factor: The highest rate is this many times the first.
-        final_div_factor: The first rate is this many times the last.
-        three_phase: Whether the rate first falls back as quickly as it rose.
-    """
-
-    def make(optimizer: torch.optim.Optimizer) -> lr_scheduler.OneCycleLR:
-        return lr_scheduler.OneCycleLR(
-            optimizer,
-            optimizer.defaults["lr"] if max_lr is None else max_lr,
-            total_steps or max_steps,
-            pct_start=pct_start,
-            anneal_strategy=anneal_strategy,
-            cycle_momentum=cycle_momentum,
-            base_momentum=base_momentum,
-            max_momentum=max_momentum,
-            div_factor=div_factor,
-            final_div_factor=final_div_factor,
-            three_phase=three_phase,
-        )
-
-    return TorchSchedule(make, cycle_momentum, total_steps or max_steps)
-
-
-@register("lr_scheduler", "lambda_lr")
-def lambda_lr(max_steps: int, lr_lambda: Sequence[NonNegative]) -> LRScheduler:
-    """torch's LambdaLR: each step gets its own share of the rate.
-
-    Args:
-        lr_lambda: The function's value for each step from 0, which Jsonnet can compute.
-    """
-    return _from_values(lr_scheduler.LambdaLR, lr_lambda)
-
-
-@register("lr_scheduler", "multiplicative_lr")
-def multiplicative_lr(max_steps: int, lr_lambda: Sequence[NonNegative]) -> LRScheduler:
-    """torch's MultiplicativeLR: each step's rate is a multiple of the one before it.
-
-    Args:
-        lr_lambda: The function's value for each step from 0. As in torch, the first is not used.
-    """
-    return _from_values(lr_scheduler.MultiplicativeLR, lr_lambda)
+for _class, _text in _SUMMARIES.items():
+    _name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", _class.__name__).lower()
+    _summary = f"torch's {_class.__name__}: {_text}."
+    register("lr_scheduler", _name)(with_signature(_build, _class, _name, _summary, _ARGUMENTS))
 
 
 @register("lr_scheduler", "sequential_lr")
@@ -288,6 +166,11 @@ class ReduceLROnPlateau:
         threshold: A smaller improvement counts as none.
         threshold_mode: Whether the threshold is relative to the best score, or absolute.
         cooldown: The number of evaluations that are not counted after a cut.
+        metric: The score to follow, which an evaluator must report.
+        mode: Whether a lower or a higher score is better. A loss or a perplexity needs none.
+        factor: Each cut multiplies the rate by this.
+        patience: The rate is cut when more than this many evaluations in a row fail to improve.
+        min_lr: The floor of the decay, unless the peak itself is lower.
     """
 
     def __init__(
@@ -330,12 +213,6 @@ class ReduceLROnPlateau:
 
     def load_state_dict(self, state: Mapping[str, list[float]]) -> None:
         self._scores = list(state["scores"])
-
-
-def _from_values(scheduler: Callable[..., Any], values: Sequence[float]) -> TorchSchedule:
-    if not values:
-        raise UserError("give a value for each step.", ".lr_lambda")
-    return TorchSchedule(partial(scheduler, lr_lambda=values.__getitem__), length=len(values))
 
 
 def _torch_schedule(config: Lazy[LRScheduler], max_steps: int) -> TorchSchedule:

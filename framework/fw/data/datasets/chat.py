@@ -11,8 +11,7 @@ from fw.config.annotations import PathPattern
 from fw.core import Example, Model
 from fw.core.labels import LabelModel
 from fw.data.datasets.chat_examples import ChatEncoder, Score, scored_turns
-from fw.data.datasets.source import Source
-from fw.data.datasets.table import MaxLength, Selection, is_table
+from fw.data.datasets.table import MaxLength, RowDataset, Selection, is_table
 from fw.data.datasets.template import cell_value, columns_in, fill
 from fw.data.readers.conversations import COLUMNS, Conversation, read_conversation, without_nulls
 from fw.data.readers.file_lists import list_files
@@ -22,7 +21,7 @@ from fw.data.readers.rows import Row
 
 
 @register("dataset", "chat")
-class Chat:
+class Chat(RowDataset):
     """Rows of `messages`, ShareGPT or Alpaca, from the files at `path` or the data set `hub`.
 
     `score` is `all` of the assistant's turns, the `last`, or `none`, for prompts alone.
@@ -52,17 +51,15 @@ class Chat:
     ) -> None:
         if domain is not None and not columns_in(domain):
             raise UserError(f"{domain!r} names no column. Write one as {{name}}.", ".domain")
-        self.score, self.max_length, self._domain, self._keep = score, max_length, domain, keep
+        self.score, self._domain, self._keep = score, domain, keep
         rows, files = rows_of(path, hub, (split, subset, revision), encoding, COLUMNS)
         selection = Selection(shuffle_seed, skip, limit)
 
         def read() -> Iterator[Conversation]:
             return selection.choose(rows(), partial(map, self._read), Conversation)
 
-        settings = [split, encoding, score, max_length, limit, skip, shuffle_seed, domain, keep]
-        self.source = Source(read, files, ["chat", [each.suffixes for each in files], settings])
-        if self.source.is_empty:
-            raise UserError("there are no conversations to read.")
+        settings = ["chat", [each.suffixes for each in files], split, encoding, score, domain, keep]
+        super().__init__(read, files, settings, selection, max_length, "conversations")
 
     def examples(self, model: Model) -> Sequence[Example]:
         if isinstance(model, LabelModel):

@@ -69,6 +69,8 @@ class Text:
         limit: Only this many of the first documents are kept.
         column: If it is given, the files are tables, and each cell of this column is a document.
         format: The files' format. `text` reads even a file of JSON rows as text.
+        path: A file, a folder, a glob, or a list of those.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
     def __init__(

@@ -14,8 +14,7 @@ from fw.core import Example, Model
 from fw.data.datasets.chat import rows_of
 from fw.data.datasets.preference_examples import encode
 from fw.data.datasets.row_texts import read_weight
-from fw.data.datasets.source import Source
-from fw.data.datasets.table import MaxLength, Selection
+from fw.data.datasets.table import MaxLength, RowDataset, Selection
 from fw.data.datasets.template import cell_value, columns_in, fill, has_cell
 from fw.data.readers.conversations import COLUMNS, is_message_list
 from fw.data.readers.preferences import SIDES, Preference, has_messages, read_conversations
@@ -27,7 +26,7 @@ _CONTEXT = ("system", "system_prompt", "tools")
 
 
 @register("dataset", "preferences")
-class Preferences:
+class Preferences(RowDataset):
     """Each example has the variants `chosen` and `rejected`, and is itself the chosen one.
 
     Rows that hold messages go through the chat template, and with `chat` plain texts do too.
@@ -60,18 +59,18 @@ class Preferences:
         defaults: Mapping[str, str] | None = None,
         encoding: str | None = None,
     ) -> None:
-        self.max_length = max_length
         reader = _Reader(prompt, (chosen, rejected), chat, weight, keep, dict(defaults or {}))
         rows, files = rows_of(path, hub, (split, subset, revision), encoding, reader.columns)
         selection = Selection(shuffle_seed, skip, limit)
-        settings = [split, encoding, max_length, attrs.asdict(reader), attrs.asdict(selection)]
-        self.source = Source(
+        suffixes = [each.suffixes for each in files]
+        super().__init__(
             lambda: selection.choose(rows(), partial(map, reader), Preference),
             files,
-            ["preferences", [each.suffixes for each in files], settings],
+            ["preferences", suffixes, split, encoding, attrs.asdict(reader)],
+            selection,
+            max_length,
+            "pairs",
         )
-        if self.source.is_empty:
-            raise UserError("there are no pairs to read.")
 
     def examples(self, model: Model) -> Sequence[Example]:
         def encode_groups(groups: Iterable[list[Preference]]) -> Iterator[Example]:

@@ -48,7 +48,52 @@ class Selection:
         return starmap(from_json, shuffled(read(rows), self.shuffle_seed, slice(self.skip, stop)))
 
 
-class TemplatedRows:
+class RowDataset:
+    """A data set that makes one item of each row that is selected.
+
+    Args:
+        path: A file, a folder, a glob, or a list of those.
+        encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
+        hub: The name of a data set that the `datasets` library loads, in the place of files.
+        split: The split of that data set. By default it is `train`.
+        subset: The configuration of that data set, if it has several.
+        revision: The branch, tag or commit of that data set.
+        shuffle_seed: If it is given, the rows are shuffled with this seed first.
+        skip: This many of the first rows are left out, after any shuffling.
+        limit: Only this many of the first rows are kept, after any shuffling and skipping.
+        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        domain: The template of the name that groups rows for meta-learning.
+        weight: A template or a number. An example of weight 2 counts as two copies would.
+        keep: The columns that go into each example's `extra`.
+        defaults: By column, the text for a row in which that column is absent or null.
+    """
+
+    def __init__(
+        self,
+        items: Callable[[], Iterable[Any]],
+        files: Sequence[Path],
+        settings: list[Any],
+        selection: Selection,
+        max_length: int | None,
+        plural: str = "rows",
+    ) -> None:
+        self.max_length = max_length
+        self.source = Source(items, files, [*settings, attrs.asdict(selection), max_length])
+        if self.source.is_empty:
+            after = f" after the {selection.skip:,} that are skipped" if selection.skip else ""
+            raise UserError(f"there are no {plural} to read{after}.")
+
+
+class TemplatedRows(RowDataset):
+    """Rows that become examples through templates.
+
+    Args:
+        prompt: The template of what the model reads, such as `{question} =`.
+        target: The template of what the model learns to write, such as ` {answer}`.
+        label: The template of the class, the number or the tags, for a classifier or a tagger.
+        pair: The template of a second text, for a classifier of pairs.
+    """
+
     def __init__(
         self,
         rows: Callable[[], Iterable[Row]],
@@ -59,14 +104,13 @@ class TemplatedRows:
         max_length: int | None,
     ) -> None:
         """`files` and `reading` tell one set of rows from another, without going through them."""
-        settings = [reading, attrs.asdict(templates), attrs.asdict(selection), max_length]
-        self.max_length = max_length
-        self.source = Source(
-            lambda: selection.choose(rows(), templates.texts, Texts), files, settings
+        super().__init__(
+            lambda: selection.choose(rows(), templates.texts, Texts),
+            files,
+            [reading, attrs.asdict(templates)],
+            selection,
+            max_length,
         )
-        if self.source.is_empty:
-            after = f" after the {selection.skip:,} that are skipped" if selection.skip else ""
-            raise UserError(f"there are no rows to read{after}.")
 
     def examples(self, model: Model) -> Sequence[Example]:
         def encode_groups(groups: Iterable[list[Texts]]) -> Iterator[Example]:
@@ -84,6 +128,8 @@ class Table(TemplatedRows):
         delimiter: The character between columns. By default it is the one that finds the wanted
             columns.
         sheet: The sheet of a workbook. By default it is the one that has the wanted columns.
+        format: The files' format. By default their content and their names tell.
+        quotes: Whether double quotes enclose cells, or are text. By default the file tells.
     """
 
     def __init__(

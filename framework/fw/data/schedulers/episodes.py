@@ -13,7 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class EpisodeCursor(Cursor):
-    """A base for episode schedulers: write `rows`. Each rank is given whole episodes."""
+    """A base for episode schedulers: write `rows`. Each rank is given whole episodes.
+
+    Args:
+        outer_batches: The number of outer batches in an episode.
+    """
 
     _ways: int | None = None
 

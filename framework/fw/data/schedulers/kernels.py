@@ -26,7 +26,11 @@ _MOST_SUBSEQUENCES = 2**25
 
 
 class KernelEpisodes(NeighbourEpisodes):
-    """A base for a kernel that is the dot product of two sparse, non-negative feature vectors."""
+    """A base for a kernel that is the dot product of two sparse, non-negative feature vectors.
+
+    Args:
+        normalize: Whether K(x, y) is divided by the root of K(x, x) K(y, y).
+    """
 
     def find_neighbours(
         self,

@@ -23,7 +23,13 @@ Words = tuple[int, ...]
 
 
 class NeighbourEpisodes(EpisodeCursor):
-    """Each outer batch has one neighbour of each inner example. A subclass finds them."""
+    """Each outer batch has one neighbour of each inner example. A subclass finds them.
+
+    Args:
+        top_k: A neighbour is drawn from among this many of the nearest examples.
+        temperature: The higher it is, the more evenly those neighbours are drawn.
+        uniform: The chance that an example gets a random partner in the place of a neighbour.
+    """
 
     _nearest: np.ndarray
     _similarities: np.ndarray
