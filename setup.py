@@ -31,7 +31,6 @@ setup(
     install_requires=[
         "attrs>=23.2",
         "backports.zstd>=1; python_version < '3.14'",
-        "charset-normalizer>=3.3",
         "filelock>=3.13",
         "fsspec>=2025.10",
         "griffelib>=2",

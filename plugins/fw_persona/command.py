@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding",
         metavar="NAME",
-        help="the text encoding of --persona-file and --actions, such as cp1250",
+        help="the text encoding of --persona-file and --actions, such as cp1252",
     )
 
 

@@ -39,9 +39,11 @@ def as_json(row):
         ({"name": "actions", "path": "f"}, f"action,history,response\nask,hi,{TEXT}\n"),
     ],
 )
-def test_a_data_set_reads_the_encoding_that_it_is_given(config, content, caplog):
+def test_a_data_set_asks_for_an_encoding_and_reads_it(config, content, caplog):
     Path("f").write_text(content, encoding="cp1254")
     Path("tables.json").write_text(as_json(SCHEMA), encoding="cp1254")
+    with pytest.raises(fw.UserError, match=r":\d is not utf-8: .*encoding: 'cp1252'"):
+        fw.build("dataset", config)
     dataset = fw.build("dataset", config | {"encoding": "cp1254"})
     assert TEXT in repr(vars(dataset))
     assert not [record for record in caplog.records if record.levelname == "WARNING"]

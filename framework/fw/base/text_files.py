@@ -3,13 +3,12 @@
 import io
 import json
 import logging
-import math
-import re
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import zip_longest
 from lzma import LZMAError
 from pathlib import Path
 from typing import IO, Any
@@ -26,13 +25,12 @@ else:
 log = logging.getLogger("fw.files")
 """Tells what was detected at the level DEBUG, which `fw check` shows."""
 
-_ADVICE = "Name its encoding, such as encoding: 'cp1250', or save it as UTF-8."
-_BINARY_ADVICE = "Save it as UTF-8 text or, if it is an archive such as a .tar, unpack it."
-_ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
-# Almost any bytes decode as Windows-1252, but those of other code pages give text like this.
-_NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4}|[^\x00-\x7f]{6}|[a-z][ŠŽŸ]|[a-z][\u201aƒ„†‡\u02c6‰\u02dc³¹¿¼½¾±][a-z]|\ufffd"
+_ADVICE = (
+    "Save it as UTF-8 or, if it is data, name its encoding, such as encoding: 'cp1252' in the data "
+    "set, or --encoding cp1252 for a command's input."
 )
+_BINARY_ADVICE = "Save it as UTF-8 text or, if it is an archive such as a .tar, unpack it."
+_SHOWN = 30
 
 
 def uncompressed_suffix(path: Path) -> str:
@@ -56,6 +54,7 @@ class TextFile:
 
     @contextmanager
     def binary(self) -> Iterator[Any]:
+        """Not by `fsspec.open`, which splits a name at `::`, and cannot read a pipe twice."""
         from fsspec.compression import compr as decompressors
         from fsspec.utils import infer_compression
 
@@ -87,14 +86,12 @@ class TextFile:
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
         try:
-            with self._decoded(self.encoding) as text:
+            with self.binary() as file, io.TextIOWrapper(file, self.encoding) as text:
                 yield text
         except UnicodeError as error:
-            numbered = enumerate(self._lines(self.encoding, "replace"), 1)
-            number = 1
-            with suppress(UnicodeError):  # UTF-16 without its mark fails even so
-                number = next((number for number, line in numbered if "\ufffd" in line), 1)
-            raise UserError(f"{self.path}:{number} is not {self.encoding}. {_ADVICE}") from error
+            number, shown = self._first_undecodable()
+            problem = f"{self.path}:{number} is not {self.encoding}{shown}."
+            raise UserError(f"{problem} {_ADVICE}") from error
 
     def lines(self) -> Iterator[str]:
         """With their endings."""
@@ -115,61 +112,28 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        # UTF-16 and UTF-32 go by their mark or their zeros: other guesses take Shift JIS for them.
+        # Nothing else is guessed: almost any bytes are valid in any code page.
         name = self._given_encoding or json.detect_encoding(self.start)
         try:
             if "\0" in (self.start or b" ").decode(name, "ignore"):
                 raise UserError(f"{self.path} is not a text file. {_BINARY_ADVICE}")
         except LookupError as error:
-            problem = f'unknown encoding "{name}". Use a name of Python\'s, such as cp1250.'
+            problem = f'unknown encoding "{name}". Use a name of Python\'s, such as cp1252.'
             raise UserError(problem, ".encoding") from error
-        if self._given_encoding or name != "utf-8" or self._is_utf_8():
-            return name
-        self._check_western()
-        return "Windows-1252"
+        return name
 
-    def _is_utf_8(self) -> bool:
-        from charset_normalizer import from_bytes
+    def _first_undecodable(self) -> tuple[int, str]:
+        """The line's number, and its text around the bad bytes."""
+        lines = (self._lines(errors) for errors in ("backslashreplace", "ignore"))
+        with suppress(UnicodeError):  # UTF-16 without its mark fails even so
+            for number, (escaped, rest) in enumerate(zip_longest(*lines, fillvalue=""), 1):
+                if escaped != rest:
+                    start = next(n for n, each in enumerate(escaped) if each != rest[n : n + 1])
+                    near = escaped[max(0, start - _SHOWN) : start + _SHOWN].strip()
+                    printable = "".join(each if each.isprintable() else " " for each in near)
+                    return number, f': "{printable}"'
+        return 1, ""
 
-        with self._decoded("latin-1") as text:
-            chunks = iter(lambda: text.read(2**20), "")
-            sample = next((chunk for chunk in chunks if not chunk.isascii()), "")
-            sample += text.readline(4 * MAX_CHARACTERS)  # so that it ends between characters
-        return bool(
-            from_bytes(sample.encode("latin-1"), cp_isolation=["utf_8"], threshold=math.inf)
-        )
-
-    def _check_western(self) -> None:
-        example = ""
-        for number, line in enumerate(self._lines("cp1252", "replace"), 1):
-            if line.isascii():
-                continue
-            if _NOT_WESTERN.search(line) or _is_also_utf_8(line):
-                raise UserError(
-                    f"{self.path} is not UTF-8 throughout, and line {number} does not look like "
-                    f"Windows-1252. {_ADVICE}"
-                )
-            example = example or f"line {number} has {_accented_words(line)}"
-        log.warning(
-            "%s is not UTF-8, so it is read as Windows-1252, in which %s. Is that wrong? %s",
-            self.path,
-            example,
-            _ADVICE,
-        )
-
-    @contextmanager
-    def _decoded(self, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
-        with self.binary() as file, io.TextIOWrapper(file, encoding, errors) as text:
-            yield text
-
-    def _lines(self, encoding: str, errors: str) -> Iterator[str]:
-        with self._decoded(encoding, errors) as text:
+    def _lines(self, errors: str) -> Iterator[str]:
+        with self.binary() as file, io.TextIOWrapper(file, self.encoding, errors) as text:
             yield from iter(lambda: text.readline(MAX_CHARACTERS), "")
-
-
-def _accented_words(line: str) -> str:
-    return ", ".join(map(repr, _ACCENTED_WORD.findall(line)[:3]))
-
-
-def _is_also_utf_8(western: str) -> bool:
-    return "\ufffd" not in western.encode("cp1252").decode("utf-8", "replace")

@@ -27,7 +27,7 @@ ENCODINGS = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
@@ -191,11 +191,11 @@ def test_set_delivers_any_value_and_changes_nothing_else(value, word):
 
 def test_check_tells_what_it_detected_and_warns_of_overlap(messages):
     text = "My table\n" + Path("train.csv").read_text().replace(",", ";") + "say 101;101 101\né;x\n"
-    Path("train.csv").write_bytes(text.encode("cp1252"))
+    Path("train.csv").write_bytes(text.encode("utf-16"))
     fw.Experiment(experiment()).check()
     for told in (
         "train.csv: read as a table with semicolons between cells, the columns question | answer",
-        "read as Windows-1252, in which line 26 has 'é'",
+        "question | answer, in utf-16",
         "the header is on line 2",
         "data.val: 1 of 7 examples are also in data.train, first example 2",
     ):
@@ -263,14 +263,25 @@ def test_a_folder_is_read_through_links_and_without_hidden_copies():
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1254", "Nasılsın, teşekkür"), ("cp1250", "Dobrý večer, děkuji")],  # noqa: RUF001
+    [("cp1252", "café"), ("cp1254", "Nasılsın, teşekkür"), ("cp1250", "Dobrý večer, děkuji")],  # noqa: RUF001
 )
-def test_another_code_page_is_read_by_its_name_which_the_warning_offers(encoding, text, messages):
+def test_another_code_page_is_read_by_its_name_which_the_error_asks_for(encoding, text, messages):
     Path("x.csv").write_bytes(delimited([[text, "a"]]).encode(encoding))
     assert read("x.csv", encoding=encoding) == [[text, "a"]] and not messages.text
     lines = fw.build("dataset", {"name": "text", "path": "x.csv", "encoding": encoding})
     assert text in lines.source.first[1]
-    assert read("x.csv") != [[text, "a"]] and "encoding: '" in messages.text
+    with pytest.raises(fw.UserError, match=r"x.csv:2 is not utf-8: .* encoding: 'cp1252'"):
+        read("x.csv")
+
+
+@pytest.mark.parametrize("name", ["plain.csv", "tabs.csv", "lines.json"])
+def test_the_first_line_that_is_not_unicode_is_shown_wherever_it_is(name):
+    rows = [["\ufffd was lost before", "a"], *[["q" * 99, "a"]] * 200, ["x" * 99 + " café", "a"]]
+    content = FORMS[name](rows).encode().replace("é".encode(), b"\xe9")
+    Path(name).write_bytes(content)
+    line = len(content.splitlines())
+    with pytest.raises(fw.UserError, match=rf'{name}:{line} is not utf-8: "x{{26}} caf\\xe9'):
+        read(name)
 
 
 @pytest.mark.parametrize(

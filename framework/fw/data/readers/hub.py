@@ -77,6 +77,8 @@ def load_split(
             if Path(name).is_dir()
             else "Check the name, subset and split, and the network."
         )
+        if isinstance(error.__cause__ or error, UnicodeError):
+            advice = "Save the files as UTF-8, or name their encoding, such as encoding: 'cp1252'."
         problem = f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})'
         raise UserError(f"{problem}\n{advice}") from error
     if Path(path).is_dir() and not saved:
