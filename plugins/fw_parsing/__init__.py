@@ -1,6 +1,7 @@
-"""Semantic parsing: two parsers, and the Spider, COGS and Overnight benchmarks."""
+"""Semantic parsing: two parsers, and the Spider, COGS, Overnight and CLINC150 benchmarks."""
 
 from fw_parsing import (  # noqa: F401 (registers their components)
+    clinc,
     cogs,
     overnight,
     parser,

@@ -1,6 +1,7 @@
 """Readers, data sets and data schedulers."""
 
 from fw.data import datasets  # noqa: F401 (registers its components)
+from fw.data.datasets.row_texts import encode_rows
 from fw.data.datasets.token_cache import cached_examples
 from fw.data.disk_cache import cached_arrays
 from fw.data.readers import Format, detect_format, read_hub, read_lines, read_rows
@@ -20,6 +21,7 @@ __all__ = [
     "cached_arrays",
     "cached_examples",
     "detect_format",
+    "encode_rows",
     "micro_batches",
     "read_hub",
     "read_lines",

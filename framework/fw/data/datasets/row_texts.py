@@ -155,6 +155,20 @@ def read_weight(template: str | float, row: Row, defaults: Mapping[str, str]) ->
     raise UserError(f"{row.origin} has the weight {text!r}. Make it a number, 0 or more.")
 
 
+def encode_rows(
+    model: Model,
+    rows: Iterable[Row],
+    *,
+    prompt: str = "",
+    target: str = "",
+    label: str | None = None,
+    domain: str | None = None,
+) -> list[Example]:
+    """The examples that `table` would make of these rows, with these templates."""
+    texts = list(Templates(prompt=prompt, target=target, label=label, domain=domain).texts(rows))
+    return list(encode(model, texts, max_length=None)) if texts else []
+
+
 def encode(model: Model, rows: Sequence[Texts], max_length: int | None) -> Iterator[Example]:
     if isinstance(model, LabelModel):
         if rows[0].target:

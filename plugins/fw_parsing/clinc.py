@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from fw.config import UserError, register, suggest
-from fw.data.datasets.row_texts import Templates
-from fw.data.datasets.table import Selection, TemplatedRows
-from fw.data.readers.rows import Row
+from fw import Example, Model, UserError, register
+from fw.config import suggest
+from fw.data import Row, encode_rows
 
 
 @register("dataset", "clinc150")
-class Clinc(TemplatedRows):
+class Clinc:
     """The requests of some `domains` (default: all), labelled with their intents.
 
     `path` is the published data_full.json, and `domains_path` its domains.json.
@@ -40,7 +39,7 @@ class Clinc(TemplatedRows):
         if split not in splits:
             raise UserError(f'{path} has no split "{split}". Name data_full.json.', ".path")
         domain_of = {intent: name for name in domains or intents for intent in intents[name]}
-        rows = [
+        self.rows = [
             Row(
                 {"text": text, "intent": intent, "domain": domain_of[intent]},
                 f"{path}, {split} {number}",
@@ -48,14 +47,11 @@ class Clinc(TemplatedRows):
             for number, (text, intent) in enumerate(splits[split], 1)
             if intent in domain_of
         ]
-        super().__init__(
-            lambda: rows,
-            [path, domains_path],
-            ["clinc150", split, domains],
-            Templates(prompt="{text}", label="{intent}", domain="{domain}"),
-            Selection(shuffle_seed=None, skip=0, limit=None),
-            max_length=None,
-        )
+        if not self.rows:
+            raise UserError("there are no rows to read.")
+
+    def examples(self, model: Model) -> list[Example]:
+        return encode_rows(model, self.rows, prompt="{text}", label="{intent}", domain="{domain}")
 
 
 def _read(path: Path) -> Any:
