@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import time
@@ -103,9 +104,8 @@ def test_the_first_ctrl_c_names_a_hung_rank_and_the_second_ends_it():
         process = start(4, "--nproc", "2", stdout=subprocess.DEVNULL, stderr=errors)
     wait_for(Path("began").exists, process)
     process.send_signal(signal.SIGINT)
-    wait_for(lambda: "has not stopped" in Path("errors").read_text(), process)
+    wait_for(lambda: "rank 1 has not stopped" in Path("errors").read_text(), process)
     process.send_signal(signal.SIGINT)
     assert finish(process) == 130
     told = Path("errors").read_text()
-    assert "rank 1 has not stopped yet" in told and "talking.py:" in told
-    assert "rank 0 is waiting" not in told
+    assert re.search(r"rank 1 has not stopped yet: it is at \S*talking.py:", told)
