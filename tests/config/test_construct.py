@@ -9,6 +9,7 @@ import pytest
 import fw
 from fw.config import Count
 from fw.config.construct import canonical
+from fw.config.docstrings import argument_meanings, description
 
 
 class Part(Protocol): ...
@@ -140,3 +141,22 @@ def test_a_syntax_error_does_not_import_torch():
     command = "fw.cli.main('train --config bad.jsonnet --logdir x'.split())"
     code = f"import sys, fw.cli; assert {command} == 2 and 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+@attrs.frozen
+class Described:
+    """A base.
+    Args:
+        size (int): How many
+            there are.
+    """
+
+    size: int = 1
+    rate: float = 0.5
+    """How fast."""
+
+
+def test_a_class_without_source_inherits_the_meanings_of_its_arguments():
+    typed_in = type("TypedIn", (Described,), {"__module__": "console"})
+    assert argument_meanings(typed_in) == {"size": "How many there are.", "rate": "How fast."}
+    assert description(Described) == "A base."

@@ -15,6 +15,7 @@ from fw.config.construct import check_call
 from fw.config.registry import registry
 from fw.core.runs import storage
 from fw.optim import Updater
+from fw.optim.optimizers import supports_sharding
 from fw.train.trainable import embedding_weights
 from tests.support import toys  # noqa: F401 (registers its components)
 from tests.support.helpers import (
@@ -221,6 +222,21 @@ def test_muon_leaves_embeddings_and_vectors_to_adamw(messages):
     differing = {name for name in muon if not muon[name].allclose(adamw[name], atol=1e-6)}
     assert differing == {name for name in muon if "_proj" in name}
     assert "Muon updates 14 matrices, and AdamW 7 other tensors" in messages.text
+
+
+def test_an_optimizers_own_word_on_sharding_wins():
+    class Sharding(torch.optim.Adafactor):
+        supports_sharding = True
+
+    assert not supports_sharding(fw.build("optimizer", "adafactor", [matrix()]))
+    assert supports_sharding(Sharding([matrix()]))
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw"])
+def test_adam_is_fused_and_no_config_can_change_that(name):
+    assert fw.build("optimizer", name, [matrix()]).defaults["fused"]
+    with pytest.raises(fw.UserError, match='unknown key "fused"'):
+        fw.build("optimizer", {"name": name, "fused": False}, [matrix()])
 
 
 def test_a_class_whose_rate_may_be_a_tensor_can_be_registered():

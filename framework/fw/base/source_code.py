@@ -58,7 +58,11 @@ def is_installed(file: Path) -> bool:
 
 
 def files_behind(*modules: str) -> dict[str, Path]:
-    """By module: these, and what they import from their own package or from the user's files."""
+    """By module: these, and what they import from their own package or from the user's files.
+
+    `sys.modules` lacks what a function has yet to import, and `modulefinder` goes through every
+    library and fails on a namespace package.
+    """
     found: dict[str, Path] = {}
     waiting = [(module, True) for module in modules]
     while waiting:

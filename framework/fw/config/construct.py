@@ -1,4 +1,8 @@
-"""From JSON to objects in two passes: check everything against signatures, then build."""
+"""From JSON to objects in two passes: check everything against signatures, then build.
+
+So a typo in the last stage shows before the first one trains. No superclass is searched for
+arguments and no member of a union is guessed, so that each argument has one origin.
+"""
 
 import json
 import logging

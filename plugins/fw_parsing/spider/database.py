@@ -55,8 +55,9 @@ def read_schema(file: Path) -> Schema:
     tables = list(by_table)
     columns: list[Any] = [(n, *column) for n, own in enumerate(by_table.values()) for column in own]
     names = Counter(f"{tables[table]}.{name}".lower() for table, name, _, _ in columns)
-    for name in (name for name, count in names.items() if count > 1):
-        raise UserError(f'{file} has two columns that are "{name}" in lower case. Rename one.')
+    for name, count in names.items():
+        if count > 1:
+            raise UserError(f'{file} has two columns that are "{name}" in lower case. Rename one.')
     keys = _foreign_keys(file, tables, columns, references)
     if not columns:
         raise UserError(f"{file} has no tables to ask about.")

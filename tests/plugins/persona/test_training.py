@@ -10,12 +10,13 @@ from fw.core.runs.weights import weights
 from fw.optim import Updater
 from fw.train.objectives.likelihood import Likelihood
 from fw_persona.conversation import Conversation
-from tests.plugins.persona.dialogues import PARLAI, persona_model, read, smoke
+from tests.plugins.persona.dialogues import PARLAI, SMOKE, persona_model, read, smoke
 from tests.support.helpers import load_plain, plain_logits
 
 
-def action_stage(**action):
-    return smoke(action={"lr_scheduler": "constant", **action})._plan.stages[-2].stage
+def action_stage(action, **args):
+    stage = smoke(action={"lr_scheduler": "constant", **action}, **args).config["stages"][-2]
+    return fw.build("stage", {"name": "trainer"} | {k: v for k, v in stage.items() if k != "id"})
 
 
 def two_groups_model():
@@ -38,7 +39,7 @@ def batch_for(model):
 def test_adams_first_step_moves_each_row_by_its_own_rate():
     model = two_groups_model()
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
-    stage = action_stage(optimizer={"lr": 5e-5, "weight_decay": 0}, clip_grad=None)
+    stage = action_stage({"optimizer": {"lr": 5e-5, "weight_decay": 0}, "clip_grad": None})
     updater = Updater(model.named_parameters(), stage, 10)
     assert sorted(map(id, updater.parameters)) == sorted(map(id, model.parameters()))
     gradient = one_step(model, updater)
@@ -64,11 +65,8 @@ def test_equal_rates_are_ordinary_adamw_on_one_tied_matrix():
     plain, batch = load_plain("plain").double(), batch_for(model)
     assert plain.lm_head.weight is plain.transformer.wte.weight
     optimizer = torch.optim.AdamW(plain.parameters(), 0.02, weight_decay=0.01)
-    settings = {"lr_scheduler": "constant", "clip_grad": None}
-    experiment = smoke(
-        rates=dict.fromkeys(["control", "tokens", "positions"], 0.02), action=settings
-    )
-    updater = Updater(model.named_parameters(), experiment._plan.stages[-2].stage, 10)
+    rates = dict.fromkeys(["control", "tokens", "positions"], 0.02)
+    updater = Updater(model.named_parameters(), action_stage({"clip_grad": None}, rates=rates), 10)
     turns = [turn for each in batch.examples for turn in model.text.turns(each)]
     for _ in range(2):
         one_step(model, updater)
@@ -86,7 +84,7 @@ def test_with_lora_only_the_adapter_and_the_new_rows_learn(model_type):
     config["model"] |= {"config": {"model_type": model_type, **small}, "adapter": "lora"}
     if model_type == "llama":
         config["model"]["config"]["intermediate_size"] = 32
-    run = fw.Experiment(config, "lora", smoke()._plan.search.folders[0]).train("runs")
+    run = fw.Experiment(config, "lora", SMOKE.parent).train("runs")
     before, after = (weights(run.load_model(stage)) for stage in ("persona", "action"))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert "added_tokens.1.input" in changed

@@ -55,7 +55,7 @@ def without_nulls(value: Any) -> Any:
 
 def read_conversation(row: Row) -> Conversation:
     try:
-        for column in filter(row.cells.get, _MEDIA):
+        if column := next(filter(row.cells.get, _MEDIA), None):
             raise UserError(f'it has "{column}", and fw trains on text alone. Remove the row.')
         given = _given_messages(row)
         messages = [_message(each, number) for number, each in enumerate(given, 1)]

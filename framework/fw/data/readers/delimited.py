@@ -1,4 +1,8 @@
-"""CSV and its kin. The delimiter is the one under which the header has the wanted columns."""
+"""CSV and its kin. The delimiter is the one under which the header has the wanted columns.
+
+`csv.Sniffer` does not know those columns, and takes doubled quotes for text unless its sample has
+some.
+"""
 
 import csv
 import re

@@ -1,4 +1,7 @@
-"""JSON rows, one at a time: a list of objects, or objects that follow each other."""
+"""JSON rows, one at a time: a list of objects, or objects that follow each other.
+
+A cell must stay as typed, and `ijson` would respell a number such as `1e-07`.
+"""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""Excel workbooks. A cell is read as the sheet shows it."""
+"""Excel workbooks. A cell is read as the sheet shows it.
+
+That takes its number format, which `openpyxl` gives and `python-calamine` does not.
+"""
 
 import datetime
 import decimal

@@ -1,5 +1,7 @@
 """Recording the plugin code that each stage ran, and noticing when it changes.
 
+A change is no error, since a researcher must be able to fix a crash in a method and go on.
+
 A stage's record has a list of versions, oldest first. The copies under `code/` are for people to
 read: they end in .txt, and nothing loads them.
 """
