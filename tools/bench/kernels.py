@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from statistics import quantiles
@@ -16,17 +16,9 @@ from torch.nn import functional
 import fw
 from fw.core.runtime import cpu_kernels
 from fw.models.decoding import continuations, sampling
-from fw.models.layouts import layers, packing
+from fw.models.layouts import packing
 from tools.bench.workload import Workload
 from tools.patching import replaced
-
-
-def _torch_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(logits, targets, reduction="none")
-
-
-def _plain_output(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return cpu_kernels.linear(rows, weight.T)
 
 
 def _torch_attention(module: Any, query: Any, key: Any, value: Any, options: Any) -> Any:
@@ -56,15 +48,6 @@ _CASES = {
     "Attention for each example alone": _Case(
         lambda: replaced(packing, "_LONG", sys.maxsize), 4, 128, 4, long_rows=True
     ),
-    "Cross-entropy with one copy of the logits": _Case(
-        lambda: replaced(cpu_kernels, "token_losses", _torch_losses), 2, 64, 16
-    ),
-    "Sparse gradient of a tied embedding": _Case(
-        lambda: replaced(layers, "ending_in_head", nullcontext), 2, 768, 2
-    ),
-    "That gradient added without a copy": _Case(
-        lambda: replaced(cpu_kernels, "tied_output", _plain_output), 2, 768, 2
-    ),
     "A cache that is changed in place": _Case(
         lambda: replaced(continuations, "give_room", lambda _: None),
         12,
@@ -72,13 +55,6 @@ _CASES = {
         2,
         long_rows=True,
         decoder={"name": "beam", "num_beams": 16},
-    ),
-    "The best tokens from the maxima of blocks": _Case(
-        lambda: replaced(cpu_kernels, "top_k", torch.topk),
-        2,
-        128,
-        8,
-        decoder={"name": "beam", "num_beams": 8},
     ),
     "The nucleus from a histogram": _Case(
         lambda: replaced(sampling, "_has_histogram", lambda _: False),

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from fw.config import UserError, suggest
-from fw.core.logits import at_least_fp32
-from fw.core.runtime import cpu_kernels
+from fw.core.logits import token_losses
 from fw.core.runtime.tensors import pad_rows, to_tensor
 
 Tokens = tuple[int, ...]
@@ -215,7 +214,7 @@ class Batch:
 
     def token_losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each scored token, in at least fp32: [scored]."""
-        return cpu_kernels.token_losses(at_least_fp32(logits), self.targets)
+        return token_losses(logits, self.targets)
 
 
 def _number(example: Example, name: str, dtype: torch.dtype) -> Any:

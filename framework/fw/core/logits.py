@@ -29,6 +29,10 @@ def at_least_fp32(logits: torch.Tensor) -> torch.Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
+def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(at_least_fp32(logits), targets, reduction="none")
+
+
 def call_on_rows(
     function: Callable[..., torch.Tensor],
     others: "tuple[torch.Tensor | TargetLogits, ...]",

@@ -12,7 +12,7 @@ from fw.core import Adapter, Batch, Example
 from fw.core.examples import Label
 from fw.core.labels import Labelled
 from fw.models.backbone.weight_types import DType
-from fw.models.hugging_face import Task
+from fw.models.base import Task
 from fw.models.label_heads import LabellingModel
 
 

@@ -14,17 +14,16 @@ from fw.config import HubName, Lazy, UserError
 from fw.core import Adapter, Batch, Continuation, Example, TextFormat
 from fw.core.building import conditions
 from fw.core.examples import Tokens
-from fw.core.logits import TargetLogits
+from fw.core.logits import TargetLogits, token_losses
 from fw.core.model import wanted_auxiliary_losses
-from fw.core.runtime import cpu_kernels
 from fw.models.backbone import configs, loading, survey
 from fw.models.backbone.weight_types import DType
+from fw.models.base import HuggingFaceModel, Task, refusing_if_it_fails
 from fw.models.decoding import continuations, stepping
 from fw.models.decoding.stepping import Way
 from fw.models.export import formats
 from fw.models.heads import auxiliary_loss, logit_pieces
 from fw.models.heads.logit_changes import LogitChange, find_change
-from fw.models.hugging_face import HuggingFaceModel, Task, refusing_if_it_fails
 from fw.models.layouts import layers
 from fw.models.layouts.trial import enable_packing
 
@@ -165,7 +164,7 @@ class LanguageModel(HuggingFaceModel):
     def target_log_probs(self, batch: Batch) -> torch.Tensor:
         if not self._needs_pieces(batch, logit_pieces.WHOLE_ELEMENTS, "target_log_probs"):
             return super().target_log_probs(batch)
-        return -self._in_pieces(batch).map(cpu_kernels.token_losses, batch.targets)
+        return -self._in_pieces(batch).map(token_losses, batch.targets)
 
     def target_logits(self, batch: Batch) -> TargetLogits:
         # A lower limit, since an objective makes several tensors of their size.
@@ -186,8 +185,7 @@ class LanguageModel(HuggingFaceModel):
             wanted.append(loss)
             return whole
         self._warn_if_loss_is_left_out()
-        with layers.ending_in_head(self.network):
-            return self._logits_at(scored, inputs | {"use_cache": False})
+        return self._logits_at(scored, inputs | {"use_cache": False})
 
     def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
         """The network's inputs, and the flat positions that predict `batch.targets`."""

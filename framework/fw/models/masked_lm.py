@@ -13,7 +13,7 @@ from fw.config import Count, Fraction, HubName, Lazy, Positive, Range, UserError
 from fw.core import Adapter, Batch, Example, Model, TextFormat
 from fw.models.backbone import configs, loading
 from fw.models.backbone.weight_types import DType
-from fw.models.hugging_face import Task
+from fw.models.base import Task
 from fw.models.reading_models import ReadingModel
 
 _STRIDE = 7

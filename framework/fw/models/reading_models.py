@@ -14,8 +14,8 @@ from fw.core import Batch, Example
 from fw.core.building import conditions
 from fw.core.text.prefixes import PrefixTree
 from fw.models.backbone import configs, loading, survey
+from fw.models.base import HuggingFaceModel, refusing_if_it_fails
 from fw.models.export import formats
-from fw.models.hugging_face import HuggingFaceModel, refusing_if_it_fails
 from fw.models.layouts import layers, packing
 from fw.models.layouts.trial import enable_packing
 

@@ -11,7 +11,7 @@ import attrs
 from fw.config import UserError, register
 from fw.core import Example
 from fw.core.labels import Labelled
-from fw.models.hugging_face import Task
+from fw.models.base import Task
 from fw.models.label_heads import LabellingModel
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,8 @@ from fw.core.runtime import torch_internals
 # Below these sizes, the call costs more than it saves.
 _MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
 _FEW_ROWS = 64
-_BLOCK_SIZE, _MIN_BLOCKS_A_RESULT = 32, 4
 _BITS_WITHIN_A_BIN = 19
 """Of the 23 in a mantissa, which leaves 16 bins for each power of two."""
-_MIN_CHANCE = 1e-30
-"""Not far below this, a probability in fp32 loses its digits."""
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -85,32 +82,6 @@ def linear(
     return torch.nn.functional.linear(rows, matrix.T, bias)
 
 
-class _TiedOutput(torch.autograd.Function):
-    """Its weight's gradient is no view, so autograd adds an embedding's to it without a copy."""
-
-    twice_differentiable = True
-
-    @staticmethod
-    def forward(ctx: Any, rows: Any, weight: Any) -> torch.Tensor:
-        ctx.save_for_backward(rows, weight)
-        return linear(rows, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rows, weight = ctx.saved_tensors
-        # Not with oneDNN, which would first copy the logits' gradient to transpose it.
-        return linear(upstream, weight), upstream.flatten(0, -2).T @ rows.flatten(0, -2)
-
-
-def tied_output(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """rows @ weight.T, for an output layer that shares its weight with the embedding."""
-    is_trained = torch.is_grad_enabled() and weight.requires_grad
-    if not (is_trained and rows.ndim > 1 and _is_plain(rows)):
-        return linear(rows, weight.T)
-    result: torch.Tensor = _TiedOutput.apply(rows, weight)
-    return result
-
-
 def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
     """NumPy draws the mask several times as fast. Its seed comes from torch's generator."""
     if torch.overrides.has_torch_function_unary(values):  # a mode sees it as it sees torch's own
@@ -125,62 +96,6 @@ def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
     bits = np.random.SFC64(seed).random_raw((count + 1) // 2).view(np.uint32)[:count]
     kept = torch.from_numpy((bits >= int(rate * 2**32)).view(np.uint8)).view(values.shape)
     return values * kept.float().div_(1 - rate)
-
-
-class _TokenLosses(torch.autograd.Function):
-    """Cross-entropy that takes each exponential once, and whose gradient is one more pass."""
-
-    twice_differentiable = True
-
-    @staticmethod
-    def forward(ctx: Any, logits: Any, targets: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        # An output too, so that a second derivative can pass through it.
-        chances = logits.softmax(-1)
-        ctx.save_for_backward(chances, targets)
-        ctx.set_materialize_grads(False)
-        of_targets = chances.gather(1, targets[:, None])[:, 0]
-        losses = -of_targets.log()
-        if (is_tiny := of_targets < _MIN_CHANCE).any():
-            losses[is_tiny] = torch.nn.functional.cross_entropy(
-                logits[is_tiny], targets[is_tiny], reduction="none"
-            )
-        return losses, chances
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Any, through: Any) -> tuple[torch.Tensor, None]:
-        chances, targets = ctx.saved_tensors
-        weight = (chances.new_zeros(len(targets)) if upstream is None else upstream)[:, None]
-        if through is None:
-            gradient = chances * weight
-        else:
-            gradient = chances * (weight + through - (chances * through).sum(-1, keepdim=True))
-        return gradient.scatter_add_(1, targets[:, None], -weight), None
-
-
-def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    if logits.numel() < _MIN_ELEMENTS or not _is_plain(logits):
-        return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    losses: torch.Tensor = _TokenLosses.apply(logits, targets)[0]
-    return losses
-
-
-def top_k(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's `count` highest scores, in descending order, and their indices.
-
-    They lie in the `count` blocks with the highest maxima, or after the last whole block. A maximum
-    is vectorised and torch's selection is not, so only those parts of a row are searched.
-    """
-    blocks = scores.shape[1] // _BLOCK_SIZE
-    if blocks < _MIN_BLOCKS_A_RESULT * count or not _is_plain(scores):
-        return scores.topk(count)
-    end = blocks * _BLOCK_SIZE
-    maxima = scores[:, :end].unflatten(1, (blocks, _BLOCK_SIZE)).amax(-1)
-    starts = maxima.topk(count).indices * _BLOCK_SIZE
-    in_blocks = (starts[..., None] + torch.arange(_BLOCK_SIZE, device="cpu")).flatten(1)
-    after_blocks = torch.arange(end, scores.shape[1], device="cpu").expand(len(scores), -1)
-    candidates = torch.cat([in_blocks, after_blocks], 1)
-    values, chosen = scores.gather(1, candidates).topk(count)
-    return values, candidates.gather(1, chosen)
 
 
 def nucleus_cutoff(chances: torch.Tensor, mass: float) -> float:

@@ -9,7 +9,6 @@ import attrs
 from fw.config import Count, register
 from fw.core import Model
 from fw.core.examples import Tokens
-from fw.core.runtime import cpu_kernels
 from fw.models.decoding.base import DecoderSettings, Steps
 
 
@@ -61,7 +60,7 @@ class Beam(DecoderSettings):
             steps.scores(normalized=True),
             (1 + len(steps.stop_tokens)) * self.num_beams,
         )
-        best, tokens = cpu_kernels.top_k(scores, min(wanted, scores.shape[-1]))
+        best, tokens = scores.topk(min(wanted, scores.shape[-1]))
         totals = (
             best + best.new_tensor([hypothesis.log_probability for hypothesis in flat])[:, None]
         )

@@ -100,7 +100,7 @@ class Sample(DecoderSettings):
         """Proportional to each token's probability, and zero for the tokens that are cut."""
         weights = (scores if self.temperature == 1 else scores / self.temperature).softmax(-1)
         if self.top_k:
-            top, _ = cpu_kernels.top_k(weights, min(self.top_k, weights.shape[-1]))
+            top = weights.topk(min(self.top_k, weights.shape[-1])).values
             cutoff = top[:, -1:]
             if self.top_p < 1:
                 cutoff = _last_in_nucleus(top, self.top_p * top.sum(-1, keepdim=True))
@@ -124,7 +124,7 @@ def _has_histogram(weights: torch.Tensor) -> bool:
 def _nucleus_cutoff(weights: torch.Tensor, mass: float, counts: Sequence[int]) -> torch.Tensor:
     if not counts or counts[0] >= weights.shape[-1]:
         return _last_in_nucleus(weights.sort(descending=True).values, mass)
-    top, _ = cpu_kernels.top_k(weights, counts[0])
+    top = weights.topk(counts[0]).values
     cutoff, wider = _last_in_nucleus(top, mass), top.sum(-1) < mass
     if _has_histogram(weights):
         for row in wider.nonzero()[:, 0].tolist():

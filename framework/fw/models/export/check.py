@@ -23,7 +23,7 @@ from fw.core.runs.stored_models import read_model
 from fw.core.runs.weights import HALF_TYPES, widen
 from fw.models.adapters import sites
 from fw.models.backbone import loading
-from fw.models.hugging_face import HuggingFaceModel, Task
+from fw.models.base import HuggingFaceModel, Task
 
 log = logging.getLogger(__name__)
 

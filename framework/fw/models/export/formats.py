@@ -20,8 +20,8 @@ from fw.core.runs.tensor_files import write_tensors
 from fw.core.runs.weights import HALF_TYPES, structural_copy
 from fw.models.adapters.lora import LowRank
 from fw.models.backbone import loading, weight_types
+from fw.models.base import HuggingFaceModel
 from fw.models.export import check
-from fw.models.hugging_face import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch.nn import functional
 
 import fw
 from fw.core.runtime import cpu_kernels
@@ -41,16 +40,6 @@ def test_linear_has_the_derivatives_of_a_matrix_product(onednn, transposed):
     matrix = (torch.randn(300, 256).T if transposed else torch.randn(256, 300)) / 16
     inputs = torch.randn(2, 130, 256) / 4, matrix, torch.randn(300)
     assert_same_derivatives(cpu_kernels.linear, lambda x, w, b: x @ w + b, *inputs)
-
-
-def test_token_losses_have_the_derivatives_of_cross_entropy():
-    torch.manual_seed(0)
-    targets = torch.randint(999, (40,))
-    assert_same_derivatives(
-        lambda logits: cpu_kernels.token_losses(logits, targets),
-        lambda logits: functional.cross_entropy(logits, targets, reduction="none"),
-        torch.randn(40, 999) * 4,
-    )
 
 
 def test_dropout_has_its_rate_and_follows_the_seed():
@@ -110,18 +99,3 @@ def test_the_nucleus_ends_where_a_whole_sort_ends_it(spread, mass):
             assert found == float(descending[last])
         else:  # what it leaves out is lost in rounding
             assert float(chances[chances < found].sum()) < 1e-12
-
-
-@pytest.mark.parametrize("size", [100, 4096, 20_001])
-@pytest.mark.parametrize("count", [1, 7, 64])
-def test_the_best_scores_are_those_of_a_whole_search(size, count):
-    torch.manual_seed(0)
-    scores = torch.randn(6, size)
-    scores[1] = scores[1].sort().values  # the best are together, and some follow the last block
-    scores[2] = scores[2].round()  # many ties
-    scores[3, 3:] = -torch.inf  # fewer allowed tokens than are asked for
-    scores[4, -1] = 100
-    values, indices = cpu_kernels.top_k(scores, count)
-    assert torch.equal(values, scores.sort(descending=True).values[:, :count])
-    assert torch.equal(scores.gather(1, indices), values)
-    assert all(len(set(row)) == count for row in indices.tolist())
