@@ -89,7 +89,7 @@ def _behaviour(run: Any, config: Config) -> Config:
 def _write_runs(folder: Path, config: Config, stop: int = 2) -> Config:
     whole = fw.Experiment(config, "whole").train(folder)
     half = _interrupt(config, folder, stop)
-    expected = {"config": config, "whole": _figures(whole), "half": _figures(half)}
+    expected: Config = {"config": config, "whole": _figures(whole), "half": _figures(half)}
     if folder.name in cases.KEPT_WHOLE[folder.parent.name]:
         fw.export(whole, folder / "export", format="fw")
         expected |= {"stored": ["whole", "half"], **_behaviour(whole, config)}
