@@ -137,3 +137,12 @@ def test_generate_keeps_the_other_columns_as_they_are_and_takes_plain_lines(caps
         Path("x.txt").write_text(text)
         rows = map(json.loads, generate("x.txt").splitlines())
         assert [row["prompt"] for row in rows] == ['one, "two"', "prompt"]
+
+
+@pytest.mark.parametrize(("name", "text"), [("x.csv", "q\ncafé\n"), ("x.jsonl", '\n{"q": "café"}')])
+def test_the_hubs_loader_asks_for_an_encoding_too(name, text):
+    Path(name).write_text(text, encoding="cp1252")
+    config = {"name": "hub", "path": name, "target": "{q}"}
+    with pytest.raises(fw.UserError, match=f"{name}:2 is not utf-8.*encoding: 'cp1252'"):
+        fw.build("dataset", config)
+    assert fw.build("dataset", config | {"encoding": "cp1252"}).source.first[0].target == "café"

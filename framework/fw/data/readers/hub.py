@@ -2,6 +2,8 @@
 
 import glob
 import os
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import attrs
 
 from fw.base.errors import import_extra, summarize
 from fw.base.paths import files_in, is_glob, matches
-from fw.base.text_files import log, uncompressed_suffix
+from fw.base.text_files import TextFile, log, uncompressed_suffix
 from fw.config import UserError
 from fw.data.readers.arrow import typed_rows
 from fw.data.readers.file_lists import TABLE_SUFFIXES, some_names
@@ -54,7 +56,7 @@ def load_split(
     if saved and (subset or revision or encoding):
         raise UserError("a folder that save_to_disk wrote has no subset, revision or encoding.")
     options: dict[str, Any] = {"encoding": encoding} if encoding else {}
-    name = path
+    name, files = path, []
     if not Path(path).is_dir() and (is_glob(path) or Path(path).is_file()):
         if wanted.partition("[")[0] != "train":
             raise UserError(
@@ -77,7 +79,9 @@ def load_split(
             if Path(name).is_dir()
             else "Check the name, subset and split, and the network."
         )
-        if isinstance(error.__cause__ or error, UnicodeError):
+        if re.search("utf-?8", str(error.__cause__), re.IGNORECASE):
+            for file in files:
+                deque(TextFile(file, encoding).lines(), maxlen=0)  # its error names the line
             advice = "Save the files as UTF-8, or name their encoding, such as encoding: 'cp1252'."
         problem = f'cannot load the split "{wanted}" of "{path}" ({summarize(error)})'
         raise UserError(f"{problem}\n{advice}") from error
