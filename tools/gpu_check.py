@@ -21,18 +21,16 @@ import torch
 import transformers
 
 import fw
-from fw.base.paths import SearchPath
 from fw.core import Runtime
-from fw.experiment.plan import Plan
 from fw.meta import MetaTrainer
 from fw.models.layouts import varlen
 from fw.optim.gradients import LossScale
-from fw.testing.conditions import around, comparable
+from fw.testing import without_dropout
+from fw.testing.conditions import around, damped
 from fw.testing.two_ranks import train_on_two_ranks
 from fw.train import Trainer
 from fw.train.loop import Loop
 from fw.train.objectives import on_policy
-from fw.train.parallel.engines import uses_engine
 from tools.bench.cases import CASES
 from tools.bench.comparing import compare, table
 from tools.bench.workload import Workload
@@ -58,18 +56,18 @@ _SAMPLES: dict[tuple[Any, ...], Any] = {}
 
 
 def train(file: Path, folder: Path, name: str, **overrides: Any) -> fw.Run:
-    return fw.Experiment.load(file, overrides=overrides, name=name).train(folder)
+    return damped(fw.Experiment.load(file, overrides=overrides, name=name)).train(folder)
 
 
 def first_trainer(file: Path) -> tuple[str, Trainer]:
     """Its id and settings. Later stages may train on samples, which rounding can change."""
-    stages = Plan(fw.Experiment.load(file).config, SearchPath((file.parent,))).stages
+    stages = fw.Experiment.load(file).plan.stages
     return next((each.id, each.stage) for each in stages if isinstance(each.stage, Trainer))
 
 
 def can_be_sharded(file: Path) -> bool:
-    stages = Plan(fw.Experiment.load(file).config, SearchPath((file.parent,))).stages
-    return all(uses_engine(e.stage.algorithm) for e in stages if isinstance(e.stage, Trainer))
+    stages = fw.Experiment.load(file).plan.stages
+    return all(e.stage.algorithm_class.uses_engine for e in stages if isinstance(e.stage, Trainer))
 
 
 def losses(run: fw.Run, stage: str) -> list[float]:
@@ -93,7 +91,7 @@ def replaying_samples(file: Path) -> Iterator[None]:
 
 @cache
 def reference_losses(file: Path, stage: str) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder, comparable(), replaying_samples(file):
+    with tempfile.TemporaryDirectory() as folder, without_dropout(), replaying_samples(file):
         return losses(train(file, Path(folder), "cpu", device="cpu", precision="fp32"), stage)
 
 
@@ -109,13 +107,13 @@ def agrees_with_cpu(
     stage, _ = first_trainer(file)
     start, *_, expected = reference_losses(file, stage)
     # A smoke run would be over before the usual loss scale had fallen far enough.
-    with comparable(), replaying_samples(file), replaced(LossScale, "INITIAL", 2.0**8):
+    with without_dropout(), replaying_samples(file), replaced(LossScale, "INITIAL", 2.0**8):
         if compiled:
             keys = ("compile", "activation_checkpointing")
             overrides |= {f"stages.{stage}.{key}": True for key in keys}
         if parallel:
             experiment = fw.Experiment.load(file, overrides=overrides | {"parallel": parallel})
-            run = train_on_two_ranks(experiment, folder)
+            run = train_on_two_ranks(damped(experiment), folder)
         else:
             run = train(file, folder, "gpu", **overrides)
     loss = losses(run, stage)[-1]

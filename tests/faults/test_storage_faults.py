@@ -197,9 +197,9 @@ def test_files_that_fw_did_not_write_are_kept():
 
 def test_a_newer_format_is_refused():
     run = train(experiment())
-    (run.path / "run.json").write_text(json.dumps(run.info | {"format_version": 2}))
+    (run.path / "run.json").write_text(json.dumps(run.info | {"format_version": 3}))
     for opening in (lambda: train(experiment()), lambda: fw.evaluate(run), lambda: fw.Run(run)):
-        with pytest.raises(fw.UserError, match=r"format version 2.*Upgrade fw"):
+        with pytest.raises(fw.UserError, match=r"format version 3.*Upgrade fw"):
             opening()
 
 

@@ -8,7 +8,7 @@ import transformers
 import fw
 from fw.core import Episode, Runtime
 from fw.data import Feed
-from fw.train.parallel.engines import choose_engine
+from fw.train.parallel.engines import Engine
 
 SENTENCES = [
     ("stop the fan", "stop ( fan )"),
@@ -25,7 +25,7 @@ def learner_for(model, config, objective=None, micro_batch_size=None, groups=())
     trainable = set(model.default_trainable())
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in trainable)
-    engine = choose_engine(runtime, False)(model, objective, runtime)
+    engine = Engine(model, runtime)
     feed = Feed(examples=(), batch_size=1, micro_batch_size=micro_batch_size)
     training = fw.Training(SimpleNamespace(runtime=runtime), engine, objective, feed)
     training.max_steps = 1

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,7 +11,7 @@ from fw.models.layouts import varlen
 from fw.optim.gradients import LossScale
 from fw.testing.conditions import around
 from fw.train.loop import Loop
-from fw.train.parallel.blocks import wrapped_blocks
+from fw.train.parallel.blocks import unwrap_blocks, wrap_blocks
 from tests.support import toys  # noqa: F401
 from tests.support.helpers import (
     FAMILIES,
@@ -145,13 +147,14 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(family):
             kept[-1] += tensor.numel()
             return tensor
 
-        with wrapped_blocks(model, recompute, compile=False):
-            with (
-                model.adapters.using("a"),
-                torch.autograd.graph.saved_tensors_hooks(count, lambda t: t),
-            ):
-                loss = model(batch_for(model)).square().mean()
-            loss.backward()  # after the route has been undone
+        wrap_blocks(model, recompute, compile=False)
+        with (
+            model.adapters.using("a"),
+            torch.autograd.graph.saved_tensors_hooks(count, lambda t: t),
+        ):
+            loss = model(batch_for(model)).square().mean()
+        loss.backward()  # after the route has been undone
+        unwrap_blocks(model)
         return gradients(model)
 
     torch.testing.assert_close(step(True), step(False), rtol=0, atol=0)
@@ -205,3 +208,11 @@ def test_fsdp_is_refused_for_an_algorithm_that_it_cannot_serve():
         train(failing("", top={"parallel": "fsdp"}))
     with pytest.raises(fw.UserError, match="cannot work on shards"):
         train(experiment(top={"parallel": "fsdp"}, optimizer="adafactor"))
+
+
+def test_a_copy_of_a_model_with_wrapped_blocks_runs_its_own_weights():
+    model = tiny_model().train()
+    wrap_blocks(model, recompute=True, compile=True)  # which is lazy, and so costs nothing here
+    copied = copy.deepcopy(model)
+    copied(batch_for(copied)).sum().backward()
+    assert len(gradients(copied)) == len(list(copied.parameters())) and not gradients(model)

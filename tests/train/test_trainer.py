@@ -127,7 +127,7 @@ def test_the_run_folder():
     results = json.loads((run.path / "results.json").read_text())
     assert results["train"].keys() == {"step", "val/loss", "val/perplexity"}
     assert results["train"]["step"] == 8
-    assert (run.info["status"], run.info["format_version"]) == ("finished", 1)
+    assert (run.info["status"], run.info["format_version"]) == ("finished", 2)
     assert run.info["data"]["train"]["examples"] == 22
     assert [record["step"] for record in run.metrics] == [2, 4, 6, 8]
     assert [r["train/lr"] for r in run.metrics] == pytest.approx([5e-4, 5e-3 / 6, 5e-4, 1e-3 / 6])

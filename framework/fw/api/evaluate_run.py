@@ -28,6 +28,7 @@ from fw.experiment.plan import check_name, data_references, stage_configs
 from fw.experiment.resume import code_record
 from fw.models.saved import is_run
 from fw.tracking.console import show_messages
+from fw.train.evaluators import trainer_evaluators, validates_objective
 from fw.train.objectives.validation import ObjectiveScores
 
 log = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ def _is_key(run: str | os.PathLike[str], data: object) -> bool:
 def _build(chosen: Sequence[Lazy[Evaluator]], context: Context, data: str) -> list[Evaluator]:
     """With the default that suits the model, and with the scores of the objective."""
     try:
-        trainer = context._lineage.trainer()
+        trainer = context.lineage.trainer()
     except UserError as error:  # as when its plugin is not loaded
         log.warning("The trainer's objective is not scored: %s", error)
         trainer = None
@@ -129,13 +130,17 @@ def _build(chosen: Sequence[Lazy[Evaluator]], context: Context, data: str) -> li
     names = score_names(evaluators)
     has_default = len(evaluators) < len(chosen)
     if has_default:
-        defaults = trainer._default_evaluators if trainer else default_evaluators
-        evaluators[:0] = [e for e in defaults(context, data) if not set(e.scores) & set(names)]
+        defaults = (
+            trainer_evaluators(trainer, context, data)
+            if trainer
+            else default_evaluators(context, data)
+        )
+        evaluators[:0] = [each for each in defaults if not set(each.scores) & set(names)]
     names = reported_scores(evaluators, context)
     is_scored = has_default or any(name.startswith(f"{data}/") for name in names)
-    if trainer and trainer._validates_objective and is_scored and data in context.data_keys:
+    if trainer and validates_objective(trainer) and is_scored and data in context.data_keys:
         try:
-            evaluators.append(ObjectiveScores(context._lineage.restore(context), data, names))
+            evaluators.append(ObjectiveScores(context.lineage.restore(context), data, names))
         except UserError as error:  # as when its teacher is gone
             log.warning("The trainer's objective is not scored: %s", error)
     return evaluators

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"expected a number above 0; got {arguments.memory}.", "--memory")
     if gpus and arguments.device == "cpu":
         raise UserError("it contradicts --device cpu. Remove one of them.", "--gpus")
-    plan = options.load_experiment(arguments)._plan
+    plan = options.load_experiment(arguments).plan
     from fw.core.runtime.devices import choose_device
     from fw.experiment.check.estimate import describe, estimate
 

@@ -159,3 +159,9 @@ def _checkpoint(text: str) -> str | int:
     if text not in ("last", "best") and not text.isdecimal():
         raise argparse.ArgumentTypeError(f'expected last, best or a step number; got "{text}"')
     return int(text) if text.isdecimal() else text
+
+
+def add_accept_changes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accept-changes", action="store_true", help="go on although the data has changed"
+    )

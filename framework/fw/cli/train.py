@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--redo", metavar="STAGE", help="set this stage and later ones aside, and run them again"
     )
+    options.add_accept_changes(parser)
     parser.add_argument(
         "--profile", action="store_true", help="trace a few steps, and show where their time goes"
     )
@@ -48,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.is_command:
         # All is imported now. Collecting among the libraries' objects would add a second at exit.
         gc.freeze()
-    finished = experiment.train(arguments.logdir, arguments.redo, arguments.profile)
+    finished = experiment.train(
+        arguments.logdir, arguments.redo, arguments.profile, arguments.accept_changes
+    )
     print(f"The run is in {finished.path}")
     _show_outputs(finished)
     return 0

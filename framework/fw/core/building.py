@@ -37,9 +37,6 @@ class Conditions:
     weightless: bool = False
     """Whether only the shapes of its weights are wanted, on the device `meta`."""
     conventions: Conventions = Conventions()
-    is_dry_run: bool = False
-    takes_step: bool = False
-    profiles: bool = False
 
 
 _conditions = ContextVar("conditions", default=Conditions())  # noqa: B039 (it is frozen)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -17,6 +17,8 @@ from fw.core.runs.weights import weights
 from fw.core.runtime import shards
 from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import Seeds
+
+Purpose = Literal["work", "check", "check_step", "estimate"]
 
 
 @attrs.define(kw_only=True)
@@ -37,12 +39,15 @@ class Context:
     """How many steps the stage has finished."""
     batch_size: int = 16
     """How many examples fit into one forward pass, as far as is known."""
-    _lineage: Any = None
+    purpose: Purpose = "work"
+    """A dry run is for `fw check`, `fw check --step` or `fw estimate`. In an estimate the weights
+    have no values and work costs nothing, so each part tries its largest piece of it."""
+    lineage: Any = None
     """The experiment's `Lineage` for this stage: where its model comes from."""
-    _training: Any = attrs.field(default=None, init=False)
+    training: Any = attrs.field(default=None, init=False)
     """The `Training` of the model, while it trains."""
 
-    def _log_media(self, values: Mapping[str, Any]) -> list[Media]:
+    def log_media(self, values: Mapping[str, Any]) -> list[Media]:
         """Stores text, tables and pictures, on the main rank."""
         if not self.runtime.ranks.is_main:
             return []
@@ -57,12 +62,14 @@ class StageContext(Context):
     id: str
     resumed: Checkpoint | None = None
     """Where an earlier attempt left off. `model` and `step` are already restored from it."""
+    profile: bool = False
+    """Whether a trainer profiles a few of its steps."""
     _metrics: MetricsFile
     _publish: Callable[[dict[str, Any]], None] = lambda record: None
-    _loggers: Any = attrs.field(init=False, default=None)
+    _loggers: Any = None
     """The run's `Loggers`, for what is no record."""
     _began: float = attrs.field(init=False, factory=time.monotonic)
-    _media: int = attrs.field(init=False, default=0)
+    media_count: int = attrs.field(init=False, default=0)
     """How many texts, tables and pictures it has logged."""
     records: int = attrs.field(init=False, default=0)
 
@@ -70,7 +77,7 @@ class StageContext(Context):
         if self.resumed:
             self.step = self.resumed.step
             self.records = self.resumed.manifest["records"]
-            self._media = self.resumed.manifest.get("media", 0)
+            self.media_count = self.resumed.manifest["media"]
             self._began -= self.resumed.manifest["elapsed"]
 
     @property
@@ -83,8 +90,8 @@ class StageContext(Context):
         Text, tables and pictures go to the stage's `logged/` folder, and to the loggers too.
         """
         media = {name: value for name, value in values.items() if is_media(value)}
-        self._log_media(media)
-        # A stage could always put any JSON into its records, so text and rows are there as well.
+        self.log_media(media)
+        # A record may hold any JSON, so text and rows are there as well.
         plain = {
             k: v for k, v in values.items() if k not in media or isinstance(v, str | list | tuple)
         }
@@ -96,7 +103,7 @@ class StageContext(Context):
 
     def save(self, state: Mapping[str, Any], best_step: int | None = None) -> None:
         """Checkpoint the model at this step, with `state` for `resumed.load_state()`."""
-        counts = {"records": self.records, "media": self._media}
+        counts = {"records": self.records, "media": self.media_count}
         notes = {"best_step": best_step, **counts, "elapsed": self._elapsed()}
 
         def write() -> None:
@@ -106,14 +113,14 @@ class StageContext(Context):
         with shards.gathering(self.runtime.ranks, [weights(self.model), state]):
             self.runtime.ranks.on_main(write)
 
-    def _log_media(self, values: Mapping[str, Any]) -> list[Media]:
-        stored = super()._log_media(values)
-        self._media += len(stored)
+    def log_media(self, values: Mapping[str, Any]) -> list[Media]:
+        stored = super().log_media(values)
+        self.media_count += len(stored)
         for media in stored if self._loggers else ():
             self._loggers.log_media(self.id, media)
         return stored
 
-    def _log_usage(self, values: Mapping[str, float]) -> None:
+    def log_usage(self, values: Mapping[str, float]) -> None:
         """Apart from the records, which are the same whenever and wherever a run is repeated."""
         if self.runtime.ranks.is_main:
             Logged(self.folder).add_usage(self.step, values)

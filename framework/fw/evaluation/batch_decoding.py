@@ -14,7 +14,6 @@ from fw.base.errors import located
 from fw.config import Lazy, UserError
 from fw.config.construct import canonical
 from fw.core import Batch, Context, Decoder, Example, Model, Runtime, derive_seed, to_tensor
-from fw.core.building import conditions
 from fw.core.examples import Tokens
 from fw.core.labels import check_generates
 from fw.core.runs import storage
@@ -128,7 +127,7 @@ class Generation:
     def dry_run(self) -> None:
         """Finds a fault in the prompts or the decoder now, and not after hours of training."""
         _check_prompts(self.model, self.prompts)
-        if conditions().weightless:
+        if self.runtime.is_weightless:
             self._try_largest_batch()
             return
         brief = {"max_new_tokens": 2} if "max_new_tokens" in self.decoder.call.defaults else {}

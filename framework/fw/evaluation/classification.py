@@ -13,7 +13,6 @@ import attrs
 from fw.base.errors import located
 from fw.config import Count, DataKey, register
 from fw.core import Batch, Context, Evaluator, Example, Model
-from fw.core.building import conditions
 from fw.core.labels import LabelModel
 from fw.core.runs import storage
 from fw.core.scores.example_scores import PooledScore
@@ -56,7 +55,7 @@ class Classification(Evaluator):
         model, examples = label_model(context.model), context.examples(self.data)
         with located(f"data.{self.data}"):
             model.check_labels(examples)
-        if conditions().weightless:
+        if context.purpose == "estimate":
             longest = heapq.nlargest(self.batch_size or context.batch_size, examples, key=len)
             with context.runtime.autocast():
                 model(Batch(longest, context.runtime.device))

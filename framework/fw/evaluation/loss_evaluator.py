@@ -10,7 +10,6 @@ import torch
 
 from fw.config import Count, DataKey, UserError, register
 from fw.core import Batch, Context, Evaluator, Example
-from fw.core.building import conditions
 from fw.core.labels import LabelModel
 
 
@@ -41,7 +40,7 @@ class Loss(Evaluator):
             context.model.check_labels(examples)
         elif not any(example.scored for example in examples):
             raise UserError(f"data.{self.data} has no targets or labels to score.")
-        if conditions().weightless:
+        if context.purpose == "estimate":
             longest = heapq.nlargest(self.batch_size or context.batch_size, examples, key=len)
             with context.runtime.autocast():
                 context.model.target_log_probs(Batch(longest, context.runtime.device))

@@ -47,15 +47,12 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
     for evaluator in evaluators:
         with evaluation_mode(context), _noting_data(context) as data:
             own, media = split_media(evaluator(context))
-        for name in [name for name, value in media.items() if _spells_number(value)]:
-            if name in evaluator.scores:  # as the first release took it
-                own[name] = media.pop(name)
         all_media |= media
         scores |= {name: float(value) for name, value in own.items()}
         pooled = {name: value for name, value in own.items() if isinstance(value, PooledScore)}
         if pooled and context.runtime.ranks.is_main:
             by_example |= _example_scores(pooled, evaluator, list(data.values()))
-    context._log_media(all_media)  # only now, since an interrupted evaluation is repeated
+    context.log_media(all_media)  # only now, since an interrupted evaluation is repeated
     if context.runtime.ranks.is_main:
         if by_example:
             file = scores_file(context.folder, context.step)
@@ -64,10 +61,6 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
         remove_journals(context.folder / "predictions")
     # All ranks must draw the same conclusions, whatever an evaluator does.
     return context.runtime.ranks.gather(scores)[0]
-
-
-def _spells_number(value: object) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", value))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from fw.base.paths import files_in, matches
 from fw.config import Lazy, UserError
 from fw.config.annotations import PathPattern
 from fw.config.construct import Reference, canonical, walk
+from fw.config.secrets import stands_for
 from fw.core import Dataset, Example, Model
 from fw.core.runtime.randomness import private_random
 from fw.data.datasets.summary import Summary, summarize
@@ -100,18 +101,22 @@ class Datasets:
     def difference(self, key: str, then: Mapping[str, Any]) -> str | None:
         """How it differs, as it was last encoded, from an earlier description."""
         now = self._summaries[key]
-        if then["tokens_sha256"] != now.sha256:
+        if then["tokens_sha256"] not in (None, now.sha256) or then["examples"] != now.examples:
             return f"{then['examples']} then, {now.examples} now"
-        if "examples_sha256" in then:
+        if then["examples_sha256"] is not None:
             differs = then["examples_sha256"] != now.whole_sha256
             return "their tokens are, but not their texts, tasks or extras" if differs else None
-        # The first release hashed only the tokens, so the files must vouch for the rest.
-        if now.has_further_fields and self.files_changed(key, then):
-            return "their tokens are, but their files have changed"
-        if now.has_further_fields and any(path.is_dir() for path in self.files(key)):
+        if then["tokens_sha256"] is not None and not now.has_further_fields:
+            return None
+        # No hash covers all that they hold, so their sources must vouch for the rest.
+        if self.files_changed(key, then):
+            return "their files have changed"
+        if not stands_for(then["config"], canonical(self.configs[key])):
+            return "their config has changed"
+        if any(path.is_dir() for path in self.files(key)):
             log.warning(
-                "data.%s: an earlier release began this run, and kept only the names and sizes of "
-                "a folder's files. An edit that left those and the tokens alone is not noticed.",
+                "data.%s: this run has kept only the names and sizes of a folder's files. An edit "
+                "that left those and the tokens alone is not noticed.",
                 key,
             )
         return None

@@ -13,7 +13,6 @@ from fw.base.paths import SearchPath
 from fw.config import UserError
 from fw.config.jsonnet import evaluate_file
 from fw.core import Run
-from fw.core.building import building
 from fw.experiment.check.report import check
 from fw.experiment.in_memory import as_json
 from fw.experiment.plan import Plan, check_run_name
@@ -39,7 +38,7 @@ class Experiment:
         self.name = name
         # Sorted as Jsonnet sorts, so that a dict and a file give the same run.
         self.config: dict[str, Any] = json.loads(json.dumps(as_json(config), sort_keys=True))
-        self._plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
+        self.plan = Plan(self.config, SearchPath((Path(folder).resolve(),) if folder else ()))
 
     @classmethod
     def load(
@@ -63,16 +62,19 @@ class Experiment:
         With `step`, each trainer also takes one step, and evaluates once.
         """
         with refusing_exits():
-            return check(self._plan, examples, step)
+            return check(self.plan, examples, step)
 
     def train(
-        self, logdir: str | os.PathLike[str], redo: str | None = None, profile: bool = False
+        self,
+        logdir: str | os.PathLike[str],
+        redo: str | None = None,
+        profile: bool = False,
+        accept_changes: bool = False,
     ) -> Run:
-        """Run in `logdir/<name>`, or resume there. `redo` and `profile` are as for `fw train`."""
+        """Run in `logdir/<name>`, or resume there. The other arguments are `fw train`'s flags."""
         if not isinstance(redo, str | None):
-            stages = ", ".join(planned.id for planned in self._plan.stages)
+            stages = ", ".join(planned.id for planned in self.plan.stages)
             raise UserError(f"give the id of the first stage to do again: {stages}.", "redo")
         path = Path(logdir).expanduser() / self.name
-        plan = Plan(self.config, attrs.evolve(self._plan.search, run=path))
-        with building(profiles=profile):
-            return Runner(plan, path).run(redo)
+        plan = Plan(self.config, attrs.evolve(self.plan.search, run=path))
+        return Runner(plan, path, profile, accept_changes).run(redo)

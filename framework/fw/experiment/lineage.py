@@ -17,6 +17,7 @@ from fw.core.runs.stored_models import build_model
 from fw.core.runtime.randomness import Seeds, private_random
 from fw.experiment.plan import stage_configs
 from fw.train import Trainer, Training
+from fw.train.set_up import set_up_for_scoring
 
 
 @attrs.frozen(slots=False)
@@ -33,12 +34,12 @@ class Lineage:
 
     def trainer(self) -> Trainer | None:
         """This stage, or else the last one that trained its model."""
-        return self._trained[1] if self._trained else None
+        return self.last_trainer[1] if self.last_trainer else None
 
     def restore(self, context: Context, with_algorithm: bool = False) -> Training:
         """That trainer's set-up around the model of `context`, or a default trainer's."""
-        lineage, trainer = self._trained or (self, Trainer(max_steps=1))
-        saved = lineage._saved() if self._trained else None
+        lineage, trainer = self.last_trainer or (self, Trainer(max_steps=1))
+        saved = lineage.saved_checkpoint() if self.last_trainer else None
         own = Context(
             model=context.model,
             examples=context.examples,
@@ -47,10 +48,11 @@ class Lineage:
             runtime=context.runtime,
             seeds=self.seeds.for_stage(lineage.stage_id),
             step=saved.step if saved else 0,
+            purpose=context.purpose,
             lineage=lineage,
         )
         with private_random(context.runtime.device), torch.enable_grad():
-            return trainer._restore(own, saved, with_algorithm)
+            return set_up_for_scoring(trainer, own, saved, with_algorithm)
 
     def initial_model(self, present: Model) -> Model:
         """Made anew, as this stage got it."""
@@ -85,7 +87,7 @@ class Lineage:
         return "model", self.config["model"]
 
     @cached_property
-    def _trained(self) -> tuple["Lineage", Trainer] | None:
+    def last_trainer(self) -> tuple["Lineage", Trainer] | None:
         place, config = self._stages[self.stage_id]
         own = {key: value for key, value in config.items() if key not in ("id", "model")}
         stage = Lazy[Stage]("stage", own, place, self.search).build()
@@ -93,13 +95,13 @@ class Lineage:
             return self, stage
         _, model = self._model_config
         if model is None:
-            return attrs.evolve(self, stage_id=self._before or "", checkpoint="last")._trained
+            return attrs.evolve(self, stage_id=self._before or "", checkpoint="last").last_trainer
         if isinstance(model, Mapping) and model["name"] == "saved" and "run" not in model:
             choice = model.get("checkpoint", "last")
-            return attrs.evolve(self, stage_id=model["stage"], checkpoint=choice)._trained
+            return attrs.evolve(self, stage_id=model["stage"], checkpoint=choice).last_trainer
         return None
 
-    def _saved(self) -> Checkpoint | None:
+    def saved_checkpoint(self) -> Checkpoint | None:
         if self.run is None:
             return None
         chosen = Run(self.run).stage(self.stage_id).checkpoints.choose(self.checkpoint)

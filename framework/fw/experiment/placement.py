@@ -9,9 +9,10 @@ import attrs
 import torch
 
 from fw.core import QuickStage, Runtime, Stage, StageContext
+from fw.core.model import held_in_fp32
+from fw.core.runs.weights import widen
 from fw.core.runtime import paging
-from fw.train.parallel.engines import widen_trained
-from fw.train.parallel.sharding import ShardedModel
+from fw.train.parallel.parallelize import ParallelSettings, parallelize
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,11 @@ def placed(stage: Stage, context: StageContext) -> Iterator[None]:
         model.to(runtime.device)
         yield
     elif stage.only_reads_model:
-        sharded = ShardedModel(model.requires_grad_(False), runtime)
+        sharded = parallelize(
+            model.requires_grad_(False), runtime, ParallelSettings(uses_engine=True)
+        )
         context.model = sharded.model
-        with sharded.reading():
+        with sharded.evaluating():
             yield
         context.model = model
         del sharded
@@ -47,6 +50,6 @@ def placed(stage: Stage, context: StageContext) -> Iterator[None]:
             "its class can say only_reads_model = True.",
             context.id,
         )
-        widen_trained(model.to(runtime.device), ())
+        widen(held_in_fp32(model.to(runtime.device), ()))
         yield
         paging.offload_weights(context.model.cpu())

@@ -18,7 +18,7 @@ from fw.base.streams import guarded_console
 from fw.config import UserError
 from fw.config.secrets import restoring_from
 from fw.core import Example, Model, Run, Runtime, StageContext
-from fw.core.building import Conventions, building, conditions
+from fw.core.building import Conventions, building
 from fw.core.model import narrowed_parts
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoint
@@ -48,8 +48,9 @@ log = logging.getLogger(__name__)
 class Runner:
     """Every rank runs every stage. Only the main one writes to the run's folder."""
 
-    def __init__(self, plan: Plan, path: Path) -> None:
+    def __init__(self, plan: Plan, path: Path, profile: bool, accept_changes: bool) -> None:
         self.plan, self.path = plan, path
+        self.profile, self.accept_changes = profile, accept_changes
         with deterministic_kernels(plan.deterministic):
             self.runtime = Runtime.start(plan.device, plan.precision, plan.parallel)
         self.ranks = self.runtime.ranks
@@ -81,7 +82,14 @@ class Runner:
                     self.datasets.read(self.plan.given_data)
                 stack.enter_context(run_writing.locked(self.path))
                 stack.enter_context(run_writing.removed_unless_begun(self.path, had_folder))
-                point = prepare_run(self.plan, self.path, self.datasets, redo, self.runtime.device)
+                point = prepare_run(
+                    self.plan,
+                    self.path,
+                    self.datasets,
+                    redo,
+                    self.accept_changes,
+                    self.runtime.device,
+                )
                 if in_memory.keep_in_run(self.plan, self.path):
                     # Read anew, so that messages name the files that last.
                     self.datasets = Datasets(self.plan.data, self.plan.seeds.data)
@@ -97,7 +105,7 @@ class Runner:
                     log.info("%s", notice)
                 for stage_id, results in list(run.results.items())[:finished]:
                     log.info("%s: already finished.%s", stage_id, format_results(results))
-                if conditions().profiles and finished == len(self.plan.stages):
+                if self.profile and finished == len(self.plan.stages):
                     log.warning("There is nothing left to profile. Choose another --name.")
                 self._run_stages(run, self.plan.stages[finished:])
         return run
@@ -175,7 +183,7 @@ class Runner:
             context.examples(key)
         ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
         self.metrics.keep(ends | {planned.id: (context.step, context.records)})
-        folder.logged.keep(context.step, context._media)
+        folder.logged.keep(context.step, context.media_count)
         run_writing.summarize(Run(self.path), "running")
 
     def _record_end(
@@ -206,11 +214,13 @@ class Runner:
         def examples(key: str) -> Sequence[Example]:
             encoded = self.datasets.encode(key, model)
             if self.ranks.is_main:
-                config_changes.check_data(folder, key, self.datasets)
+                change = config_changes.check_data(folder, key, self.datasets, self.accept_changes)
+                if change:
+                    config_changes.record_change(folder, change)
                 folder.update(data=folder.record["data"] | {key: self.datasets.describe(key)})
             return encoded
 
-        context = StageContext(
+        return StageContext(
             id=planned.id,
             model=model,
             examples=examples,
@@ -221,12 +231,12 @@ class Runner:
             resumed=resumed,
             metrics=self.metrics,
             publish=loggers.log,
+            loggers=loggers,
+            profile=self.profile,
             lineage=Lineage(
                 self.plan.given_config, self.plan.search, self.plan.seeds, self.path, planned.id
             ),
         )
-        context._loggers = loggers
-        return context
 
     def _model_for(
         self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]
@@ -235,6 +245,7 @@ class Runner:
             had_model, self.model, self.previous_checkpoint = self.model is not None, None, None
             if had_model:
                 gc.collect()  # to free it before the next one is loaded
+        # By the stage's id, so that it does not matter whether earlier ones ran in this process.
         GlobalRandom(self.runtime.device).seed(self.plan.seeds.for_stage(planned.id).init)
         if resumed:
             return resumed.load_model()

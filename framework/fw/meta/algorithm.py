@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from fw.config import Lazy, UserError, register
-from fw.core import Episode, MetaLearner, Stateful
+from fw.config import DataKey, Lazy, UserError, register
+from fw.core import Episode, Evaluator, MetaLearner, Stateful
 from fw.data.schedulers.episodes import yields_episodes
+from fw.data.schedulers.few_shot import FewShotEpisodes
+from fw.meta.few_shot import FewShot
 from fw.train.trainer import Trainer
 from fw.train.training import Training
 
@@ -50,6 +52,15 @@ class Meta:
                 ".compile",
             )
 
+    @staticmethod
+    def default_evaluators(trainer: Trainer, data: str) -> list[Evaluator]:
+        return [FewShot(data=DataKey(data))] if _is_few_shot(trainer) else []
+
+    @staticmethod
+    def validates_objective(trainer: Trainer) -> bool:
+        """Under few-shot episodes, the evaluator reports it after adapting."""
+        return not _is_few_shot(trainer)
+
     def step(
         self, step: int, data: Mapping[str, Iterator[list[Episode]]]
     ) -> Mapping[str, torch.Tensor | float]:
@@ -60,3 +71,7 @@ class Meta:
                 totals[name] += detached * episode.share
         self.updater.step()
         return totals
+
+
+def _is_few_shot(trainer: Trainer) -> bool:
+    return trainer.data_scheduler.component.factory is FewShotEpisodes

@@ -18,7 +18,6 @@ from fw.core.runs import storage
 from fw.data import Feed
 from fw.data.schedulers.few_shot import FewShotEpisodes
 from fw.evaluation.scoring import check_label, predictions_file
-from fw.meta.algorithm import Meta
 from fw.meta.functional import Functional
 from fw.models.decoding.base import output_text
 from fw.optim import UpdateRule
@@ -66,7 +65,7 @@ class FewShot(Evaluator):
 
     def dry_run(self, context: Context) -> None:
         self._check(context)
-        groups, trainer = self._scheduler(context).groups, context._lineage.trainer()
+        groups, trainer = self._scheduler(context).groups, context.lineage.trainer()
         if trainer and trainer.data != self.data:
             _warn_of_overlap(context, groups, trainer.data, self.data)
 
@@ -104,8 +103,8 @@ class FewShot(Evaluator):
     def _check(self, context: Context) -> None:
         if context.runtime.parallel == "fsdp":
             raise UserError("few_shot takes steps of its own, so it needs parallel: 'ddp'.")
-        trainer = context._lineage.trainer()
-        if not (self.meta_learner or (trainer and trainer.algorithm.component.factory is Meta)):
+        trainer = context.lineage.trainer()
+        if not (self.meta_learner or (trainer and trainer.algorithm.component.name == "meta")):
             raise UserError(
                 "no meta_trainer has trained this model, so tell few_shot how to adapt it, as in "
                 "meta_learner: { name: 'maml', inner_lr: 0.1, inner_steps: 5 }."
@@ -114,7 +113,7 @@ class FewShot(Evaluator):
             check_generates(context.model)
 
     def _scheduler(self, context: Context) -> FewShotEpisodes:
-        trainer, sizes = context._lineage.trainer(), {}
+        trainer, sizes = context.lineage.trainer(), {}
         if trainer and trainer.data_scheduler.component.factory is FewShotEpisodes:
             sizes = dict(trainer.data_scheduler.call.arguments)
         own = {"ways": self.ways, "shots": self.shots, "queries": self.queries}
@@ -132,14 +131,16 @@ class FewShot(Evaluator):
 
     def _learner(self, context: Context) -> tuple[Training, MetaLearner]:
         with_algorithm = self.meta_learner is None
-        training = context._training or context._lineage.restore(context, with_algorithm)
+        training = context.training or context.lineage.restore(context, with_algorithm)
         if self.meta_learner:
             # A learner may add to the updater, and the one that trains must stay as it is.
             training = copy.copy(training)
-            training.updaters, training._kept = {}, {}
+            training.updaters, training.state = {}, attrs.evolve(training.state, parts={})
             training.add_updater(MAIN, training.model.named_parameters(), UpdateRule())
         learner = (
-            self.meta_learner.build(training) if self.meta_learner else training._algorithm.learner
+            self.meta_learner.build(training)
+            if self.meta_learner
+            else training.state.algorithm.learner
         )
         return training, with_defaults(MetaLearner, learner)
 
@@ -157,7 +158,7 @@ class FewShot(Evaluator):
                 scores |= self._text_scores(training, queries, derive_seed(self.seed, number))
             return scores
 
-        with training._parts.evaluating():
+        with training.state.objective.evaluating():
             with torch.enable_grad():
                 functional = Functional(training, episode=episode)
                 weights = learner.adapted(functional, episode.inner)

@@ -44,7 +44,7 @@ class Functional:
         self.weights: Tensors = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self.head: Tensors = {}
         # They get their gradient, but the objective always sees them as they are.
-        self._of_objective = training._parts.parameters()
+        self._of_objective = training.state.objective.parameters()
         if episode and episode.ways and isinstance(model, LabelModel):
             self.head = self._prototypes(model.output_layer(), episode.inner, episode.ways)
             # Through aliases, an inner gradient holds the head still, although it depends on them.

@@ -6,11 +6,11 @@ from typing import Any
 
 import attrs
 import torch
+from torch.profiler import record_function
 
 from fw.base.errors import located, suggest
 from fw.config import Lazy, UserError, with_defaults
 from fw.core import LRScheduler, Runtime, Stateful
-from fw.core.runtime.phases import phase
 from fw.optim import gradients
 from fw.optim.gradients import GradientNorms
 from fw.optim.groups import Group, form_groups, set_apart
@@ -37,7 +37,8 @@ class _Scheduled:
 class Updater:
     """Turns gradients into updates of one set of parameters, as an `UpdateRule` says.
 
-    A parameter that took no part in a step keeps `grad = None`, and so is left alone.
+    A parameter that took no part in a step keeps `grad = None`, and so is left alone. Given a
+    gradient of zero, AdamW would still move it.
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class Updater:
         """The rule's own, unless every group has another."""
         self._norms: list[torch.Tensor] = []
         self._names = {parameter: name for name, parameter in named.items()}
-        self._gradient_norms: list[GradientNorms] = []
+        self.gradient_norms: list[GradientNorms] = []
+        """For each update since `pop_norms`, the norm of every parameter's gradient."""
         self.schedule(0)
 
     def _optimizer_config(self, group: Group) -> Lazy[torch.optim.Optimizer]:
@@ -127,6 +129,11 @@ class Updater:
         return [(each, next(records[each.optimizer])) for each in self._scheduled]
 
     @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The rule's own, and those that its groups name."""
+        return list(self._optimizers.values())
+
+    @property
     def groups(self) -> dict[str, list[torch.nn.Parameter]]:
         """By the name that each one's rate is logged under."""
         return {group.label: group.parameters for group in self._groups}
@@ -134,7 +141,7 @@ class Updater:
     def add_group(self, name: str, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Parameters of the algorithm's own, to be updated with the rest, without weight decay."""
         group = Group(f"lr/{name}", list(parameters), ParamGroup(match=()), "algorithm")
-        self._give_up(group.parameters)
+        self.give_up(group.parameters)
         if group.label in self.groups:
             raise UserError(f'the algorithm needs the name "{name}". Rename that group.')
         if optimizer := self._optimizers.get(self.rule.optimizer):
@@ -149,7 +156,7 @@ class Updater:
         self._names = dict.fromkeys(group.parameters, name) | self._names
         self.parameters += group.parameters
 
-    def _give_up(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+    def give_up(self, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Any of the objective's among these are left to whoever now asks for them."""
         taken = set(parameters)
         for scheduled, settings in self._with_settings():
@@ -163,19 +170,16 @@ class Updater:
         self._groups = [group for group in self._groups if group.parameters]
         self.parameters = [parameter for group in self._groups for parameter in group.parameters]
 
-    def _give_up_objective(self) -> bool:
-        """Returns whether it had any."""
-        own = [p for group in self._groups if group.owner == "objective" for p in group.parameters]
-        self._give_up(own)
-        return bool(own)
-
     def backward(self, loss: torch.Tensor) -> None:
-        """Add to the gradients of this updater's parameters, and of no others."""
+        """Add to the gradients of this updater's parameters, and of no others.
+
+        So several updaters can share one graph.
+        """
         if self._engine_reduces:
             raise UserError("under uses_engine, only training.accumulate may run a backward pass.")
         active = [parameter for parameter in self.parameters if parameter.requires_grad]
         if loss.requires_grad and active:
-            with phase("backward pass"):
+            with record_function("backward pass"):
                 self.scaled(loss).backward(inputs=active)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
@@ -184,7 +188,7 @@ class Updater:
 
     def step(self) -> None:
         """Reduce, unscale, clip, update and clear. A gradient that is not finite is skipped."""
-        with phase("reducing and clipping"), torch.no_grad():
+        with record_function("reducing and clipping"), torch.no_grad():
             ours = [g for g in self._groups if g.owner != "model" or not self._engine_reduces]
             if self._ranks.size > 1 and ours:
                 gradients.average_over_ranks([p for g in ours for p in g.parameters], self._ranks)
@@ -194,7 +198,7 @@ class Updater:
         finite = norm.isfinite()  # the same on every rank, since the gradient is
         self._norms.append(norm)
         for optimizer in self._optimizers.values():
-            with phase("optimizer"):
+            with record_function("optimizer"):
                 self._update(optimizer, finite)
             optimizer.zero_grad(set_to_none=True)
         if self._scale:
@@ -232,7 +236,7 @@ class Updater:
 
     def pop_norms(self) -> list[torch.Tensor]:
         """The gradient norm, before clipping, of each update since the last call."""
-        norms, self._norms, self._gradient_norms = self._norms, [], []
+        norms, self._norms, self.gradient_norms = self._norms, [], []
         return norms
 
     def state_dict(self) -> dict[str, Any]:
@@ -246,7 +250,7 @@ class Updater:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        states = [state["optimizer"], *state.get("other_optimizers", ())]
+        states = [state["optimizer"], *state["other_optimizers"]]
         for optimizer, saved in zip(self._optimizers.values(), states, strict=True):
             gradients.load_whole_state(optimizer, saved)
         if self._scale and state["loss_scale"]:
@@ -269,7 +273,7 @@ class Updater:
                     gradients.clip(parameters, limit, totals[-1])
         if not totals:
             return gradients.local(self.parameters[0]).new_zeros(())
-        self._gradient_norms.append(GradientNorms(self._names, reached, torch.cat(parts)))
+        self.gradient_norms.append(GradientNorms(self._names, reached, torch.cat(parts)))
         total: torch.Tensor = torch.stack(totals).norm()
         return total
 

@@ -11,7 +11,7 @@ import attrs
 from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, register
 from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext
 from fw.core.runs import storage
-from fw.core.text.format import encode_targets, target_marks, vocabulary_of
+from fw.core.text.format import encode_targets, target_marks
 from fw.data.readers.formats import read_rows
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs
 
@@ -117,5 +117,5 @@ class Generated:
 
 def _vocabulary(model: Model) -> str:
     """Equal for two models if token ids mean the same to both."""
-    tokens = sorted(vocabulary_of(model.text).items())
+    tokens = sorted(model.text.get_vocab().items())
     return hashlib.sha256(ascii((model.text.joined, tokens)).encode()).hexdigest()

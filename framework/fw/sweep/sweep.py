@@ -44,6 +44,7 @@ class Sweep:
     args: Sequence[str] = ()
     overrides: Sequence[str] = ()
     plugins: Sequence[str] = ()
+    accept_changes: bool = False
     devices: Sequence[str | None] = (None,)
     runs: list[Path] = attrs.field(init=False, factory=list)
     failed: list[Path] = attrs.field(init=False, factory=list)
@@ -136,6 +137,8 @@ class Sweep:
             }
             options |= {"config-args": args, "set": overrides, "plugin": self.plugins}
             words = [f"--{key}={value}" for key, values in options.items() for value in values]
+            if self.accept_changes:
+                words.append("--accept-changes")
             trials.append(Trial(self.path / name, words, plan))
         return trials
 

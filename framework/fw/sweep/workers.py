@@ -1,4 +1,7 @@
-"""Running trials as `fw train` processes, one on each device."""
+"""Running trials as `fw train` processes, one on each device.
+
+So a crash ends one trial only, and each stays a whole run of its own.
+"""
 
 import logging
 import os

@@ -6,21 +6,28 @@ import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
 from fw.base.errors import suggest
-from fw.config import UserError
-from fw.core import Batch, Run, StageContext
+from fw.config import UserError, register
+from fw.core import Batch, Run, Stage, StageContext
 from fw.core.runs.weights import weights
 from fw.core.runtime.randomness import private_random
 from fw.experiment import Experiment
 from fw.experiment.plan import stage_configs
-from fw.experiment.runner import Runner
-from fw.testing import conditions
+from fw.testing.conditions import (
+    Crash,
+    crashing,
+    damped,
+    meta_outside_trainers,
+    with_config,
+    with_trainers,
+)
+from fw.testing.dropout import without_dropout
 from fw.testing.two_ranks import train_on_two_ranks
 from fw.tracking.console import quiet
 from fw.train import Trainer
@@ -58,16 +65,16 @@ class _Checks:
     """Each check's docstring is what its failure means."""
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
-        self.plan, self.folder = experiment._plan, folder
-        self.source = next(iter(self.plan.search.folders), None)
+        self.experiment = with_config(experiment, loggers=[], device="cpu", precision="fp32")
+        self.plan, self.folder = self.experiment.plan, folder
 
     def resume(self) -> None:
         """An interrupted run differs. Is some state missing from a state_dict or training.keep?"""
-        config, run = self._config(lambda trainer: {"save_every_n": 1}), None
-        with conditions.crashing():
+        experiment, run = with_trainers(self.experiment, lambda _: {"save_every_n": 1}), None
+        with crashing():
             while run is None:
-                with suppress(conditions.Crash):
-                    run = self._train("resume", config)
+                with suppress(Crash):
+                    run = experiment.train(self.folder / "resume")
         _compare(run, self.plain, 0)
 
     def micro_batches(self) -> None:
@@ -75,74 +82,88 @@ class _Checks:
         is all noise but dropout keyed by seed, step and row?"""
         trainers = [each.stage for each in self.plan.stages if isinstance(each.stage, Trainer)]
         assert all(each.batch_size > 1 for each in trainers), "A batch of 1 cannot be split."
-        config = self._config(lambda trainer: {"micro_batch_size": _unequal(trainer.batch_size)})
-        with conditions.comparable():
-            run = self._train("micro_batches", config)
+        with without_dropout():
+            run = self._split(_unequal).train(self.folder / "micro_batches")
         _compare(run, self.unsplit, _TOLERANCE)
 
     def ranks(self) -> None:
         """Two ranks differ from one. Does all learning go through an updater, with keyed noise?"""
-        config = self._config(lambda trainer: {"micro_batch_size": None})
-        run = train_on_two_ranks(Experiment(config, "ranks", self.source), self.folder)
+        run = train_on_two_ranks(self._split(lambda _: None), self.folder / "ranks")
         _compare(run, self.unsplit, _TOLERANCE)
 
     def evaluation(self) -> None:
         """Evaluating changes training. Does an evaluator or the model alter something in eval()?"""
-        with conditions.evaluating_every_step():
-            run = self._train("evaluation", self._config())
-        _compare(run, self.plain, 0)
+        experiment = with_trainers(
+            self.experiment,
+            lambda trainer: {"callbacks": [{"name": "testing_evaluate", "data": trainer.data}]},
+        )
+        _compare(experiment.train(self.folder / "evaluation"), self.plain, 0)
 
     def reload(self) -> None:
         """A saved model gives other outputs. Is something kept outside its state_dict and shape?"""
-
         used = [key for stage in self.plan.stages for key in stage.data_keys]
         key = next(key for key in [*used, *self.plan.data] if key in self.plan.given_data)
-        early = [each.id for each in takewhile(lambda s: key not in s.data_keys, self.plan.stages)]
-
-        def compare(call: Callable[[], None], _runner: Runner, context: StageContext) -> None:
-            call()
-            try:
-                batch = Batch(context.examples(key)[:4])
-            except UserError:
-                if context.id in early:  # the data may need tokens that a later stage adds
-                    return
-                raise
-            outputs = []
-            for model in (context.checkpoints.choose("last").load_model(), context.model):
-                with torch.no_grad(), private_random(batch.device, 0):
-                    outputs.append(model.eval()(batch))
-            _assert_close(outputs[0], outputs[1], 0, f"The outputs after stage {context.id}")
-
-        with conditions.around(Runner, "_save_final_checkpoint", compare):
-            self._train("reload", self._config())
+        stages, is_used = [], False
+        configs = stage_configs(self.experiment.config)
+        for planned, (_, config) in zip(self.plan.stages, configs, strict=True):
+            is_used = is_used or key in planned.data_keys
+            reload = {"name": "testing_reload", "after": planned.id, "key": key, "is_used": is_used}
+            stages += [config, {"id": f"{planned.id}-reloaded", **reload}]
+        with_config(self.experiment, train=None, stages=stages).train(self.folder / "reload")
 
     def device(self) -> None:
         """A tensor is made without a device, and would not be on the GPU. Use batch.tensor."""
-        with conditions.meta_default_device():
-            run = self._train("device", self._config())
+        experiment = with_trainers(self.experiment, lambda _: {"callbacks": ["testing_meta"]})
+        with meta_outside_trainers():
+            run = experiment.train(self.folder / "device")
         _compare(run, self.plain, 0)
 
     @cached_property
     def plain(self) -> Run:
-        return self._train("plain", self._config())
+        return self.experiment.train(self.folder / "plain")
 
     @cached_property
     def unsplit(self) -> Run:
-        with conditions.comparable():
-            return self._train("unsplit", self._config(lambda trainer: {"micro_batch_size": None}))
+        with without_dropout():
+            return self._split(lambda _: None).train(self.folder / "unsplit")
 
-    def _config(self, change: Callable[[Trainer], dict[str, Any]] = lambda _: {}) -> dict[str, Any]:
-        stages = [
-            config | (change(planned.stage) if isinstance(planned.stage, Trainer) else {})
-            for (_, config), planned in zip(
-                stage_configs(self.plan.given_config), self.plan.stages, strict=True
-            )
-        ]
-        fixed: dict[str, Any] = {"train": None, "loggers": [], "device": "cpu", "precision": "fp32"}
-        return dict(self.plan.given_config) | fixed | {"stages": stages}
+    def _split(self, size: Callable[[int], int | None]) -> Experiment:
+        """`size` gives each trainer's micro-batch size, from its batch size."""
+        return with_trainers(
+            damped(self.experiment), lambda trainer: {"micro_batch_size": size(trainer.batch_size)}
+        )
 
-    def _train(self, name: str, config: dict[str, Any]) -> Run:
-        return Experiment(config, name, self.source).train(self.folder)
+
+@register("stage", "testing_reload")
+@attrs.frozen
+class _Reload(Stage):
+    """Compares the model that it is handed with the one that the stage before it has saved."""
+
+    after: str
+    """The id of that stage."""
+    key: str
+    """The data set to compare them on."""
+    is_used: bool
+    """Whether a stage has read it yet. If not, it may need tokens that a later one adds."""
+
+    keeps_shape = True
+
+    def dry_run(self, context: StageContext) -> bool:
+        return True
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        try:
+            batch = Batch(context.examples(self.key)[:4])
+        except UserError:
+            if self.is_used:
+                raise
+            return {}
+        outputs = []
+        for model in (Run(context.folder.parents[1]).load_model(self.after), context.model):
+            with torch.no_grad(), private_random(batch.device, 0):
+                outputs.append(model.eval()(batch))
+        _assert_close(outputs[0], outputs[1], 0, f"The outputs after stage {self.after}")
+        return {}
 
 
 def _unequal(batch_size: int) -> int:

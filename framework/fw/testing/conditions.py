@@ -1,6 +1,9 @@
-"""The unusual conditions that the checks run an experiment under."""
+"""The unusual conditions that the checks run an experiment under.
 
-from collections.abc import Callable, Iterator
+In a trainer, callbacks make them. For what every stage does, public methods are wrapped.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,20 +11,17 @@ from unittest import mock
 
 import torch
 
-from fw.config import DataKey
-from fw.core import StageContext
+from fw.config import DataKey, register
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Checkpoints
 from fw.evaluation import score
 from fw.evaluation.batch_decoding import JOURNAL, Generation
 from fw.evaluation.loss_evaluator import Loss
-from fw.experiment.runner import Runner
-from fw.optim import Updater
+from fw.experiment import Experiment
+from fw.experiment.plan import stage_configs
 from fw.optim.muon import Muon
 from fw.stages.evaluate import Evaluate
-from fw.testing.dropout import without_dropout
-from fw.train import Trainer
-from fw.train.loop import Loop
+from fw.train import Trainer, Training
 
 _MIN_EPS = 1e-4
 
@@ -40,38 +40,90 @@ def around(owner: Any, method: str, wrapper: Callable[..., Any]) -> AbstractCont
     return mock.patch.object(owner, method, wrapped)
 
 
-@contextmanager
-def comparable() -> Iterator[None]:
-    """Removes what rightly differs when a batch is split another way.
+def with_trainers(
+    experiment: Experiment, change: Callable[[Trainer], dict[str, Any]]
+) -> Experiment:
+    """With each trainer's `change` to its config. The callbacks in that are added to its own."""
+    plan, stages = experiment.plan, [config for _, config in stage_configs(experiment.config)]
+    for config, planned in zip(stages, plan.stages, strict=True):
+        if isinstance(planned.stage, Trainer):
+            changes = change(planned.stage)
+            callbacks = [*config.get("callbacks", ()), *changes.get("callbacks", ())]
+            config |= changes | {"callbacks": callbacks}
+    return with_config(experiment, train=None, stages=stages)
 
-    One thing is dropout. The other is rounding noise in a gradient that is truly zero, which Adam
-    with a tiny eps scales up to a full-sized step.
+
+def with_config(experiment: Experiment, **changes: Any) -> Experiment:
+    folder = next(iter(experiment.plan.search.folders), None)
+    return Experiment(experiment.config | changes, experiment.name, folder)
+
+
+def damped(experiment: Experiment) -> Experiment:
+    """Without dropout, its result then hardly depends on how a batch is split."""
+    return with_trainers(experiment, lambda _: {"callbacks": ["testing_damp"]})
+
+
+def _optimizers(training: Training) -> list[torch.optim.Optimizer]:
+    return [each for updater in training.updaters.values() for each in updater.optimizers]
+
+
+@register("callback", "testing_damp")
+class Damp:
+    """Keeps Adam from scaling the rounding noise in a gradient of zero up to a full-sized step."""
+
+    def __init__(self, training: Training) -> None:
+        for optimizer in _optimizers(training):
+            for group in optimizer.param_groups:
+                if isinstance(group.get("eps"), float):
+                    group["eps"] = max(group["eps"], _MIN_EPS)
+
+
+@register("callback", "testing_evaluate")
+class EvaluateEveryStep:
+    """The scores are thrown away, so early stopping and schedules see what they saw before.
+
+    Args:
+        data: What is scored if the trainer has no evaluators.
     """
 
-    def damp(call: Callable[[], None], updater: Updater) -> None:
-        for _, group in updater._with_settings():
-            if isinstance(group.get("eps"), float):
-                group["eps"] = max(group["eps"], _MIN_EPS)
-        call()
+    def __init__(self, training: Training, data: DataKey) -> None:
+        self._context = training.context
+        self._evaluators = training.state.evaluators or [Loss(data)]
 
-    with around(Updater, "step", damp), without_dropout():
-        yield
+    def after_step(self, step: int, values: Mapping[str, Any]) -> None:
+        score(self._evaluators, self._context)
+
+
+@register("callback", "testing_meta")
+class MetaByDefault:
+    """In steps and evaluations, a tensor that is made without a device lands on `meta`."""
+
+    def __init__(self, training: Training) -> None:
+        self._on_host = ExitStack()
+        for optimizer in _optimizers(training):
+            # torch's own optimizers keep their step counts on the host, on purpose.
+            if type(optimizer).__module__.startswith(("torch.", Muon.__module__)):
+                optimizer.register_step_pre_hook(self._use_host)
+                optimizer.register_step_post_hook(lambda *_: self._on_host.close())
+
+    def around_step(self) -> torch.device:
+        return torch.device("meta")
+
+    around_evaluation = around_step
+
+    def _use_host(self, *_: Any) -> None:
+        self._on_host.enter_context(torch.device("cpu"))
 
 
 @contextmanager
-def evaluating_every_step() -> Iterator[None]:
-    """The scores are thrown away, so early stopping and schedules see what they saw before."""
-    training_data: dict[str, DataKey] = {}
+def meta_outside_trainers() -> Iterator[None]:
+    """What `MetaByDefault` does, for evaluation and decoding in other stages."""
 
-    def run(call: Callable[[], Any], trainer: Trainer, context: StageContext) -> Any:
-        training_data[context.id] = trainer.data
-        return call()
+    def on_meta(call: Callable[[], Any], *_: Any) -> Any:
+        with torch.device("meta"):
+            return call()
 
-    def step(call: Callable[[], None], loop: Loop, *_: Any) -> None:
-        call()
-        score(loop.evaluators or [Loss(training_data[loop.context.id])], loop.context)
-
-    with around(Trainer, "run", run), around(Loop, "take_step", step):
+    with around(Evaluate, "run", on_meta), around(Generation, "run", on_meta):
         yield
 
 
@@ -88,9 +140,9 @@ def crashing() -> Iterator[None]:
             seen.add(moment)
             raise Crash
 
-    def stage(call: Callable[[], None], _runner: Runner, planned: Any, *_: Any) -> None:
-        crash_once(planned.id)
-        call()
+    def begin(call: Callable[[], Any], checkpoints: Checkpoints) -> Any:
+        crash_once(checkpoints.folder)
+        return call()
 
     def save(call: Callable[[], Any], checkpoints: Checkpoints, step: int, *_: Any) -> Any:
         saved = call()
@@ -104,29 +156,8 @@ def crashing() -> Iterator[None]:
             crash_once(journal)
 
     with (
-        around(Runner, "_run_stage", stage),
+        around(Checkpoints, "recover", begin),
         around(Checkpoints, "save", save),
         around(storage, "append_to_journal", batch),
     ):
-        yield
-
-
-@contextmanager
-def meta_default_device() -> Iterator[None]:
-    """In steps, evaluation and decoding, a tensor made without a device lands on `meta`."""
-
-    def on_meta(call: Callable[[], Any], *_: Any) -> Any:
-        with torch.device("meta"):
-            return call()
-
-    def update(call: Callable[[], None], _: Updater, optimizer: Any, *__: Any) -> None:
-        # torch's own optimizers keep their step counts on the host, on purpose.
-        stock = type(optimizer).__module__.startswith(("torch.", Muon.__module__))
-        with torch.device("cpu" if stock else "meta"):
-            call()
-
-    watched = [(Loop, "take_step"), (Loop, "evaluate"), (Evaluate, "run"), (Generation, "run")]
-    with around(Updater, "_update", update), ExitStack() as stack:
-        for owner, method in watched:
-            stack.enter_context(around(owner, method, on_meta))
         yield

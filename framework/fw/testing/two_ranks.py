@@ -11,11 +11,11 @@ import fw
 from fw.base.process import current_rank, exit_with_launcher
 from fw.config.construct import walk
 from fw.core.runtime.launch import launch
-from fw.testing.conditions import comparable
+from fw.testing.dropout import without_dropout
 
 
 def train_on_two_ranks(experiment: fw.Experiment, logdir: Path) -> fw.Run:
-    plan = experiment._plan
+    plan = experiment.plan
     parts = walk([[*plan.data.values()], [[each.config, each.model] for each in plan.stages]])
     names = {part.component.factory.__module__ for part in parts if isinstance(part, fw.Lazy)}
     assert "__main__" not in names, "Another process cannot import a script's own components."
@@ -26,6 +26,7 @@ def train_on_two_ranks(experiment: fw.Experiment, logdir: Path) -> fw.Run:
         "path": sys.path,
         "modules": {name: sys.modules[name].__file__ for name in sorted(names)},
     }
+    logdir.mkdir(parents=True, exist_ok=True)
     file = logdir / "job.json"
     file.write_text(json.dumps(job), encoding="utf-8")
     status = launch(2, "fw.testing", [str(file)])
@@ -45,7 +46,7 @@ def main(file: Path) -> None:
                 importlib.import_module(module)
             except ModuleNotFoundError:  # it was loaded by its file name
                 fw.load_plugin(source)
-        with comparable():
+        with without_dropout():
             fw.Experiment(job["config"], job["name"], job["folder"]).train(file.parent)
     except Exception:
         file.with_suffix(f".{current_rank()}.error").write_text(traceback.format_exc(), "utf-8")

@@ -25,10 +25,11 @@ class Averages:
 
     def add(self, values: Mapping[str, torch.Tensor | float]) -> None:
         for name, value in values.items():
-            self._values[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
+            self._values[name].append(value)
 
-    def latest(self, name: str) -> float:
-        return float(self._values[name][-1])
+    def own(self, name: str) -> list[float]:
+        """This rank's."""
+        return [float(value) for value in self._values.get(name, ())]
 
     def pop(self) -> dict[str, list[float]]:
         values = self.state_dict()
@@ -37,7 +38,7 @@ class Averages:
 
     def state_dict(self) -> dict[str, list[float]]:
         """Averaged over the ranks, exactly, so that doing it again on a resume changes no bit."""
-        own = {name: [float(value) for value in values] for name, values in self._values.items()}
+        own = {name: self.own(name) for name in self._values}
         everyone = self._ranks.gather(own)
         if any(each.keys() != own.keys() for each in everyone):
             raise RuntimeError("the algorithm must return the same names on every rank")

@@ -13,7 +13,7 @@ OBJECTIVE = "val/objective"
 
 
 class _Default(str):
-    """It equals the name that released runs recorded, and yet shows that none was given."""
+    """A default that can be told from the same name when that is given."""
 
 
 @attrs.frozen
@@ -71,4 +71,4 @@ class BestSoFar:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.scores, self.failures = state["step"], state["scores"], state["failures"]
         if self.rule and self.rule.metric == OBJECTIVE:  # a run keeps to the score it began with
-            self.rule = attrs.evolve(self.rule, metric=state.get("metric", "val/loss"))
+            self.rule = attrs.evolve(self.rule, metric=state["metric"])

@@ -6,7 +6,8 @@ import torch
 
 import fw
 import fw.testing
-from fw.testing.conditions import comparable
+from fw.testing import without_dropout
+from fw.testing.conditions import damped
 from fw.testing.two_ranks import train_on_two_ranks
 from tests.models import encoders
 from tests.support import (
@@ -161,10 +162,10 @@ def test_two_ranks_agree_on_parameters_teachers_and_samples(parallel):
         ),
         trainer(id="samples", algorithm=SAMPLING, **common),
     ]
-    config = experiment(stages, {"parallel": parallel})
-    with comparable():
-        alone = train(config)
-    run = train_on_two_ranks(fw.Experiment(config, "ranks"), Path("runs"))
+    given = damped(fw.Experiment(experiment(stages, {"parallel": parallel})))
+    with without_dropout():
+        alone = given.train("alone")
+    run = train_on_two_ranks(given, Path("ranks"))
     torch.testing.assert_close(final_weights(run), final_weights(alone), atol=1e-5, rtol=0)
     for stage, results in alone.results.items():
         assert run.results[stage] == pytest.approx(results, rel=1e-3)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from fw.base.paths import file_sha256
 from fw.config import Natural, UserError
 from fw.core.model import Model
-from fw.core.runs import storage
+from fw.core.runs import storage, upgrade
 from fw.core.runs.stored_models import (
     MODEL_FILES,
     describe_model,
@@ -38,7 +38,7 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        return storage.read_json(self.path / _MANIFEST, ["step", "files"])
+        return upgrade.manifest(storage.read_json(self.path / _MANIFEST, ["step", "files"]))
 
     @property
     def resumable(self) -> bool:
@@ -81,7 +81,7 @@ class Checkpoint:
         return read_model(self.path)
 
     def load_state(self) -> dict[str, Any]:
-        return storage.read_state(self.path)
+        return upgrade.state(storage.read_state(self.path))
 
 
 class Checkpoints:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,10 @@ _RECREATE_ADVICE = "The run's own fw train command makes it again."
 
 
 class StageFolder:
-    """`stages/<id>/`. Its `stage.json` says how it was set up and, once finished, its results."""
+    """`stages/<id>/`. Its `stage.json` says how it was set up and, once finished, its results.
+
+    All of a stage's state is here, so finishing or archiving it is one rename.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,7 +43,7 @@ class StageFolder:
         self.record: dict[str, Any] = {}
         if self._file.exists() or self.checkpoints.all():
             advice = f"Restore it, or move {path} out of the run to do that stage again."
-            self.record = upgrade.stage(storage.read_json(self._file, STAGE_KEYS, advice))
+            self.record = upgrade.stage(storage.read_json(self._file, STAGE_KEYS, advice), path)
             if self.finished and not self.record.keys() >= {"step", "records"}:
                 raise storage.damaged(self._file, "it is not what fw writes there", advice)
 
@@ -106,15 +109,13 @@ class Run:
     @property
     def info(self) -> dict[str, Any]:
         """Its `run.json`: the status, the library versions, the hardware and the data's hashes."""
-        return storage.read_json(self.path / "run.json", advice=_RECREATE_ADVICE)
+        info = storage.read_json(self.path / "run.json", advice=_RECREATE_ADVICE)
+        return upgrade.run(info, self.path)
 
     @property
     def started(self) -> datetime:
-        """When its first attempt began. For a run that did not note that, its files tell."""
-        if "started" in (info := self.info):
-            return datetime.fromisoformat(info["started"])
-        times = [file.stat().st_mtime for file in self.path.glob("*.json*")]
-        return datetime.fromtimestamp(min(times), UTC)
+        """When its first attempt began."""
+        return datetime.fromisoformat(self.info["started"])
 
     @property
     def config(self) -> dict[str, Any]:

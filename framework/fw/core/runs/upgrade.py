@@ -5,6 +5,8 @@ Format 1 was written by two releases. The second added keys, and marked its mode
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import attrs
 
 from fw.config import UserError
 from fw.core.building import Conventions
+from fw.core.runs import storage
 
 FORMAT_VERSION = 2
 
@@ -46,9 +49,57 @@ def model(description: Record) -> Record:
     return description | {"format_version": FORMAT_VERSION, "source": source}
 
 
-def stage(record: Record) -> Record:
-    """Of `stage.json`."""
-    return record if "conventions" in record else _with_conventions(record)
+def run(info: Record, folder: Path) -> Record:
+    """Of `run.json`. Where it has no starting time, the run's files tell."""
+    if "started" in info:
+        return info
+    earliest = min(file.stat().st_mtime for file in folder.glob("*.json*"))
+    return info | {"started": datetime.fromtimestamp(earliest, UTC).isoformat()}
+
+
+def stage(record: Record, folder: Path) -> Record:
+    """Of `stage.json`. A hash of examples that cannot be made again becomes None."""
+    if "conventions" in record:
+        return record
+    data = {}
+    for key, used in record["data"].items():
+        data[key] = {"examples_sha256": None} | used
+        if data[key].pop("reading_rules", 1) == 1 and _packed_its_prompts(folder):
+            data[key] |= {"tokens_sha256": None, "examples_sha256": None}
+    return _with_conventions(record) | {"data": data}
+
+
+def manifest(record: Record) -> Record:
+    """Of `checkpoint.json`."""
+    return record | {"media": record.get("media", 0)}
+
+
+def state(saved: Record) -> Record:
+    """Of a trainer's checkpoint. Any other stage's state is that stage's own business."""
+    parts = saved.get("training")
+    is_trainers = isinstance(parts, dict) and parts.keys() >= {"averages", "best", "random"}
+    if not is_trainers or "stopped" in saved:
+        return saved
+    parts = {
+        # The first release neither trained nor saved an objective's parameters.
+        "fw/objective": {"trains": False, "modules": None, "own": None},
+        "fw/frozen": [],
+        **saved["training"],
+    }
+    parts["best"] = {"metric": "val/loss"} | parts["best"]
+    for name in parts:
+        if name.startswith("updaters/"):
+            parts[name] = {"other_optimizers": []} | parts[name]
+    return saved | {"training": parts, "stopped": False}
+
+
+def _packed_its_prompts(folder: Path) -> bool:
+    """A parser on a pretrained encoder read the same pieces, but they had other numbers."""
+    for file in folder.glob("checkpoints/step-*/model.json"):
+        with suppress(UserError):  # it is damaged, and another may be whole
+            config = (storage.read_json(file).get("source") or {}).get("config", {})
+            return config.get("name") == "parser" and bool(config.get("pretrained"))
+    return False
 
 
 def _with_conventions(record: Record) -> Record:

@@ -56,6 +56,11 @@ class Runtime:
             torch.backends.cuda.enable_cudnn_sdp(False)
         return cls(chosen, precision, parallel, join(chosen.type))
 
+    @property
+    def is_weightless(self) -> bool:
+        """Whether tensors have only shapes, as when memory is estimated."""
+        return self.device.type == "meta"
+
     def autocast(self) -> AbstractContextManager[Any]:
         """For forward passes only: around a whole step, its cache would serve stale weights."""
         return set_autocast(self.device, HALF_PRECISIONS.get(self.precision))

@@ -49,13 +49,13 @@ class Ranks:
         self._do_duties()
         return self._highest(values)
 
-    def _extremes(self, value: int) -> tuple[int, int]:
+    def extremes(self, value: int) -> tuple[int, int]:
         """The lowest and the highest of all ranks' values. A duty may call this."""
         lowest, highest = self._highest([-value, value])
         return -lowest, highest
 
     @contextmanager
-    def _before_waiting(self, duty: Callable[[], None]) -> Iterator[None]:
+    def before_waiting(self, duty: Callable[[], None]) -> Iterator[None]:
         """Inside, a rank does this whenever it is about to wait for the others."""
         self._duties.append(duty)
         try:

@@ -36,7 +36,7 @@ class Turns:
     def taking(self) -> Iterator[None]:
         _active.append(self)
         try:
-            with self._ranks._before_waiting(self._help):
+            with self._ranks.before_waiting(self._help):
                 yield
             self._help()
         finally:
@@ -52,7 +52,7 @@ class Turns:
     def _wait(self, wanted: int) -> None:
         # The lowest goes first, so a rank that is behind in the network catches up.
         while True:
-            first, last = self._ranks._extremes(wanted)
+            first, last = self._ranks.extremes(wanted)
             if first >= _WITH_GRADIENTS and first != last:
                 raise UserError(
                     "under FSDP2, all ranks must make the same passes with gradients, through the "

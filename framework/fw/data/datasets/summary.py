@@ -26,7 +26,7 @@ class Summary:
     lost: Counter[str] = attrs.field(factory=Counter)
     """For each character that the tokenizer cannot keep, how many examples have it."""
     sha256: str = ""
-    """Of the tokens and domains, which is all that the first release recorded."""
+    """Of the tokens and domains alone."""
     whole_sha256: str = ""
     has_further_fields: bool = False
 

@@ -9,11 +9,11 @@ from typing import Any, Self, TypeVar
 
 import attrs
 import numpy as np
+from torch.profiler import record_function
 
 from fw.config import UserError, register
 from fw.core import Batch, Example, Model, Runtime, derive_seed
 from fw.core.model import adds_noise
-from fw.core.runtime.phases import phase
 from fw.core.text.prefixes import keep_together
 
 Item = TypeVar("Item")
@@ -47,7 +47,7 @@ class Feed:
     """The step of the last draw, and its number within that step."""
     tokens: int = attrs.field(default=0, init=False)
     """How many tokens it has handed out, to all ranks, since it was made."""
-    _drawn: list[Example] | None = attrs.field(default=None, init=False)
+    drawn: list[Example] | None = None
     """What it has handed out, if someone collects that."""
 
     def random(self, *keys: int | str) -> np.random.Generator:
@@ -57,18 +57,14 @@ class Feed:
     def draw(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Counts their tokens, and adds the model's noise. All ranks must draw the same ones."""
         self.tokens += sum(sum(map(len, each.variants.values())) or len(each) for each in examples)
-        if self._drawn is not None:
-            self._drawn += examples
+        if self.drawn is not None:
+            self.drawn += examples
         if self.model is None or not adds_noise(self.model):
             return examples
         step, (last, number) = self.step(), self._draws
         self._draws = step, number + 1 if step == last else 0
         random = self.random("noise", *self._draws)
         return [self.model.with_noise(example, random) for example in examples]
-
-    def _pop_drawn(self) -> list[Example]:
-        drawn, self._drawn = self._drawn or [], []
-        return drawn
 
     def split(
         self, examples: Sequence[Example], owners: Sequence[int] | None = None
@@ -78,7 +74,7 @@ class Feed:
         Every rank gets the same number, so that none waits for ever. A rank that has run out of
         examples repeats one, with a share of zero. `owners` fixes each example's rank.
         """
-        with phase("batching"):
+        with record_function("batching"):
             examples, ranks = self.draw(examples), self.runtime.ranks
             if owners is None:
                 own, longest = self._own_rows(examples), math.ceil(len(examples) / ranks.size)
@@ -88,7 +84,7 @@ class Feed:
                 longest = max(Counter(owners).values())
             return self._batches(examples, own, longest)
 
-    def _split_own(self, examples: Sequence[Example]) -> list[Batch]:
+    def split_own(self, examples: Sequence[Example]) -> list[Batch]:
         """As `split`, where each rank has made examples of its own."""
         ranks = self.runtime.ranks
         parts = ranks.gather(list(examples))

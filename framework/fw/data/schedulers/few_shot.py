@@ -62,7 +62,6 @@ class FewShotEpisodes(EpisodeCursor):
     def episode(self, number: int) -> Episode:
         """The same on whichever rank asks for it, and whenever."""
         feed = attrs.evolve(self.feed, step=lambda: number)
-        feed._drawn = self.feed._drawn
         support, queries = (
             Batch(feed.draw(e), feed.runtime.device) for e in self._examples(number)
         )

@@ -8,7 +8,6 @@ import attrs
 
 from fw.config import Lazy, register
 from fw.core import Context, Example, Reward, write_lines
-from fw.core.building import conditions
 from fw.core.scores.example_scores import mean_score
 from fw.data import micro_batches
 from fw.evaluation.batch_decoding import Output
@@ -36,7 +35,7 @@ class RewardEvaluator(DecodingEvaluator):
 
     def dry_run(self, context: Context) -> None:
         super().dry_run(context)
-        if not conditions().weightless:
+        if context.purpose != "estimate":
             CheckedReward(self.reward, context.runtime.device).check(context.examples(self.data))
 
     def __call__(self, context: Context) -> dict[str, float]:

@@ -7,7 +7,6 @@ import torch
 
 from fw.config import Count, Lazy, UserError, register, suggest
 from fw.core import Batch, Example, Model
-from fw.core.building import conditions
 from fw.core.labels import LabelModel
 from fw.core.runs.stored_models import build_model
 from fw.core.text.answers import Answered, encode_answered
@@ -44,16 +43,17 @@ class RewardModel:
         if not built.regression and label not in built.labels:
             hint = suggest(label or "", built.labels)
             raise UserError(f"name the class whose probability is the reward. {hint}", ".label")
-        if not conditions().is_dry_run:  # where an earlier stage has yet to train it
-            built.warn_if_untrained()
         self.model, self.with_prompt, self.batch_size = built.eval(), with_prompt, batch_size
         self._column = None if label is None else list(built.labels).index(label)
-        self._has_warned = False
+        self._is_checked = self._has_warned = False
 
     def to(self, device: torch.device) -> None:
         self.model.to(device)
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
+        if not self._is_checked:  # only now: in a dry run, an earlier stage has yet to train it
+            self.model.warn_if_untrained()
+            self._is_checked = True
         encoded = [self._encode(*each) for each in zip(examples, texts, strict=True)]
         device = next(self.model.parameters()).device
         batches = micro_batches(encoded, self.batch_size)

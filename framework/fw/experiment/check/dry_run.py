@@ -11,7 +11,8 @@ from fw.base.errors import located
 from fw.config import with_defaults
 from fw.config.construct import Call, readers_of_this_run
 from fw.core import EarlierStage, Example, Model, Runtime, Stage, StageContext
-from fw.core.building import building, conditions
+from fw.core.building import building
+from fw.core.context import Purpose
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runs.records import MetricsFile
 from fw.core.runs.weights import structural_copy
@@ -47,12 +48,14 @@ def dry_run(
             stack.enter_context(deterministic_kernels(plan.deterministic))
             runtime = Runtime.start(plan.device, plan.precision)
             half = runtime.precision in HALF_PRECISIONS
-            stack.enter_context(building(takes_step=True, half_precision=half))
+            stack.enter_context(building(half_precision=half))
         else:
-            stack.enter_context(building(as_stored=True, is_dry_run=True))
+            stack.enter_context(building(as_stored=True))
             stack.enter_context(paging.enabled(plan.parallel == "fsdp"))
             stack.enter_context(paging.offloading())
-        dry = DryRun(plan, stages, datasets, examples, runtime)
+        dry = DryRun(
+            plan, stages, datasets, examples, runtime, "check_step" if takes_step else "check"
+        )
         stack.enter_context(private_random(runtime.device, plan.seeds.init))
         stack.enter_context(using_placeholders(dry.placeholders))
         return dry.run(start, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -66,9 +69,10 @@ class DryRun:
         datasets: Datasets,
         examples: Examples,
         runtime: Runtime,
+        purpose: Purpose,
     ) -> None:
         self.plan, self.stages, self.datasets, self.examples = plan, stages, datasets, examples
-        self.runtime = runtime
+        self.runtime, self.purpose = runtime, purpose
         self.placeholders: dict[tuple[Path, str | None], Model] = {}
         """Untrained models, for the stages that a later `saved` model names."""
         readers = readers_of_this_run([[each.model, each.config] for each in stages])
@@ -100,13 +104,14 @@ class DryRun:
             data_keys=self.plan.data.keys(),
             folder=folder,
             runtime=self.runtime,
+            purpose=self.purpose,
             seeds=self.plan.seeds.for_stage(planned.id),
             metrics=MetricsFile(folder / "metrics.jsonl"),
             lineage=Lineage(
                 self.plan.given_config, self.plan.search, self.plan.seeds, None, planned.id
             ),
         )
-        if conditions().takes_step:
+        if self.purpose == "check_step":
             model.to(self.runtime.device)
         with located(planned.config.place):
             for key in planned.data_keys:

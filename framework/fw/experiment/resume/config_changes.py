@@ -1,6 +1,7 @@
 """Deciding whether a config may continue an existing run."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from fw.config.secrets import stands_for
 from fw.core.runs.run import StageFolder
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
+from fw.tracking.console import quiet
+
+log = logging.getLogger(__name__)
 
 _DEFAULT = "(not set)"
 
@@ -39,6 +43,23 @@ class AcceptedChanges:
     notices: list[str] = attrs.field(factory=list)
     extended: bool = False
     """Whether the last stage that has begun is now to do more work."""
+    data: list["DataChange"] = attrs.field(factory=list)
+
+
+@attrs.frozen
+class DataChange:
+    """A data set that a stage has read, and that has another config now."""
+
+    stage: StageFolder
+    key: str
+    description: dict[str, Any]
+    difference: str | None
+    """None if its examples are the same."""
+
+    def record(self) -> None:
+        if self.difference:
+            record_change(self.stage, f"data.{self.key}: {self.difference}")
+        self.stage.update(data=self.stage.record["data"] | {self.key: self.description})
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
@@ -52,8 +73,11 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Chan
         yield Change(path, old, new)
 
 
-def review(begun: Sequence[StageFolder], plan: Plan) -> AcceptedChanges:
-    """Refuses, with the differences, any change that would alter work already done."""
+def review(begun: Sequence[StageFolder], plan: Plan, accept_changes: bool) -> AcceptedChanges:
+    """Refuses, with the differences, any change that would alter work already done.
+
+    Each stage declares what is `adjustable` or `extendable`, so this needs to know none of them.
+    """
     accepted = AcceptedChanges()
     refused: dict[str, int] = {}  # each difference, with the position of the stage to redo
     for position, folder in enumerate(begun):
@@ -70,6 +94,8 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> AcceptedChanges:
         for line, is_growth in _review_stage(folder, planned, plan, folder is begun[-1], accepted):
             # A stage can go on from where it ended once the ones after it are set aside.
             refused.setdefault(line, position + 1 if is_growth else position)
+        for line in _review_data(folder, plan, accept_changes, accepted):
+            refused.setdefault(line, position)
     if refused:
         first = begun[min(refused.values())].id
         raise UserError(
@@ -81,14 +107,28 @@ def review(begun: Sequence[StageFolder], plan: Plan) -> AcceptedChanges:
     return accepted
 
 
-def check_data(folder: StageFolder, key: str, datasets: Datasets) -> None:
+def check_data(
+    folder: StageFolder, key: str, datasets: Datasets, accept_changes: bool
+) -> str | None:
+    """Refuses other examples than the stage began with or, if those are accepted, tells of them."""
     then = folder.record["data"].get(key)
-    if then and (difference := datasets.difference(key, then)):
+    difference = datasets.difference(key, then) if then else None
+    if difference and not accept_changes:
         raise UserError(
             f'the examples are not the ones that stage "{folder.id}" began with ({difference}). '
-            f"Restore the data, or pass --redo {folder.id}.",
+            "Their files have changed, or this version of fw reads them more correctly. Restore "
+            f"the data, pass --redo {folder.id} to start that stage again, or pass "
+            "--accept-changes to go on with the new examples.",
             f"data.{key}",
         )
+    return difference and f"data.{key}: {difference}"
+
+
+def record_change(folder: StageFolder, change: str) -> None:
+    saved = folder.checkpoints.all()
+    entry = {"step": saved[-1].step if saved else 0, "change": change}
+    folder.update(accepted_changes=[*folder.record.get("accepted_changes", []), entry])
+    log.warning('Stage "%s" has other examples after step %d: %s.', folder.id, *entry.values())
 
 
 def changed_data(folder: StageFolder, plan: Plan) -> list[str]:
@@ -117,8 +157,33 @@ def _review_stage(
             yield change.at(place), is_growth
     model_place = planned.model.place if planned.model else f"{place}.model"
     compared = {model_place: (old.pop("model"), new.pop("model")), "": (old, new)}
-    for key, used in folder.record["data"].items():
-        now = canonical(plan.data[key]) if key in plan.data else _DEFAULT
-        compared[f"data.{key}"] = (used["config"], now)
     for where, pair in compared.items():
         yield from ((change.at(where), False) for change in differences(*pair))
+
+
+def _review_data(
+    folder: StageFolder, plan: Plan, accept_changes: bool, accepted: AcceptedChanges
+) -> Iterator[str]:
+    """Yields what is refused. A path or an argument may change if the examples stay the same."""
+    for key, used in folder.record["data"].items():
+        now = canonical(plan.data[key]) if key in plan.data else _DEFAULT
+        lines = [change.at(f"data.{key}") for change in differences(used["config"], now)]
+        change = _read_again(folder, plan, key) if lines else None
+        if change and (accept_changes or not change.difference):
+            accepted.data.append(change)
+            same = "" if change.difference else ", which gives the same examples"
+            accepted.notices += [f"Changed {line}{same}." for line in lines]
+        else:
+            yield from lines
+
+
+def _read_again(folder: StageFolder, plan: Plan, key: str) -> DataChange | None:
+    """In the tokens of the stage's newest checkpoint. None if it has none, or the set is gone."""
+    newest = folder.checkpoints.newest(model_only=True)
+    if newest is None or key not in plan.data:
+        return None
+    datasets = Datasets(plan.data, plan.seeds.data)
+    with quiet():
+        datasets.encode(key, newest.load_model())
+    difference = datasets.difference(key, folder.record["data"][key])
+    return DataChange(folder, key, datasets.describe(key), difference)

@@ -49,7 +49,12 @@ class _ResumePoint:
 
 
 def prepare_run(
-    plan: Plan, path: Path, datasets: Datasets, redo: str | None, device: torch.device
+    plan: Plan,
+    path: Path,
+    datasets: Datasets,
+    redo: str | None,
+    accept_changes: bool,
+    device: torch.device,
 ) -> tuple[int, list[str]]:
     """Returns how many stages are finished, and what to announce.
 
@@ -57,7 +62,7 @@ def prepare_run(
     """
     run_writing.repair(path)
     stages = Run(path).stages() if (path / "run.json").exists() else []
-    point = _find_resume_point(plan, stages, redo)
+    point = _find_resume_point(plan, stages, redo, accept_changes)
     _warn_of_changes(plan, point.done)
     code_record.warn_of_changes(point.done, plan)
     if remaining := plan.stages[len(point.done) :]:
@@ -65,7 +70,7 @@ def prepare_run(
         is_new_config = not stages or _stored_config(path) != plan.config
         if point.changes_saved_work or (is_new_config and len(remaining) > 1):
             with building(conventions=conventions_of(point.kept)):
-                _dry_run_remaining(plan, datasets, point)
+                _dry_run_remaining(plan, datasets, point, accept_changes)
 
     _rearrange_stages(path, point)
     run_writing.begin(path, plan, device)
@@ -81,10 +86,12 @@ def conventions_of(stages: Sequence[StageFolder]) -> Conventions:
     return Conventions(**stages[0].record["conventions"]) if stages else Conventions()
 
 
-def _find_resume_point(plan: Plan, stages: Sequence[StageFolder], redo: str | None) -> _ResumePoint:
+def _find_resume_point(
+    plan: Plan, stages: Sequence[StageFolder], redo: str | None, accept_changes: bool
+) -> _ResumePoint:
     begun = [stage for stage in stages if stage.finished or stage.has_work]
     kept = begun if redo is None else begun[: _redo_position(plan, stages, redo)]
-    accepted = config_changes.review(kept, plan)
+    accepted = config_changes.review(kept, plan, accept_changes)
     return _ResumePoint(
         kept=kept,
         replaced=begun[len(kept) :],
@@ -137,7 +144,9 @@ def _read_data(plan: Plan, datasets: Datasets, done: Sequence[StageFolder]) -> N
         datasets.files(key)  # of those, too, that wait for an earlier stage
 
 
-def _dry_run_remaining(plan: Plan, datasets: Datasets, point: _ResumePoint) -> None:
+def _dry_run_remaining(
+    plan: Plan, datasets: Datasets, point: _ResumePoint, accept_changes: bool
+) -> None:
     """So that a mistake shows before saved work is moved, and before earlier stages train."""
     log.info("Checking the stages.")
     remaining = plan.stages[len(point.done) :]
@@ -146,7 +155,7 @@ def _dry_run_remaining(plan: Plan, datasets: Datasets, point: _ResumePoint) -> N
     def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
         if planned.id in folders:
-            config_changes.check_data(folders[planned.id], key, datasets)
+            config_changes.check_data(folders[planned.id], key, datasets, accept_changes)
         return encoded
 
     start = _starting_checkpoint(point, remaining[0])
@@ -167,6 +176,8 @@ def _rearrange_stages(path: Path, point: _ResumePoint) -> None:
         run_writing.archive_stages(Run(path), point.replaced)
     for stage in point.empty:
         storage.remove_folder(stage.path)
+    for change in point.accepted.data:
+        change.record()
     if point.reopens_last:
         point.kept[-1].update(results=None)
 

@@ -2,10 +2,14 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from fw.core import Example
 from fw.optim.gradients import GradientNorms
+from fw.train.averages import Averages
+from fw.train.training import MAIN, Training
 
 log = logging.getLogger(__name__)
 
@@ -16,18 +20,53 @@ _EXAMPLES_SHOWN, _UPDATES_SHOWN = 32, 3
 class SkippedUpdates:
     """It reads the gradient norms at each report, so a step never has to wait for the device."""
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self, training: Training, averages: Averages) -> None:
+        self._training, self._averages = training, averages
+        self._precision = training.runtime.precision
         # In fp16 the loss scale first has to fall to what the model can bear.
-        self._limit = 30 if precision == "fp16" else 10
-        self._precision = precision
+        self._limit = 30 if self._precision == "fp16" else 10
         self._streaks: dict[str, int] = {}
         self._unread: list[tuple[int, Sequence[Example], GradientNorms]] = []
         self._explained, self._latest = 0, ""
 
-    def note(self, step: int, examples: Sequence[Example], norms: GradientNorms) -> None:
-        self._unread.append((step, examples, norms))
+    def after_step(self, step: int, values: Mapping[str, Any]) -> None:
+        examples: list[Example] = []
+        for feed in self._training.state.feeds:
+            if feed.drawn:
+                examples += feed.drawn
+                feed.drawn.clear()
+        for name, updater in self._training.updaters.items():
+            self._unread += [(step, examples, norms) for norms in updater.gradient_norms]
+            for norm in updater.pop_norms():
+                self._averages.add({f"{name}/grad_norm": norm})
+        if self._training.runtime.device.type == "cpu":
+            self._explain()
 
-    def explain(self) -> None:
+    def before_report(self) -> dict[str, float]:
+        self._explain()
+        counts = {name: self._count(name) for name in self._training.updaters}
+        return {f"{name}/skipped": count for name, count in counts.items() if count}
+
+    @contextmanager
+    def around_evaluation(self) -> Iterator[None]:
+        self._explain()
+        yield
+
+    around_save = around_evaluation
+
+    @contextmanager
+    def around_stage(self) -> Iterator[None]:
+        """A stage may be too short for the streak that would stop it."""
+        yield
+        steps = self._training.context.step
+        # In fp16, the first updates are skipped as a matter of course.
+        if steps and self._streaks.get(MAIN, 0) >= steps and self._precision != "fp16":
+            raise FloatingPointError(
+                f"in all {steps} steps the gradient was not finite, so nothing was trained. "
+                f"Look for a fault in the loss or the data.\n{self._latest}"
+            )
+
+    def _explain(self) -> None:
         """Says of each skipped update since the last call what it was made from."""
         unread, self._unread = self._unread, []
         for step, examples, norms in unread:
@@ -47,7 +86,8 @@ class SkippedUpdates:
                 whole = _describe(step, names, len(norms.parameters), origins, len(origins))
                 log.info("%s", whole, extra={"file_only": True})
 
-    def count(self, updater: str, norms: Sequence[float], step: int) -> int:
+    def _count(self, updater: str) -> int:
+        norms, step = self._averages.own(f"{updater}/grad_norm"), self._training.context.step
         skipped = 0
         for norm in norms:
             if math.isfinite(norm):
@@ -71,15 +111,6 @@ class SkippedUpdates:
                 updater,
             )
         return skipped
-
-    def check_progress(self, updater: str, steps: int) -> None:
-        """A stage may be too short for the streak that would stop it."""
-        # In fp16, the first updates are skipped as a matter of course.
-        if steps and self._streaks.get(updater, 0) >= steps and self._precision != "fp16":
-            raise FloatingPointError(
-                f"in all {steps} steps the gradient was not finite, so nothing was trained. "
-                f"Look for a fault in the loss or the data.\n{self._latest}"
-            )
 
     def state_dict(self) -> dict[str, int]:
         return dict(self._streaks)

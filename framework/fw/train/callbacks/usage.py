@@ -8,30 +8,44 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from fw.core import Runtime
+from fw.train.training import Training
 
 _GIB = 2**30
 
 
 class Usage:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    """It is logged apart from the records, so that two runs of one experiment have equal ones."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._runtime = training, training.runtime
         self._seconds, self._tokens = 0.0, 0
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
+    def around_step(self) -> Iterator[None]:
         """Only steps count, and not evaluations or saves."""
         began = time.perf_counter()
         yield
         self._seconds += time.perf_counter() - began
 
-    def wait_for_device(self) -> None:
+    @contextmanager
+    def around_evaluation(self) -> Iterator[None]:
+        self._wait_for_device()
+        yield
+
+    around_save = around_evaluation
+
+    def before_report(self) -> dict[str, float]:
+        self._wait_for_device()
+        self._training.context.log_usage(self._pop(self._training.tokens))
+        return {}
+
+    def _wait_for_device(self) -> None:
         """Before other work, which would otherwise hide the end of the last steps."""
         if self._runtime.device.type == "cuda":
-            with self.timing():
+            with self.around_step():
                 torch.cuda.synchronize(self._runtime.device)
 
-    def pop(self, tokens: int) -> dict[str, float]:
+    def _pop(self, tokens: int) -> dict[str, float]:
         """`tokens` counts from when this was made. The memory is that of the rank with the most."""
         device, ranks = self._runtime.device, self._runtime.ranks
         values = {"usage/peak_memory_gib": max(ranks.gather(_peak_host_bytes())) / _GIB}

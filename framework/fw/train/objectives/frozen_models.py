@@ -8,12 +8,10 @@ from typing import cast
 import torch
 
 from fw.config import UserError
-from fw.core import Model, ReadsText, StageContext, TextFormat
-from fw.core.building import conditions
+from fw.core import Context, Model, ReadsText, StageContext, TextFormat
 from fw.core.labels import LabelModel
 from fw.core.model import fingerprints
 from fw.core.runs.weights import HALF_TYPES, structural_copy
-from fw.core.text.format import vocabulary_of
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +25,8 @@ class FrozenModels:
         self._digests: list[str] = []
         self._expected: Sequence[str] = ()
 
-    def add(self, model: Model) -> None:
-        weights = {} if conditions().is_dry_run else fingerprints(model)
+    def add(self, model: Model, context: Context) -> None:
+        weights = {} if context.purpose == "check" else fingerprints(model)
         self._digests.append(hashlib.sha256(repr(weights).encode()).hexdigest()[:16])
         self._check()
 
@@ -49,9 +47,9 @@ class FrozenModels:
 
 def model_at_start(model: Model, context: StageContext) -> Model:
     """A copy of the model as the stage got it. It shares the weights that do not train."""
-    start = context._lineage.initial_model(model) if context.step else model
+    start = context.lineage.initial_model(model) if context.step else model
     reference = structural_copy(model)
-    if conditions().is_dry_run:
+    if context.purpose == "check":
         return reference
     for name, parameter in reference.named_parameters():
         if parameter.requires_grad:
@@ -93,7 +91,7 @@ def check_comparable(frozen: Model, model: Model) -> None:
 def _token_difference(frozen: object, model: Model) -> str | None:
     if not (isinstance(frozen, ReadsText) and isinstance(model, ReadsText)):
         return None
-    theirs, ours = vocabulary_of(frozen.text), vocabulary_of(model.text)
+    theirs, ours = frozen.text.get_vocab(), model.text.get_vocab()
     if theirs == ours:
         return None
     token, _ = min(theirs.items() ^ ours.items(), key=lambda pair: (pair[1], pair[0]))

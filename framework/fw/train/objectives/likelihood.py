@@ -27,8 +27,9 @@ class Likelihood:
     sum."""
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
-        for example in (each for each in batch.examples if not each.scored):
-            raise UserError(f"{example.where} has no target or label to learn from.")
+        for example in batch.examples:
+            if not example.scored:
+                raise UserError(f"{example.where} has no target or label to learn from.")
         with model.auxiliary_losses() as auxiliary:
             losses = -model.target_log_probs(batch)
         if self.per == "example":

@@ -18,11 +18,17 @@ _TORCH_ATTRIBUTES = set(vars(torch.nn.Module()))
 
 
 class ObjectiveParts:
-    """It may be a torch module itself, or have modules and parameters among its attributes."""
+    """It may be a torch module itself, or have modules and parameters among its attributes.
+
+    Its parameters form groups of their own in the main updater. So they are clipped and scheduled
+    with the model's, while DDP and FSDP2 see the model alone.
+    """
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
         self._models: set[torch.nn.Module] = set()
+        self.trains = True
+        """Whether its parameters train. A stage keeps to what it began with."""
         self._known: set[torch.nn.Parameter] = set()
         # A whole model that it is built with is a teacher, or the like.
         self.given_models = list(_outermost_models(self._module()))
@@ -30,10 +36,12 @@ class ObjectiveParts:
 
     def leave_out(self, model: torch.nn.Module) -> None:
         self._models.add(model)
+        self.given_models = [each for each in self.given_models if each is not model]
 
     @property
     def has_state(self) -> bool:
-        return any(self.state_dict().values())
+        state = self.state_dict()
+        return bool(state["modules"] or state["own"])
 
     def to(self, device: torch.device) -> None:
         with self._own() as module:
@@ -61,9 +69,16 @@ class ObjectiveParts:
             )
         with self._own() as module:
             own = self._other_state()
-            return {"modules": module.state_dict(), "own": own.state_dict() if own else None}
+            return {
+                "modules": module.state_dict(),
+                "own": own.state_dict() if own else None,
+                "trains": self.trains,
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.trains = state["trains"]
+        if state["modules"] is None:  # nothing of it was saved
+            return
         with self._own() as module:
             if own := self._other_state():
                 own.load_state_dict(state["own"])

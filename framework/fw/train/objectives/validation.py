@@ -10,7 +10,6 @@ import attrs
 from fw.base.errors import summarize
 from fw.config import UserError
 from fw.core import Context, Evaluator, Example, derive_seed
-from fw.core.building import conditions
 from fw.data import Feed, micro_batches
 from fw.evaluation.scoring import evaluation_mode
 from fw.train.training import Training
@@ -38,9 +37,9 @@ class ObjectiveScores(Evaluator):
 
     def find_scores(self, context: Context) -> None:
         """By trying it on one batch. `scores` stays empty if that fails."""
-        if conditions().weightless:
+        if context.purpose == "estimate":
             return
-        self._limit = 2 if conditions().is_dry_run else max(2, context.batch_size)
+        self._limit = 2 if context.purpose == "check" else max(2, context.batch_size)
         with self.training.engine.evaluating(), evaluation_mode(context):
             self._names = list(self(context))
         self._limit = None
@@ -48,7 +47,7 @@ class ObjectiveScores(Evaluator):
     def __call__(self, context: Context) -> dict[str, float]:
         examples = context.examples(self.data)
         try:
-            with self.training._parts.evaluating():
+            with self.training.state.objective.evaluating():
                 means = self._means(examples[: self._limit] if self._limit else examples, context)
             if not (self.is_needed or all(map(math.isfinite, means.values()))):
                 raise UserError("its values are not finite.")
@@ -70,7 +69,7 @@ class ObjectiveScores(Evaluator):
     def _means(self, examples: Sequence[Example], context: Context) -> dict[str, float]:
         """In the trainer's batches, so that a value over `batch.whole` means what it does there."""
         runtime, seed = context.runtime, derive_seed(context.seeds.data, "validation")
-        feed = attrs.evolve(self.training._template, seed=seed, step=lambda: 0)
+        feed = attrs.evolve(self.training.feed, seed=seed, step=lambda: 0)
         sums: dict[str, float] = defaultdict(float)
         total = 0.0
         for whole in micro_batches(examples, feed.batch_size):

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.profiler import record_function
 
-from fw.config import Lazy, UserError, with_defaults
-from fw.core import Algorithm, Batch, Model, Objective, Runtime, StageContext
-from fw.core.building import conditions
+from fw.config import UserError
+from fw.core import Batch, Model, Objective, Runtime, StageContext
 from fw.core.model import held_in_fp32
 from fw.core.runs.stored_models import load_weights
 from fw.core.runs.weights import widen
-from fw.core.runtime.phases import phase
 from fw.optim import Updater
 from fw.train.parallel.buffers import ChangingBuffers
 from fw.train.parallel.sharding import ShardedModel
@@ -23,14 +22,19 @@ from fw.train.parallel.sharding import ShardedModel
 class _Losses(torch.nn.Module):
     """DDP wraps this, so that an objective sees the model itself, and may call it twice."""
 
-    def __init__(self, model: Model, objective: Objective) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
-        self._objective = [objective]  # in a list, so that it is not taken for a submodule
 
-    def forward(self, batch: Batch, objective: Objective | None) -> dict[str, torch.Tensor]:
-        chosen = self._objective[0] if objective is None else objective
-        return dict(chosen(self.model, batch))
+    def forward(self, batch: Batch, objective: Objective) -> dict[str, torch.Tensor]:
+        return dict(objective(self.model, batch))
+
+
+def place(model: Model, runtime: Runtime, widens: bool = True) -> Model:
+    model.to(runtime.device)
+    if widens:
+        widen(held_in_fp32(model, [each for each in model.parameters() if each.requires_grad]))
+    return model
 
 
 class Engine:
@@ -38,24 +42,20 @@ class Engine:
 
     reduces = False
 
-    def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.unsharded = model
-        self.model = self._place(model)
-        """The model that is trained."""
-        self._losses: Any = _Losses(self.model, objective)
+    def __init__(self, model: Model, runtime: Runtime, widens: bool = True) -> None:
+        self.model = self.unsharded = model
+        self.runtime, self._widens = runtime, widens
+        self._losses: Any = _Losses(model)
 
-    def losses(
-        self, batch: Batch, objective: Objective | None = None
-    ) -> Mapping[str, torch.Tensor]:
-        with phase("forward pass"), self.runtime.autocast():
+    def losses(self, batch: Batch, objective: Objective) -> Mapping[str, torch.Tensor]:
+        with record_function("forward pass"), self.runtime.autocast():
             return dict(self._losses(batch, objective))
 
     def backward(self, updater: Updater, loss: torch.Tensor) -> None:
         if not self.reduces:
             updater.backward(loss)
         elif loss.requires_grad:
-            with phase("backward pass"):
+            with record_function("backward pass"):
                 updater.scaled(loss).backward()
         else:  # the other ranks would wait for ever for this one's gradient
             raise UserError(
@@ -74,24 +74,19 @@ class Engine:
         """After the last save. Leaves the trained model in `context`, for the next stage."""
 
     def place_frozen(self, model: Model) -> Model:
-        return Engine._place(self, model)
+        return place(model, self.runtime, self._widens)
 
-    def _place(self, model: Model) -> Model:
-        model.to(self.runtime.device)
-        widen_trained(model, [each for each in model.parameters() if each.requires_grad])
-        return model
-
-
-def widen_trained(model: Model, trained: Iterable[torch.Tensor]) -> None:
-    if not conditions().is_dry_run:
-        widen(held_in_fp32(model, trained))
+    def widen(self, trained: Iterable[torch.Tensor]) -> None:
+        """For more of the model's weights that are to train."""
+        if self._widens:
+            widen(held_in_fp32(self.model, trained))
 
 
 class _SeveralRanks(Engine):
     reduces = True
 
-    def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
-        super().__init__(model, objective, runtime)
+    def __init__(self, model: Model, runtime: Runtime) -> None:
+        super().__init__(model, runtime)
         self._buffers = ChangingBuffers(self.model, runtime.ranks)
 
     @contextmanager
@@ -106,8 +101,8 @@ class _SeveralRanks(Engine):
 
 
 class Replicated(_SeveralRanks):
-    def __init__(self, model: Model, objective: Objective, runtime: Runtime) -> None:
-        super().__init__(model, objective, runtime)
+    def __init__(self, model: Model, runtime: Runtime) -> None:
+        super().__init__(model, runtime)
         # Looking for unused parameters lets an adapter be idle, and leaves its gradient None.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older torch has no other
@@ -121,19 +116,18 @@ class Replicated(_SeveralRanks):
 
 
 class Sharded(_SeveralRanks):
-    """Trains, evaluates and saves a sharded copy of the model that it is given."""
+    """Trains, evaluates and saves a sharded copy of the model `unsharded`."""
 
-    def _place(self, model: Model) -> Model:
-        self._sharded = ShardedModel(model, self.runtime)
-        return self._sharded.model
+    def __init__(self, model: Model, runtime: Runtime, unsharded: Model) -> None:
+        self._sharded = ShardedModel(model, runtime)
+        super().__init__(model, runtime)
+        self.unsharded = unsharded
 
     def place_frozen(self, model: Model) -> Model:
         self._sharded.add_frozen(model)
         return model
 
-    def losses(
-        self, batch: Batch, objective: Objective | None = None
-    ) -> Mapping[str, torch.Tensor]:
+    def losses(self, batch: Batch, objective: Objective) -> Mapping[str, torch.Tensor]:
         return self._sharded.differentiate(partial(super().losses, batch, objective))
 
     def evaluating(self) -> AbstractContextManager[Any]:
@@ -144,13 +138,3 @@ class Sharded(_SeveralRanks):
         load_weights(context.model, context.checkpoints.all()[-1].path)
         for name, buffer in context.model.named_buffers():
             buffer.data = self.model.get_buffer(name).cpu()
-
-
-def uses_engine(algorithm: Lazy[Algorithm]) -> bool:
-    return with_defaults(Algorithm, algorithm.component.factory).uses_engine
-
-
-def choose_engine(runtime: Runtime, algorithm_can_use_one: bool) -> type[Engine]:
-    if runtime.ranks.size == 1 or conditions().weightless or not algorithm_can_use_one:
-        return Engine
-    return Sharded if runtime.parallel == "fsdp" else Replicated

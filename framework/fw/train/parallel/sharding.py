@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from fw.config import UserError
 from fw.core import Model, Runtime
 from fw.core.model import held_in_fp32
-from fw.core.runs.weights import HALF_TYPES, structural_copy, widen
+from fw.core.runs.weights import HALF_TYPES, widen
 from fw.core.runtime import paging
 from fw.core.runtime.devices import HALF_PRECISIONS
 from fw.core.runtime.shards import Turns
@@ -36,11 +36,10 @@ class _Root(torch.nn.Module):
 
 
 class ShardedModel:
-    """A copy of a model. The original stays on the host, where its weights are only mapped."""
+    """Shards a model in place, from the host to the device."""
 
-    def __init__(self, original: Model, runtime: Runtime) -> None:
-        paging.offload_weights(original)
-        self.model, self._runtime = structural_copy(original), runtime
+    def __init__(self, model: Model, runtime: Runtime) -> None:
+        self.model, self._runtime = model, runtime
         root: Any = _Root(self.model)  # FSDP2 gives it more methods
         self._root = root
         self._blocks: list[Any] = list(self.model.blocks())

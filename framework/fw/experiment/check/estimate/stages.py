@@ -1,4 +1,7 @@
-"""The memory of each stage. In a weightless dry run, every part tries its largest piece of work."""
+"""The memory of each stage. In a weightless dry run, every part tries its largest piece of work.
+
+Counting the tensors of the real stages serves a plugin's method too, for which no formula is known.
+"""
 
 import gc
 import logging
@@ -100,7 +103,7 @@ class _Estimator:
         self.plan, self.runtime, self.on_gpu = plan, runtime, on_gpu
         self.ledger = Ledger()
         self._datasets = Datasets(plan.data, plan.seeds.data)
-        self.dry = DryRun(plan, plan.stages, self._datasets, self._examples, runtime)
+        self.dry = DryRun(plan, plan.stages, self._datasets, self._examples, runtime, "estimate")
         self._datasets.read(plan.given_data)
         self._last_examples: Sequence[Example] = ()
         self._model: Model

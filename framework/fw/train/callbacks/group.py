@@ -1,0 +1,50 @@
+"""Several callbacks as one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from fw.config import with_defaults
+from fw.core import Callback
+
+
+class Callbacks:
+    """Each is called in turn. The first one's contexts are the outermost."""
+
+    def __init__(self, callbacks: Iterable[object]) -> None:
+        self._all = [with_defaults(Callback, each) for each in callbacks]
+
+    @property
+    def wants_to_stop(self) -> bool:
+        return any(each.wants_to_stop for each in self._all)
+
+    def after_step(self, step: int, values: Mapping[str, Any]) -> None:
+        for each in self._all:
+            each.after_step(step, values)
+
+    def before_report(self) -> dict[str, float]:
+        return {name: value for each in self._all for name, value in each.before_report().items()}
+
+    def after_report(self, record: Mapping[str, Any]) -> None:
+        for each in self._all:
+            each.after_report(dict(record))
+
+    def around_stage(self) -> AbstractContextManager[None]:
+        return _nested(each.around_stage() for each in self._all)
+
+    def around_step(self) -> AbstractContextManager[None]:
+        return _nested(each.around_step() for each in self._all)
+
+    def around_evaluation(self) -> AbstractContextManager[None]:
+        return _nested(each.around_evaluation() for each in self._all)
+
+    def around_save(self) -> AbstractContextManager[None]:
+        return _nested(each.around_save() for each in self._all)
+
+
+@contextmanager
+def _nested(managers: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        yield

@@ -1,0 +1,56 @@
+"""An objective's gradient over the micro-batches of one step."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+
+from fw.config import UserError
+from fw.core import Batch, Example, Objective
+from fw.optim import Updater
+from fw.train.parallel.engines import Engine
+
+log = logging.getLogger(__name__)
+
+
+def accumulate(
+    engine: Engine, updater: Updater, objective: Objective, batches: Sequence[Batch]
+) -> dict[str, torch.Tensor | float]:
+    """Each counts by its share: a mean of the micro-batches' means would favour short examples."""
+    totals: dict[str, torch.Tensor | float] = defaultdict(float)
+    for number, batch in enumerate(batches, 1):
+        with engine.micro_batch(last=number == len(batches)):
+            losses = engine.losses(batch, objective)
+            engine.backward(updater, losses["loss"] * batch.share)
+        for name, loss in losses.items():
+            if not isinstance(loss, torch.Tensor):
+                raise UserError(
+                    f'its "{name}" is a {type(loss).__name__}. An objective returns tensors, '
+                    "and an algorithm or an evaluator can log anything else.",
+                    ".objective",
+                )
+            totals[name] += loss.detach() * batch.share
+            if batch.source:
+                key, weight = batch.source
+                totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
+    return totals
+
+
+def checked_weight(objective: Objective) -> Callable[[Example], float]:
+    is_checked = False
+
+    def weight(example: Example) -> float:
+        nonlocal is_checked
+        own = objective.weight(example)
+        if own and example.weight != 1 and not is_checked:
+            is_checked = True
+            if own == objective.weight(attrs.evolve(example, weight=1)):
+                log.warning(
+                    "%s has a weight, which the objective's weight(example) does not use.",
+                    example.where,
+                )
+        return own
+
+    return weight
