@@ -113,8 +113,8 @@ def test_list_describes_every_component(cli):
     assert "LAMB" in cli("list", "optimizer")[1]
     shown = cli("list", "optimizer", "adamw")[1]
     assert "fw.optim.optimizers.adamw" in shown and "0.01" in shown and "params" not in shown
-    for kind, names in (line.split(maxsplit=1) for line in cli("list")[1].splitlines()):
-        for name in names.split(", ") if not kind.startswith("test_") else []:
+    for kind, *names in map(str.split, cli("list")[1].replace(",", "").splitlines()):
+        for name in names if not kind.startswith("test_") else []:
             assert cli("list", kind, name)[0] == 0
     assert cli("list", "optimiser") == (
         2,

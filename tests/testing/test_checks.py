@@ -6,7 +6,7 @@ from torch.nn.functional import dropout
 
 import fw
 import fw.testing
-from fw.core.runtime import cpu_kernels
+from fw.models.layouts import cpu_kernels
 from tests.support import toys  # noqa: F401
 from tests.support.helpers import GPT2, experiment, model_config, write_rows
 

@@ -22,7 +22,7 @@ from fw.data.datasets.chat_examples import without_last_reply
 from fw.data.readers.conversations import Conversation, has_conversation, read_conversation
 from fw.data.readers.values import as_json
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs, Prompt
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.base import HuggingFaceModel
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help='JSON Lines, with "output" added'
     )
-    parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1250")
+    parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1252")
     options.add_chat(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system prompt; implies --chat")
     options.add_decoder(parser, {"name": "greedy"})

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompt", metavar="TEMPLATE", help="for other columns, such as '{body}'")
     parser.add_argument("--pair", metavar="TEMPLATE", help="likewise, for the second text")
-    parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1250")
+    parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1252")
     parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="rows at once")
     options.add_device(parser)
     options.add_precision(parser)

@@ -24,6 +24,10 @@ class Conventions:
     """Whether adapters go on the modules that a trial shows to run, or on all that match."""
     position_limit: Literal["usable", "config"] = "usable"
     """Whether the length limit leaves out the positions that a network reserves."""
+    stops_at_turn_end: bool = True
+    """Whether the token that ends a turn in its chat template also ends an output."""
+    allows_lookahead: bool = False
+    """Whether a causal model is accepted although its trial shows that it sees later tokens."""
     trains_tables: bool = False
     """Whether fixed tables, such as sinusoidal positions, train like any other weight."""
 

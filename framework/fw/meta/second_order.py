@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fw.config import UserError
 from fw.core.runtime import torch_internals
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.base import HuggingFaceModel
 
 _OR_FIRST_ORDER = "or set first_order: true."
 

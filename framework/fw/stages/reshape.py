@@ -15,7 +15,7 @@ from fw.core.runs.checkpoints import Choice
 from fw.models import load_model
 from fw.models.adapters import peft_folders
 from fw.models.adapters.peft_import import import_adapter
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.base import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 

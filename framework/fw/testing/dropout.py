@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from fw.core.runtime import cpu_kernels
+from fw.models.layouts import cpu_kernels
 
 _TAKE_A_RATE = {
     cpu_kernels.dropout,

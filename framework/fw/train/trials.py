@@ -8,7 +8,7 @@ from fw.config import UserError
 from fw.core import Batch, Episode
 from fw.core.scores.direction import not_finite
 from fw.evaluation.scoring import dry_run, score
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.base import HuggingFaceModel
 from fw.tracking.console import format_values
 from fw.train.loop import Loop
 from fw.train.training import MAIN

@@ -25,6 +25,8 @@ _FIRST_CONVENTIONS = Conventions(
     decoder_start="config",
     adapter_sites="by_name",
     position_limit="config",
+    stops_at_turn_end=False,
+    allows_lookahead=True,
     trains_tables=True,
 )
 

@@ -18,7 +18,7 @@ from fw.core.runtime import paging
 from fw.core.runtime.devices import HALF_PRECISIONS
 from fw.core.runtime.shards import Turns
 from fw.models.backbone.casting import allow_half_weights
-from fw.models.hugging_face import HuggingFaceModel
+from fw.models.base import HuggingFaceModel
 
 Result = TypeVar("Result")
 
