@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Tiny models gain nothing from threads, so the cores go to separate workers.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install quickstart test test-slow test-cuda lint bench results gpu-check
+.PHONY: install quickstart test test-slow test-cuda test-all lint bench results gpu-check
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ test-slow: install
 test-cuda: install
 	$(PYTEST) -m cuda
 
+test-all: install
+	$(PYTEST) --exhaustive
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,5 +40,6 @@ bench: install
 results: install
 	$(BIN)/python -m tools.results
 
-gpu-check: test-cuda
+gpu-check: install
+	$(PYTEST) --exhaustive -m cuda
 	$(BIN)/python -m tools.gpu_check --experiments

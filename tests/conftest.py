@@ -1,5 +1,6 @@
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,25 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run the tests with that mark too")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Names every test that was skipped, under its reason."""
+    skipped = defaultdict(lambda: defaultdict(list))
+    for report in terminalreporter.stats.get("skipped", []):
+        test, _, case = report.nodeid.partition("[")
+        skipped[report.longrepr[2].removeprefix("Skipped: ")][test].append(case.removesuffix("]"))
+    for reason, tests in skipped.items():
+        terminalreporter.section(f"skipped: {reason}", "-")
+        for test, cases in sorted(tests.items()):
+            terminalreporter.line(f"{test}  {' '.join(sorted(cases))}")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("exhaustive"):
+        pytest.skip("only in make test-all")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -4,7 +4,10 @@ import fw
 import fw.testing
 from fw.base.downloads import PublicFile
 from fw.config.jsonnet import evaluate_file
+from fw.config.registry import is_built_in, registry
+from fw.train import Trainer
 from tests.support.helpers import ROOT
+from tests.support.matrix import ONE_FOR_EACH_ALGORITHM, SMOKE, smoke_experiments
 
 EXPERIMENTS = ROOT / "experiments"
 LIBRARIES = sorted(set(EXPERIMENTS.glob("lib/*")) - {EXPERIMENTS / "lib/github.libsonnet"})
@@ -16,11 +19,24 @@ def test_every_shipped_experiment_is_valid(file):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "file", sorted(EXPERIMENTS.rglob("smoke.jsonnet")), ids=lambda f: f.parent.name
-)
-def test_every_smoke_experiment_passes_every_check(file):
-    fw.testing.check(file)
+@pytest.mark.parametrize("file", SMOKE.values(), ids=SMOKE)
+def test_every_smoke_experiment_passes_every_check_in_one_process(file):
+    fw.testing.check(file, only=[name for name in fw.testing.CHECKS if name != "ranks"])
+
+
+@pytest.mark.slow
+@smoke_experiments
+def test_a_smoke_experiment_gives_the_same_on_two_ranks(file):
+    fw.testing.check(file, only=["ranks"])
+
+
+def test_each_algorithm_has_an_experiment_that_always_runs_on_two_ranks_and_on_the_device():
+    algorithms = [registry.component("algorithm", name) for name in registry.names("algorithm")]
+    for algorithm in algorithms:
+        if is_built_in(algorithm.factory):
+            plan = fw.Experiment.load(SMOKE[ONE_FOR_EACH_ALGORITHM[algorithm.name]]).plan
+            trainers = [each.stage for each in plan.stages if isinstance(each.stage, Trainer)]
+            assert algorithm in [each.algorithm.component for each in trainers]
 
 
 @pytest.mark.slow

@@ -8,24 +8,24 @@ from fw.core import Runtime
 from fw.meta import MetaTrainer
 from tests.models import encoders
 from tests.plugins.parsing.databases import QUESTIONS, sql_parser
+from tests.support.matrix import smoke_experiments
 from tools import gpu_check
 
 pytestmark = pytest.mark.cuda
-every_experiment = pytest.mark.parametrize("file", gpu_check.SMOKE.values(), ids=gpu_check.SMOKE)
 
 
-@every_experiment
+@smoke_experiments
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_it_learns_as_on_the_cpu(file, precision, tmp_path):
     gpu_check.agrees_with_cpu(file, tmp_path, "cuda", precision)
 
 
-@every_experiment
+@smoke_experiments
 def test_no_step_waits_for_the_device(file, tmp_path):
     gpu_check.never_waits(file, "cuda", tmp_path)
 
 
-@every_experiment
+@smoke_experiments
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_ranks_learn_as_one_cpu_does(file, parallel, tmp_path):
     if torch.cuda.device_count() < 2:
@@ -35,7 +35,7 @@ def test_two_ranks_learn_as_one_cpu_does(file, parallel, tmp_path):
     gpu_check.agrees_with_cpu(file, tmp_path, "cuda", parallel=parallel)
 
 
-@every_experiment
+@smoke_experiments
 def test_compiled_and_recomputed_blocks_learn_as_on_the_cpu(file, tmp_path):
     pytest.importorskip("triton")
     if isinstance(gpu_check.first_trainer(file)[1], MetaTrainer):

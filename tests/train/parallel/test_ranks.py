@@ -13,6 +13,7 @@ import fw
 from fw.core import Runtime
 from fw.core.runtime.ranks import Ranks
 from fw.data import Feed
+from fw.testing.forked_ranks import run_ranks
 from tests.support import toys  # noqa: F401
 from tests.support.helpers import (
     FW,
@@ -38,7 +39,13 @@ def words_for(config, name):
     return ["train", "--config", file, "--logdir", "runs", "--plugin", TOYS]
 
 
-def on_ranks(count, config, name="ranks", status=0):
+def on_ranks(count, config, name="ranks"):
+    assert run_ranks(count, "fw", words_for(config, name)) == 0
+    return fw.Run(f"runs/{name}")
+
+
+def launched(count, config, name="ranks", status=0):
+    """Through `--nproc`, which is slower, for what the launcher shows and returns."""
     command = [*FW, *words_for(config, name), "--nproc", str(count)]
     process = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert process.returncode == status, process.stderr
@@ -138,7 +145,7 @@ def test_ranks_agree_with_one_process(count, parallel, family):
 def test_updaters_reduce_for_an_algorithm_without_an_engine_and_all_skip_together():
     config = uneven()
     config["stages"][1]["algorithm"] = {"name": "toy_by_hand", "fault": "nan", "at": [2]}
-    run = on_ranks(3, config)
+    run = launched(3, config)
     assert_close_run(run, train(config))
     assert sum(record.get("train/skipped", 0) for record in run.metrics) == 1
 
@@ -151,7 +158,7 @@ def signalled(config, step):
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_ranks_resume_to_the_bit_after_one_is_signalled(parallel):
     config = experiment(top={"parallel": parallel, "precision": "fp16"}, save_every_n=None)
-    assert "Traceback" not in on_ranks(2, signalled(config, 2), status=143)
+    assert "Traceback" not in launched(2, signalled(config, 2), status=143)
     assert fw.Run("runs/ranks").checkpoint().step == 2
     assert_same_run(on_ranks(2, config), on_ranks(2, config, "unbroken"))
 
@@ -179,7 +186,7 @@ def test_optimizers_are_sharded_saved_and_resumed_on_another_number_of_ranks():
 
 @slow
 def test_when_one_rank_fails_all_end_and_its_error_is_shown():
-    shown = on_ranks(
+    shown = launched(
         2, experiment(algorithm={"name": "toy_by_hand", "fault": "raise", "at": [4]}), status=1
     )
     assert "rank 1: failed: Crash: the real cause" in shown and shown.count("Traceback") == 1
@@ -189,7 +196,7 @@ def test_when_one_rank_fails_all_end_and_its_error_is_shown():
 @slow
 def test_a_failed_evaluation_on_several_ranks_keeps_the_save_that_was_due():
     Path("fail-at-4").touch()
-    on_ranks(
+    launched(
         2,
         experiment(evaluators=[{"name": "toy_scripted", "values": [1]}], save_every_n=4),
         status=1,
@@ -199,7 +206,7 @@ def test_a_failed_evaluation_on_several_ranks_keeps_the_save_that_was_due():
 
 @slow
 def test_a_mistake_exits_2_and_is_told_once():
-    shown = on_ranks(2, experiment(trainable=["nope"]), status=2)
+    shown = launched(2, experiment(trainable=["nope"]), status=2)
     assert shown.count('the pattern "nope"') == 1 and "Traceback" not in shown
 
 

@@ -40,7 +40,7 @@ def launch(ranks: int, module: str, words: Sequence[str]) -> int:
     except SignalException as stop:
         return 128 + int(stop.sigval)
     except ChildFailedError as error:
-        return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
+        return exit_status({rank: failure.exitcode for rank, failure in error.failures.items()})
     finally:
         for name in added:
             os.environ.pop(name, None)
@@ -63,7 +63,8 @@ def _end_on_second_interrupt(others: list[psutil.Process], numbers: Iterator[int
         time.sleep(_SECONDS_TO_END)
 
 
-def _status(codes: dict[int, int]) -> int:
+def exit_status(codes: dict[int, int]) -> int:
+    """One for all, from those of the ranks that failed."""
     # A rank's own verdict comes first: the signals that ended the others are then torchrun's.
     if 2 in codes.values():
         return 2
