@@ -5,7 +5,7 @@ import logging
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import attrs
 
@@ -23,13 +23,6 @@ REPORT = "report.json"
 
 Matrix = dict[str, dict[str, float]]
 """The score of each task, after each task."""
-
-
-@runtime_checkable
-class NamesData(Protocol):
-    """An evaluator that says which data set it scores. Any other is taken to score `val`."""
-
-    data: str
 
 
 def summary(matrix: Matrix) -> dict[str, float]:
@@ -96,7 +89,7 @@ class ScoreTasks(Stage):
         known = [task.name for task in continual(context.model).tasks]
         tasks: dict[str, str] = {}
         for number, evaluator in enumerate(self.evaluators):
-            key = evaluator.data if isinstance(evaluator, NamesData) else "val"
+            key = getattr(evaluator, "data", "val")  # an evaluator need not say what it scores
             examples = context.examples(key)
             if (task := examples[0].task) not in known:
                 hint = suggest(task, known) if task else "Read it through name: 'task'."

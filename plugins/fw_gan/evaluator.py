@@ -29,6 +29,7 @@ class Samples:
     """
 
     data: DataKey = DataKey("val")
+    """The key of the data set to score."""
     length: Count = 2048
     """The number of tokens in each sample."""
     samples: Count = 200
@@ -36,7 +37,9 @@ class Samples:
     other_samples: Count = 625
     """The number of further samples that are the references for self-BLEU."""
     decoder: Lazy[Decoder] = Lazy("decoder", "sample")
+    """How the outputs are found."""
     batch_size: Count = 64
+    """The number of sequences that are decoded together. Each beam and each sample is one."""
     judge: Lazy[Model] | None = None
     """A trained masked language model, which adds the classifier's accuracy and the
     pseudo-log-likelihood."""

@@ -57,8 +57,10 @@ class Distill:
             groups = self._training.sample_examples(self.decoder, batch)
             samples = [sample for group in groups for sample in group]
             batch = attrs.evolve(batch, examples=samples, whole=samples, rows=())
-        for example in (each for each in batch.examples if not each.scored):
-            raise UserError(f"{example.where} has no target or label at which to compare the two.")
+        for example in batch.examples:
+            if not example.scored:
+                problem = "has no target or label at which to compare the two."
+                raise UserError(f"{example.where} {problem}")
         check_lengths(self._teacher, batch, "teacher")
         with torch.no_grad():
             teacher = self._teacher.target_logits(batch)

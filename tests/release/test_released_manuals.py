@@ -28,7 +28,7 @@ HERE = Path(__file__).parent
 MANUALS = HERE / "manuals"
 RELEASES = ["08a8f54", "08b3b96"]
 
-INTENDED_BREAKS = ["as_now", "rehearse", "by_first_rules", "gan", "clinc150"]
+INTENDED_BREAKS = ["as_now", "rehearse", "by_first_rules", "gan", "TextFormat(rules)"]
 """Whatever has one of these in its name may be gone. The changelog needs a step for each."""
 
 ENTRY_POINT_GROUPS = {"fw.plugins", "fw.commands", "fw.chat"}

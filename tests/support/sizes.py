@@ -31,7 +31,13 @@ def lora(**more):
 def train_in_processes(config, ranks=1, name="run", flags=(), status=0):
     """Returns the highest of the ranks' peaks, as `device` and `host`."""
     command = [*FW, "train", "--config", write_config(config), "--logdir", "runs", "--name", name]
-    command += ["--plugin", str(ROOT / "tests" / "peaks.py"), "--nproc", str(ranks), *flags]
+    command += [
+        "--plugin",
+        str(ROOT / "tests" / "support" / "peaks.py"),
+        "--nproc",
+        str(ranks),
+        *flags,
+    ]
     process = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert process.returncode == status, process.stderr
     peaks = [json.loads(Path(f"peak-{rank}.json").read_text()) for rank in range(ranks)]

@@ -81,8 +81,9 @@ def predict(
                 cut[0],
             )
         predictions = predict_labels(model, examples, runtime, batch_size, "predict")
-    for name in (name for name in _ADDED if any(name in row.cells for row in table)):
-        log.info('The input\'s own "%s" is kept as "original_%s".', name, name)
+    for name in _ADDED:
+        if any(name in row.cells for row in table):
+            log.info('The input\'s own "%s" is kept as "original_%s".', name, name)
     results = [
         _renamed(row) | {"label": each.label, "score": each.score}
         for row, each in zip(table, predictions, strict=True)

@@ -35,7 +35,9 @@ class Classification(Evaluator):
     """
 
     data: DataKey = DataKey("val")
+    """The key of the data set to score."""
     label: str | None = None
+    """What the scores' names begin with. By default it is the key of the data set."""
     batch_size: Count | None = None
     """The number of examples in a forward pass."""
 

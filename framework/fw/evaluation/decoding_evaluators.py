@@ -23,9 +23,13 @@ class DecodingEvaluator:
     """
 
     data: DataKey = DataKey("val")
+    """The key of the data set to score."""
     decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    """How the outputs are found."""
     label: str | None = None
+    """What the scores' names begin with. By default it is the key of the data set."""
     batch_size: Count = BATCH_SIZE
+    """The number of sequences that are decoded together. Each beam and each sample is one."""
 
     def __attrs_post_init__(self) -> None:
         check_label(self.label)
@@ -72,6 +76,7 @@ class GenerationEvaluator(DecodingEvaluator):
     """
 
     metrics: Sequence[Lazy[Metric]] | Mapping[str, Lazy[Metric]]
+    """What compares the outputs with the targets."""
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

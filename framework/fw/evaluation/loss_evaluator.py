@@ -22,6 +22,7 @@ class Loss(Evaluator):
     """
 
     data: DataKey = DataKey("val")
+    """The key of the data set to score."""
     batch_size: Count | None = None
     """The number of examples in a forward pass. By default it is the trainer's."""
     per_sequence: bool = False

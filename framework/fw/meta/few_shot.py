@@ -40,6 +40,7 @@ class FewShot(Evaluator):
     """
 
     data: DataKey = DataKey("val")
+    """The key of the data set to score."""
     ways: Count | None = None
     """The number of classes, or of domains, in an episode. By default it is that of training."""
     shots: Count | None = None
@@ -51,10 +52,13 @@ class FewShot(Evaluator):
     meta_learner: Lazy[MetaLearner] | None = None
     """What adapts the model. By default it is the one that trained it."""
     metrics: Sequence[Lazy[Metric]] = ()
+    """What compares the outputs with the targets."""
     decoder: Lazy[Decoder] = Lazy("decoder", "greedy")
+    """How the outputs are found."""
     seed: Natural = 0
     """The episodes depend on this alone, so that all runs are scored on the same ones."""
     label: str | None = None
+    """What the scores' names begin with. By default it is the key of the data set."""
 
     def __attrs_post_init__(self) -> None:
         check_label(self.label)

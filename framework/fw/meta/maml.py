@@ -26,6 +26,9 @@ class Maml:
     move. With `learn_inner_lr`, each of the trainer's parameter groups learns its own step size.
 
     Args:
+        inner_lr: The rate of the inner steps, which are plain SGD.
+        inner_optimizer: Another rule for the inner steps, in the place of `inner_lr`.
+        inner_steps: The number of inner steps on a batch.
         first_order: Whether the inner gradient counts as a constant, which needs no second
             derivative.
         adapt: Name patterns for the parameters that the inner steps change. By default they are all
@@ -123,7 +126,9 @@ class Maml:
             )
             if not step:
                 first = values, gradient
-            for name in (name for name in self._rate_names if name in gradient):
+            for name in self._rate_names:
+                if name not in gradient:
+                    continue
                 weight = weights[name]
                 seen = weight.detach() if first_order else weight
                 direction = self.optimizer(seen, gradient[name], states[name])

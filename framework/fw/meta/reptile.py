@@ -18,6 +18,11 @@ class Reptile:
     """Takes `inner_steps` steps on each of an episode's batches in turn, from θ to θ'.
 
     The gradient is θ - θ', so SGD at a rate of 0.1 moves a tenth of the way.
+
+    Args:
+        inner_lr: The rate of the inner steps, which are plain SGD.
+        inner_optimizer: Another rule for the inner steps, in the place of `inner_lr`.
+        inner_steps: The number of inner steps on a batch.
     """
 
     def __init__(

@@ -153,7 +153,8 @@ def _over_examples(
 
 def _example_scores(runs: Sequence[Run], name: str) -> Iterator[ExampleScores]:
     stage_id, _, score = name.partition(":")
-    for stage in (stage for run in runs for stage in run.stages() if stage.id == stage_id):
+    stages = [stage for run in runs for stage in run.stages() if stage.id == stage_id]
+    for stage in stages:
         step, own = stage.record["step"], score
         if score.startswith("best/") and "best/step" in stage.record["results"]:
             step, own = stage.record["results"]["best/step"], score.removeprefix("best/")

@@ -132,8 +132,9 @@ def comma_separated(table: Table, comparison: Comparison | None = None) -> str:
     output = io.StringIO()
     rows = [[part for cell in row for part in spread(cell)] for row in table.rows]
     if comparison:
-        pairs = zip(table.header, table.rows[0], strict=True)
-        for name in (name for name, cell in pairs if isinstance(cell, Score)):
+        for name, cell in zip(table.header, table.rows[0], strict=True):
+            if not isinstance(cell, Score):
+                continue
             header += [text(f"{name} {suffix}") for suffix in _DIFFERENCE_COLUMNS]
             for cells, row in zip(rows, table.rows, strict=True):
                 cells += _difference_cells(comparison.differences.get((str(row[0]), name)))

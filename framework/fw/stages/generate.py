@@ -69,6 +69,11 @@ class Generated:
     """The outputs of a `generate` stage, of this run or another, as the targets of their prompts.
 
     An output that was cut off has no end-of-text token. Other columns become its `extra`.
+
+    Args:
+        stage: The id of the stage that wrote the examples.
+        run: The run that has that stage. By default it is this one.
+        limit: Only this many of the first outputs are kept.
     """
 
     def __init__(self, stage: str, run: RunFolder = THIS_RUN, limit: Count | None = None) -> None:

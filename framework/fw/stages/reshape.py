@@ -57,8 +57,8 @@ class AddTokens(QuickStage):
 
 def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
     theirs, ours = fingerprints(source), fingerprints(model)
-    for key in (key for key in theirs if ".adapters." not in key):
-        if ours.get(key) != theirs[key]:
+    for key in theirs:
+        if ".adapters." not in key and ours.get(key) != theirs[key]:
             log.warning(
                 'The adapter "%s" was trained beside other weights than this model has, such as '
                 "%s, and only the adapter is loaded. model: { name: 'saved' } loads everything.",

@@ -75,8 +75,8 @@ def target(query: str) -> str:
         ]
         return len(namesakes) > 1 or id(table) in distant
 
-    for table in (node for node in nodes if node.key == "table" and node.alias):
-        if not keeps_alias(table):
+    for table in nodes:
+        if table.key == "table" and table.alias and not keeps_alias(table):
             first, last = place(table.this) + 1, place(table.args["alias"].this)
             words[first : last + 1] = [""] * (last + 1 - first)
     for column, table in columns:

@@ -136,7 +136,7 @@ def read_model(folder: Path) -> Model:
     later = read_json(run / "run.json").get("search", []) if run else []
     search = SearchPath.recorded([*source["search"], *later], run)
     config = restore(source["config"], place)
-    with building(conventions=Conventions(**source["conventions"])), paging.offloading():
+    with building(conventions=Conventions(**source.get("conventions", {}))), paging.offloading():
         model = build_model(Lazy("model", config, place, search), source.get("tokenizers"))
         model.built_from = source
         model.reshape(description["shape"])
