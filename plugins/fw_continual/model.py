@@ -66,7 +66,7 @@ class ContinualLM(CausalLM):
         tokens = [ANSWER, *map(generation_token, range(max_tasks))]
         self.add_tokens(tokens, center=token_center, std=token_std)
         self.text = TaskFormat(self.text.tokenizer, True, self.text.max_length)
-        self._use_chat_template(chat_template)
+        self.use_chat_template(chat_template)
         self.max_tasks = max_tasks
         self.tasks: list[Task] = []
         self.choices = torch.nn.ParameterDict()
@@ -195,7 +195,8 @@ class ContinualLM(CausalLM):
 
     def _route(self, task: Task) -> list[Any]:
         route: list[Any] = [name and adapter_of(name) for name in task.path]
-        for layer, logits in self._choices().items() if task is self.newest else ():
+        undecided = self._choices() if task is self.newest else {}
+        for layer, logits in undecided.items():
             names = map(adapter_of, self.candidates(layer))
             route[layer] = dict(zip(names, logits.softmax(0).unbind(), strict=True))
         return route

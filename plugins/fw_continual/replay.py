@@ -67,7 +67,7 @@ class Replay(Stage):
         tasks, each = self._tasks_and_quota(context)
 
         def judged(groups: Sequence[Sequence[Output]]) -> list[Sample]:
-            return [_judged(model, output) for group in groups for output in group]
+            return [judged_sample(model, output) for group in groups for output in group]
 
         if tasks and self.stored is None:
             samples = judged(self._generation(context, tasks, each).write(context.id, file, judged))
@@ -119,7 +119,8 @@ class Replay(Stage):
             yield from random.Random(seed).sample(own, min(each, len(own)))
 
 
-def _judged(model: ContinualLM, output: Output) -> Sample:
+def judged_sample(model: ContinualLM, output: Output) -> Sample:
+    """With the fault that it is rejected for, if it has one."""
     tokens, answer = output.tokens, model.text.token(ANSWER)
     special = {*model.added_tokens.ids, *model.text.tokenizer.all_special_ids} - {answer}
     faults = {
@@ -180,7 +181,12 @@ class Store(Stage):
 
 @register("dataset", "replayed")
 class Replayed:
-    """The samples that a `replay` stage kept. There may be none, so `concat` it with a task."""
+    """The samples that a `replay` stage kept. There may be none, so `concat` it with a task.
+
+    Args:
+        stage: The id of the stage that wrote the examples.
+        run: The run that has that stage. By default it is this one.
+    """
 
     def __init__(self, stage: str, run: RunFolder = THIS_RUN) -> None:
         rows = read_rows(EarlierStage(stage, run).file(SAMPLES))

@@ -102,10 +102,10 @@ class Steered(Model):
         """The logits of q. With `success`, two columns: log R(u y), and log E_p R(u v)."""
         if success:
             return self._success(batch)
-        with self._steering() as network:
+        with self.steering() as network:
             if self.head is None:
                 return network.forward(batch)
-            direction = soft_direction(self._in_full_precision(self.head, network.states(batch)))
+            direction = soft_direction(_in_full_precision(self.head, network.states(batch)))
         return self.base.forward(batch) + direction
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
@@ -136,35 +136,29 @@ class Steered(Model):
     def export(self, folder: Path, format: str = "transformers") -> None:
         if self.head is not None:
             raise NotExportable("the variant soft decodes with two networks")
-        with self._steering() as network:
+        with self.steering() as network:
             network.export(folder, format)
 
     def _success(self, batch: Batch) -> torch.Tensor:
         self._require_frozen_base()
         with torch.no_grad():
             base_states = self.base.states(batch)
-        with self._steering() as network:
+        with self.steering() as network:
             states = network.states(batch)
         head, variant = (self.head, SoftPiece) if self.head else (network.predict, MergePiece)
         relative = in_pieces(
             variant,
-            (lambda rows: self._in_full_precision(self.base.predict, rows), base_states),
-            (lambda rows: self._in_full_precision(head, rows), states),
+            (lambda rows: _in_full_precision(self.base.predict, rows), base_states),
+            (lambda rows: _in_full_precision(head, rows), states),
             batch.targets,
             self.vocabulary,
         )
         read = base_states if self.norm_input == "base" else states
-        norm = self._in_full_precision(self.norm, read)
+        norm = _in_full_precision(self.norm, read)
         return relative + torch.nn.functional.logsigmoid(norm)
 
-    def _in_full_precision(self, head: Any, states: torch.Tensor) -> torch.Tensor:
-        """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
-        with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
-            result: torch.Tensor = head(states.to(torch.promote_types(states.dtype, torch.float32)))
-        return result
-
     @contextmanager
-    def _steering(self) -> Iterator[CausalLM | Seq2SeqLM]:
+    def steering(self) -> Iterator[CausalLM | Seq2SeqLM]:
         """The network that trains: the copy, or the base with the adapter on."""
         if self.copy is not None:
             yield self.copy
@@ -198,6 +192,13 @@ class Steered(Model):
                     )
 
 
+def _in_full_precision(head: Any, states: torch.Tensor) -> torch.Tensor:
+    """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
+    with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
+        result: torch.Tensor = head(states.to(torch.promote_types(states.dtype, torch.float32)))
+    return result
+
+
 def _zero_linear(inputs: int, outputs: int) -> torch.nn.Linear:
     layer = torch.nn.Linear(inputs, outputs, bias=False)
     torch.nn.init.zeros_(layer.weight)
@@ -213,7 +214,7 @@ class _Steps:
 
     def _begin(self, prompts: Sequence[Tokens]) -> None:
         model = self._model
-        with model._steering() as network:
+        with model.steering() as network:
             self._steering = (network.begin_states if model.head else network.begin)(prompts)
         self._base = model.base.begin(prompts) if model.head else None
 
@@ -221,18 +222,18 @@ class _Steps:
     def logits(self) -> torch.Tensor:
         if self._base is None:
             return self._steering.logits
-        direction = self._model._in_full_precision(self._model.head, self._steering.logits)
+        direction = _in_full_precision(self._model.head, self._steering.logits)
         return self._base.logits + soft_direction(direction)
 
     def restart(self, prompt: Tokens) -> None:
-        with self._model._steering():
+        with self._model.steering():
             if self._base is None and isinstance(self._steering, Restartable):
                 self._steering.restart(prompt)
                 return
         self._begin([prompt])
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
-        with self._model._steering():
+        with self._model.steering():
             self._steering.advance(tokens, rows)
         if self._base is not None:
             self._base.advance(tokens, rows)

@@ -1,16 +1,14 @@
 """Blocks with tokens or spans chosen for masking, to pretrain a `masked_lm` on."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
 
-from fw import Batch, Example, register
+from fw import Batch, UserError, register
 from fw.config import Count, Range
 from fw.data import Cursor, Feed, Stream
 from fw.models import MaskedLM
-from fw_gan.masked_lm import Masking
 
 _SPAN_LENGTHS = np.arange(1, 11)
 _SPAN_WEIGHTS = 0.8**_SPAN_LENGTHS / (0.8**_SPAN_LENGTHS).sum()
@@ -37,6 +35,9 @@ class MaskedBlocks(Cursor):
         unit: Literal["token", "span"] = "token",
     ) -> None:
         super().__init__(feed)
+        if not isinstance(feed.model, MaskedLM):
+            raise UserError(f"it is for a masked_lm, not a {type(feed.model).__name__}.")
+        self._model = feed.model
         self.length, self.rate, self.unit = length, rate, unit
         self._blocks = [
             (index, start)
@@ -53,16 +54,8 @@ class MaskedBlocks(Cursor):
         random, examples = self.feed.random("masking", position), []
         for index, start in (self._blocks[row] for row in self._stream.batch(position)):
             block = self.feed.examples[index].tokens[start : start + self.length]
-            examples.append(self._masked(block, self._draws(len(block), random)))
+            examples.append(self._model.masked(block, self._draws(len(block), random)))
         return self.feed.split(examples)
-
-    def _masked(self, block: Sequence[int], draws: dict[int, float]) -> Example:
-        if isinstance(self.feed.model, MaskedLM):
-            return self.feed.model.masked(block, draws)
-        masking = Masking(sorted(draws), [draws[each] for each in sorted(draws)])
-        return Example(
-            block, [block[each] for each in masking.positions], extra={"masking": masking}
-        )
 
     def _draws(self, size: int, random: np.random.Generator) -> dict[int, float]:
         """For each chosen position, the number that decides what becomes of it."""

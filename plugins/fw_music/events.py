@@ -1,7 +1,6 @@
 """The vocabulary of performance events, and the names that they are shown by."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import torch
 
@@ -42,6 +41,12 @@ def note_status(tokens: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
     return torch.maximum(events.cummax(1).values, before[:, None].long()) % 2 == 1
 
 
+def _event_id(word: str) -> int:
+    if word not in _IDS:
+        raise UserError(f'"{word}" is no performance event. {suggest(word, NAMES)}')
+    return _IDS[word]
+
+
 class EventFormat(TextProtocol):
     """Events as text, such as `VELOCITY_20 ON_60 SHIFT_50 OFF_60`."""
 
@@ -58,15 +63,8 @@ class EventFormat(TextProtocol):
     def prompt_marks(self) -> tuple[Tokens, Tokens]:
         return (START,), ()
 
-    @property
-    def tokenizer(self) -> Self:
-        """The first release had `get_vocab` there."""
-        return self
-
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
-        for word in (word for text in texts for word in text.split() if word not in _IDS):
-            raise UserError(f'"{word}" is no performance event. {suggest(word, NAMES)}')
-        return [tuple(_IDS[word] for word in text.split()) for text in texts]
+        return [tuple(map(_event_id, text.split())) for text in texts]
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         return "".join(f" {NAMES[token]}" for token in tokens)

@@ -38,6 +38,12 @@ class TransformerXL(Model):
         tied: Whether the embedding is also the output layer.
         max_distance: Greater distances between two tokens count as this one.
         note_status: Whether it also reads which of the 88 keys are sounding.
+        layers: The number of layers of a fresh network.
+        width: The size of the states in its fresh layers.
+        heads: The number of attention heads in each fresh layer.
+        feed_forward: The size of the hidden layer in each fresh feed-forward block.
+        dropout: The rate of dropout in its fresh layers.
+        init_std: The standard deviation of its first weights.
     """
 
     def __init__(
@@ -180,10 +186,10 @@ class TransformerXL(Model):
         inputs = []
         for layer, memory in zip(self.layers, memories, strict=True):
             inputs.append(states.detach())
-            states = layer(states, partial(self._attend, memory, positions, mask))
+            states = layer(states, partial(self.attend_with_memory, memory, positions, mask))
         return states, torch.stack(inputs)
 
-    def _attend(
+    def attend_with_memory(
         self,
         memory: torch.Tensor,
         positions: torch.Tensor,

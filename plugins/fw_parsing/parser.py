@@ -51,6 +51,12 @@ class Parser(Model):
             pattern `bert`.
         encoder: The kind of the fresh layers that read the prompt's words.
         encoder_layers: The number of those layers.
+        revision: The branch, tag or commit of that model.
+        decoder_layers: The number of the decoder's layers.
+        width: The size of the states in its fresh layers.
+        heads: The number of attention heads in each fresh layer.
+        feed_forward: The size of the hidden layer in each fresh feed-forward block.
+        dropout: The rate of dropout in its fresh layers.
     """
 
     text: WordFormat

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fw
-from fw.core.runtime import cpu_kernels
+from fw.models.layouts import cpu_kernels
 from tests.support.helpers import LLAMA, NO_DROPOUT, gradients, load_plain, plain_loss, tiny_model
 
 WIDE = {

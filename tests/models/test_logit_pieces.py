@@ -22,15 +22,15 @@ from tests.support.sizes import train_in_processes
 
 def cut_into_pieces(monkeypatch):
     """Returns the numbers of rows that the output layer is then given."""
-    seen, forward = [], logit_pieces._Output.forward
+    seen, call_on_rows = [], logit_pieces.call_on_rows
 
-    def counting(self, states, rows):
-        seen.append(len(states))
-        return forward(self, states, rows)
+    def counting(function, others, logits, rows):
+        seen.append(len(logits))
+        return call_on_rows(function, others, logits, rows)
 
     monkeypatch.setattr(logit_pieces, "WHOLE_ELEMENTS", 0)
     monkeypatch.setattr(logit_pieces, "PIECE_ELEMENTS", 257 * 5)
-    monkeypatch.setattr(logit_pieces._Output, "forward", counting)
+    monkeypatch.setattr(logit_pieces, "call_on_rows", counting)
     return seen
 
 

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fw
 import fw.testing
 from fw.core.text.prefixes import TokenCounts, counting_tokens
-from fw.train.parallel.blocks import wrapped_blocks
+from fw.train.parallel.blocks import wrap_blocks
 from tests.models import encoders
 from tests.support.helpers import (
     experiment,
@@ -48,7 +48,8 @@ def test_loss_and_gradients_are_those_of_separate_examples(family, prompt, recom
         (expected := plain_loss(model.network, batch.examples)).backward()
         theirs = gradients(model)
         model.zero_grad()
-        with counting_tokens(counts := TokenCounts()), wrapped_blocks(model, recompute, False):
+        wrap_blocks(model, recompute, False)
+        with counting_tokens(counts := TokenCounts()):
             (loss := likelihood(model, batch)["loss"]).backward()
     assert counts.run < 0.7 * counts.given
     torch.testing.assert_close(loss, expected)

@@ -13,7 +13,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fw
-from fw.models.decoding.stepping import Way
 from fw.models.export.formats import writing_in
 from tests.models.architectures import ARCHITECTURES, PAD, save
 from tests.support.helpers import ROOT, final_weights, gradients, load_plain, randomize
@@ -22,7 +21,7 @@ PAGE = ROOT / "docs" / "models.md"
 HEADER = "| Family | Batches | Auxiliary loss | Decoding | Bottlenecks | New tokens | MAML |"
 PROMPTS = ["a cat", "the longest of the prompts", "two dogs"]
 TARGETS = [" sat", " has a target as long", " bark"]
-WAYS = {Way.PADDED: "batched", Way.BY_LENGTH: "by length", Way.UNCACHED: "no cache"}
+CACHES = {"padded": "batched", "by_length": "by length", "none": "no cache"}
 
 
 def padded(rows, fill):
@@ -99,18 +98,19 @@ class Family:
         ours = {name: each.to_dense() for name, each in gradients(model.network).items()}
         assert_close(ours, gradients(network))
         batches = "joined" if model.packed else "padded"
-        if model.packed and model._longest_packed:
+        if model.packed and model.network_traits.longest_packed:
             batches += " within the window"
         return batches, "yes" if "aux_loss" in values else ""
 
     @torch.no_grad()
     def decoding(self):
         model, network = self.model(), self.plain()
+        cache = model.network_traits.cache
         prompts = model.text.encode_prompts(["a cat", "fifteen letters", "2 dog"])
         for name, beams in (("greedy", {}), ("beam", {"num_beams": 2})):
             decoder = fw.build("decoder", {"name": name, "max_new_tokens": 18, **beams})
             for prompt, [tokens] in zip(prompts, decoder(model, prompts, [0] * 3), strict=True):
-                options = beams | {"max_new_tokens": 18, "use_cache": model._way != Way.UNCACHED}
+                options = beams | {"max_new_tokens": 18, "use_cache": cache != "none"}
                 ids = torch.tensor([prompt])
                 [theirs] = network.generate(ids, attention_mask=torch.ones_like(ids), **options)
                 assert (
@@ -119,7 +119,7 @@ class Family:
         alike = model.text.encode_prompts(["a cat", "a cat sat", "a car"])
         decoder = fw.build("decoder", {"name": "greedy", "max_new_tokens": 14})
         assert decoder(model, alike, [0] * 3) == [decoder(model, [p], [0])[0] for p in alike]
-        return WAYS[model._way]
+        return CACHES[cache]
 
     def adapted(self, adapter):
         model = randomize(self.model(adapter=adapter))
@@ -172,7 +172,9 @@ class Family:
         after = final_weights(fw.Experiment(config, "meta").train(self.folder))
         model, network = self.model(), self.plain().train()
         inputs = plain_inputs(network, model.text.encode(["cat"], ["sat"])) | {"use_cache": False}
-        named = {n: p for n, p in network.named_parameters() if f"network.{n}" not in model._fixed}
+        named = {
+            n: p for n, p in network.named_parameters() if f"network.{n}" not in model.fixed_weights
+        }
         with sdpa_kernel(SDPBackend.MATH):
             options = {"create_graph": True, "materialize_grads": True}
             inner = torch.autograd.grad(network(**inputs).loss, list(named.values()), **options)

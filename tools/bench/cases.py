@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from fw.core.runtime.cpu_kernels import prefers_onednn
+from fw.models.layouts.cpu_kernels import prefers_onednn
 from tools.bench import (
     chat,
     classification,

@@ -39,7 +39,7 @@ class _RecomputingSteps:
         unhidden = states.new_zeros((), dtype=torch.bool)
         for number, (layer, memory) in enumerate(zip(model.layers, self.memories, strict=True)):
             self.memories[number] = torch.cat([memory, states.detach()], 1)[:, -self.keep :]
-            states = layer(states, partial(model._attend, memory, positions, unhidden))
+            states = layer(states, partial(model.attend_with_memory, memory, positions, unhidden))
         return model.predict(states[:, 0])
 
     def detach(self) -> None: ...

@@ -14,9 +14,8 @@ import torch
 from torch.nn import functional
 
 import fw
-from fw.core.runtime import cpu_kernels
 from fw.models.decoding import continuations, sampling
-from fw.models.layouts import packing
+from fw.models.layouts import cpu_kernels, packing
 from tools.bench.workload import Workload
 from tools.patching import replaced
 

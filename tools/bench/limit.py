@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from fw.core import Runtime
-from fw.core.runtime import cpu_kernels
 from fw.models.adapters import sites
+from fw.models.layouts import cpu_kernels
 from tools.bench.workload import Workload
 
 

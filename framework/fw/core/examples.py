@@ -33,7 +33,11 @@ def _labels(labels: Any) -> Label | tuple[Label, ...] | None:
 
 @attrs.define(eq=False)
 class Carried:
-    """What a model remembers of one stream, from a step to the next."""
+    """What a model remembers of one stream, from a step to the next.
+
+    It travels with the examples, and the data scheduler saves it. The model stays stateless, so
+    micro-batches, ranks and evaluation cannot mix rows up.
+    """
 
     length: int
     """How many tokens it may remember."""
@@ -68,6 +72,7 @@ class Example:
     """The part of the data that it belongs to, such as a database or a topic."""
     task: str | None = attrs.field(default=None, kw_only=True)
     """For a model that treats each of its tasks in its own way: see `Model.on_task`."""
+    # So a prefix that turns share is read once, and objectives still count each turn.
     between: Sequence[tuple[int, Tokens]] = attrs.field(default=(), kw_only=True)
     """For several turns in one sequence: where in `target` each later one begins, and the unscored
     tokens that are read just before it. It then stands for one example for each turn."""
@@ -78,6 +83,7 @@ class Example:
     )
     """A class, a number, or one for each of `positions`. A class that the model has is its number
     in `model.labels`, and any other is its name."""
+    # So tagging and masking are the same work, and `likelihood` serves both.
     positions: Tokens = attrs.field(default=(), converter=_tokens, kw_only=True)
     """Where in `prompt` each label is predicted, such as at a word's first token."""
     segments: Tokens = attrs.field(default=(), converter=_tokens, kw_only=True)
@@ -99,11 +105,8 @@ class Example:
             raise UserError("each turn of an Example needs a token of its target, in order.")
         if not 0 <= self.weight < math.inf:
             raise UserError(f"{self.where} has the weight {self.weight}. Make it 0 or more.")
-        if (
-            self.positions
-            and self.labels is not None
-            and len(self.positions) != len(self.label_list)
-        ):
+        has_both = self.positions and self.labels is not None
+        if has_both and len(self.positions) != len(self.label_list):
             raise UserError(f"{self.where} needs one label for each of its positions.")
 
     @property

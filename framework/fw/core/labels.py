@@ -1,7 +1,7 @@
 """Texts with labels, as a data set gives them to a model that predicts labels."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -23,14 +23,39 @@ class Labelled(NamedTuple):
     origin: str
 
 
+class LabelHead(Protocol):
+    """The part of a model that keeps its classes, and its output layer in step with them."""
+
+    labels: Sequence[str]
+    regression: bool
+    needs_labels: bool
+    layer_name: str
+    """In the model's `network`."""
+
+    def set_labels(self, labels: Sequence[str]) -> None: ...
+
+    def read_labels(self, read: Callable[[], Iterable[Example]]) -> None: ...
+
+    def warn_if_untrained(self) -> None: ...
+
+
 class LabelModel(Model):
     """A model that predicts labels, and no text. `forward` gives [scored, labels]."""
 
-    labels: Sequence[str] = ()
-    """The names of its classes."""
-    regression: bool = False
-    needs_labels: bool = False
-    """Whether its classes have yet to be read from the training data."""
+    label_head: LabelHead
+
+    @property
+    def labels(self) -> Sequence[str]:
+        return self.label_head.labels
+
+    @property
+    def regression(self) -> bool:
+        return self.label_head.regression
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether its classes have yet to be read from the training data."""
+        return self.label_head.needs_labels
 
     @property
     def reads_pairs(self) -> bool:
@@ -41,18 +66,19 @@ class LabelModel(Model):
         raise NotImplementedError
 
     def set_labels(self, labels: Sequence[str]) -> None:
-        raise NotImplementedError
+        self.label_head.set_labels(labels)
 
     def read_labels(self, read: Callable[[], Iterable[Example]]) -> None:
         """`read` encodes the training data for it."""
-        raise NotImplementedError
+        self.label_head.read_labels(lambda: map(_with_label, read()))
 
     def output_layer(self) -> str:
         """The name of its last linear layer, which a few-shot episode replaces."""
-        raise NotImplementedError
+        return f"network.{self.label_head.layer_name}"
 
     def warn_if_untrained(self) -> None:
         """Called before its predictions leave fw."""
+        self.label_head.warn_if_untrained()
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         raise UserError(_CANNOT_GENERATE)
@@ -75,17 +101,7 @@ class LabelModel(Model):
         """Refuses an example without a label, or with one that the model does not have."""
         known = self.labels
         allowed = {*known, *range(len(known))}
-        for example in examples:
-            if example.labels is None and example.variants:
-                raise UserError(
-                    f"{example.where} has variants, and no label. A reward model needs regression: "
-                    "true and objective: 'pairwise'. To score it on such data, give its trainer "
-                    "val_data in place of evaluators."
-                )
-            if example.labels is None:
-                raise UserError(
-                    f"{example.where} has no label. Name its column, as in label: '{{category}}'."
-                )
+        for example in map(_with_label, examples):
             for label in () if self.regression else example.label_list:
                 if label not in allowed:
                     raise UserError(
@@ -93,6 +109,19 @@ class LabelModel(Model):
                         f"the model does not have. {suggest(str(label), known)} Correct the row, "
                         "or list every class in the model's labels."
                     )
+
+
+def _with_label(example: Example) -> Example:
+    if example.labels is None and example.variants:
+        raise UserError(
+            f"{example.where} has variants, and no label. A reward model needs regression: true "
+            "and objective: 'pairwise'. To score it on such data, give its trainer val_data in "
+            "place of evaluators."
+        )
+    if example.labels is None:
+        problem = f"{example.where} has no label. Name its column, as in label: '{{category}}'."
+        raise UserError(problem)
+    return example
 
 
 def check_generates(model: Model) -> None:

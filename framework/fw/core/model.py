@@ -11,7 +11,6 @@ import torch
 
 from fw.config import UserError
 from fw.config.members import refuse_method
-from fw.core.building import conditions
 from fw.core.examples import Batch, Example, Tokens
 from fw.core.logits import TargetLogits
 from fw.core.runs.weights import fingerprint, weights
@@ -23,6 +22,7 @@ _auxiliary_losses: ContextVar[list[torch.Tensor] | None] = ContextVar("auxiliary
 class Continuation(Protocol):
     """A batch of sequences that a model extends, one token at a time.
 
+    A decoder sees nothing else of a model, so any model and any guide can be decoded.
     One that has a single row may also be `Restartable`.
     """
 
@@ -103,6 +103,7 @@ class Model(torch.nn.Module):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The logits that predict `batch.targets`: [scored, vocabulary]."""
+        # Only the scored ones, so a model chooses its own layout, and objectives need no masks.
         raise NotImplementedError
 
     def target_log_probs(self, batch: Batch) -> torch.Tensor:
@@ -157,6 +158,7 @@ class Model(torch.nn.Module):
 
     def on_task(self, task: str | None) -> AbstractContextManager[Any]:
         """Inside, it works as it does for that task. If these nest, the outermost task holds."""
+        # An example names its task, so objectives, evaluators and decoders need not know of tasks.
         if task is not None:
             raise UserError(f'a {type(self).__name__} has no tasks, so it cannot take "{task}".')
         return nullcontext()
@@ -193,32 +195,29 @@ def wanted_auxiliary_losses() -> list[torch.Tensor] | None:
     return _auxiliary_losses.get()
 
 
+def _models_in(model: Model) -> dict[str, Model]:
+    """Itself too, by the prefix of their weights' names."""
+    parts = model.named_modules()
+    return {f"{name}.".removeprefix("."): part for name, part in parts if isinstance(part, Model)}
+
+
 def fixed_parameters(model: Model) -> set[str]:
-    return {
-        f"{prefix}.{name}".removeprefix(".")
-        for prefix, part in model.named_modules()
-        if isinstance(part, Model)
-        for name in part.fixed_weights
-    }
+    return {at + name for at, part in _models_in(model).items() for name in part.fixed_weights}
 
 
 def narrowed_parts(model: Model) -> dict[str, Model]:
-    """The models in it that fw loaded in a half type, by the prefix of their weights' names."""
-    return {
-        f"{name}.".removeprefix("."): part
-        for name, part in model.named_modules()
-        if isinstance(part, Model) and part.frozen_dtype
-    }
+    """The models in it that fw loaded in a half type."""
+    return {prefix: part for prefix, part in _models_in(model).items() if part.frozen_dtype}
 
 
 def fingerprints(model: Model, names: Container[str] | None = None) -> dict[str, str]:
     """By weight. They do not depend on the type that fw holds a frozen weight in."""
-    if conditions().weightless:
+    tensors, narrowed = weights(model), tuple(narrowed_parts(model))
+    if any(each.is_meta for each in tensors.values()):
         return {}
-    narrowed = tuple(narrowed_parts(model))
     return {
         name: fingerprint(tensor, as_fp32=name.startswith(narrowed))
-        for name, tensor in weights(model).items()
+        for name, tensor in tensors.items()
         if names is None or name in names
     }
 

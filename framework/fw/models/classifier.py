@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +12,20 @@ import torch
 from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Example
 from fw.core.examples import Label
-from fw.core.labels import Labelled
+from fw.core.labels import Labelled, LabelModel
+from fw.models.adapters import sites
+from fw.models.backbone.network import load_backbone
+from fw.models.backbone.probing import probe_reader
+from fw.models.backbone.tasks import CLASSIFIER
 from fw.models.backbone.weight_types import DType
-from fw.models.base import Task
-from fw.models.label_heads import LabellingModel
+from fw.models.base import HuggingFaceModel
+from fw.models.export import formats
+from fw.models.heads.labels import LinearLabelHead
+from fw.models.layouts.layout import Layout
 
 
 @register("model", "classifier")
-class Classifier(LabellingModel):
+class Classifier(HuggingFaceModel, LabelModel):
     """Any AutoModelForSequenceClassification: an encoder, or a causal model.
 
     `labels` default to those of the training data, sorted. With `regression` it predicts a number.
@@ -26,8 +34,7 @@ class Classifier(LabellingModel):
         regression: Whether it predicts a number, and not a class.
     """
 
-    _kind = "classifier"
-    _task = Task("AutoModelForSequenceClassification", "SEQ_CLS")
+    label_head: LinearLabelHead
 
     def __init__(
         self,
@@ -44,22 +51,21 @@ class Classifier(LabellingModel):
     ) -> None:
         if regression and labels is not None:
             raise UserError("a regression has no classes. Remove one of the two.", ".labels")
-        self.regression = regression
-        super().__init__(
-            pretrained,
-            revision,
-            labels,
-            config,
-            tokenizer,
-            adapter,
-            fast_path,
-            dtype,
-            tokenizer_config,
+        backbone = load_backbone(
+            CLASSIFIER, pretrained, revision, config, tokenizer, dtype, tokenizer_config
         )
+        head = LinearLabelHead(backbone, labels, regression)
+        outputs = partial(_pooled_logits, head.layer_name)
+        traits = probe_reader(backbone, fast_path, outputs)
+        super().__init__(backbone, backbone.text_format(joined=False), traits, adapter)
+        self.label_head, self._outputs = head, outputs
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self._layout.in_passes(self._outputs, batch)
 
     @property
     def reads_pairs(self) -> bool:
-        return not self._is_causal
+        return not self.network_traits.is_causal
 
     def encode_labelled(self, rows: Sequence[Labelled], max_length: int | None) -> list[Example]:
         """As transformers cuts them: the longer text of a pair first loses its end."""
@@ -86,6 +92,17 @@ class Classifier(LabellingModel):
             examples.append(example)
         return examples
 
+    def shape(self) -> dict[str, Any]:
+        return super().shape() | self.label_head.shape()
+
+    def reshape(self, shape: dict[str, Any]) -> None:
+        self.label_head.reshape(shape)
+        super().reshape(shape)
+
+    def export(self, folder: Path, format: str = "transformers") -> None:
+        self.warn_if_untrained()
+        formats.write(self, folder, format)
+
     def _label_of(self, row: Labelled) -> Label | None:
         if isinstance(row.label, list):
             raise UserError(
@@ -95,7 +112,7 @@ class Classifier(LabellingModel):
         if row.label is None:
             return None
         if not self.regression:
-            return self._label(row.label)
+            return self.label_head.label_of(row.label)
         with suppress(ValueError):
             if math.isfinite(number := float(row.label)):
                 return number
@@ -103,30 +120,32 @@ class Classifier(LabellingModel):
             f'{row.origin} has the label "{row.label}", and a regression needs a number.'
         )
 
-    def _outputs(self, batch: Batch) -> torch.Tensor:
-        """In a joined row, each example's result is taken at the token that transformers reads."""
-        inputs, paths = self._layout(batch)
-        if "fw_packing" not in inputs:
-            return self.network(**inputs).logits
-        if self._is_causal:
-            pairs = zip(paths, batch.examples, strict=True)
-            lasts = batch.tensor([path[self._last_token(each)] for path, each in pairs])
-            found: list[torch.Tensor] = []
-            layer = self.network.get_submodule(self._output_layer)
-            with layer.register_forward_hook(lambda _layer, _inputs, logits: found.append(logits)):
-                self.network(**inputs)
-            return found[0][0].index_select(0, lasts)
-        firsts = batch.tensor([path[0] for path in paths])
 
-        def keep_firsts(_block: torch.nn.Module, _inputs: Any, output: Any) -> Any:
-            states = output[0] if isinstance(output, tuple) else output
-            rows = states[0].index_select(0, firsts)[:, None]
-            return (rows, *output[1:]) if isinstance(output, tuple) else rows
+def _pooled_logits(output_layer: str, layout: Layout, batch: Batch) -> torch.Tensor:
+    """In a joined row, each example's result is taken at the token that transformers reads."""
+    network, (inputs, paths) = layout.network, layout.for_prompts(batch)
+    if "fw_packing" not in inputs:
+        return network(**inputs).logits
+    if layout.traits.is_causal:
+        pairs = zip(paths, batch.examples, strict=True)
+        lasts = batch.tensor([path[_last_token(network, each)] for path, each in pairs])
+        found: list[torch.Tensor] = []
+        layer = network.get_submodule(output_layer)
+        with layer.register_forward_hook(lambda _layer, _inputs, logits: found.append(logits)):
+            network(**inputs)
+        return found[0][0].index_select(0, lasts)
+    firsts = batch.tensor([path[0] for path in paths])
 
-        with self.blocks()[-1].register_forward_hook(keep_firsts):
-            return self.network(**inputs).logits
+    def keep_firsts(_block: torch.nn.Module, _inputs: Any, output: Any) -> Any:
+        states = output[0] if isinstance(output, tuple) else output
+        rows = states[0].index_select(0, firsts)[:, None]
+        return (rows, *output[1:]) if isinstance(output, tuple) else rows
 
-    def _last_token(self, example: Example) -> int:
-        padding = self.network.config.get_text_config().pad_token_id
-        real = (at for at in reversed(range(len(example.prompt))) if example.prompt[at] != padding)
-        return next(real, 0)
+    with list(sites.layers(network).values())[-1].register_forward_hook(keep_firsts):
+        return network(**inputs).logits
+
+
+def _last_token(network: Any, example: Example) -> int:
+    padding = network.config.get_text_config().pad_token_id
+    real = (at for at in reversed(range(len(example.prompt))) if example.prompt[at] != padding)
+    return next(real, 0)

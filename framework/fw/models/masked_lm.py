@@ -10,11 +10,16 @@ import torch
 import transformers
 
 from fw.config import Count, Fraction, HubName, Lazy, Positive, Range, UserError, register
-from fw.core import Adapter, Batch, Example, Model, TextFormat
-from fw.models.backbone import configs, loading
+from fw.core import Adapter, Batch, Example, NotExportable, TextFormat
+from fw.models.backbone import loading
+from fw.models.backbone.network import fresh_backbone, load_backbone
+from fw.models.backbone.probing import probe_reader
+from fw.models.backbone.tasks import MASKED_LM
+from fw.models.backbone.traits import Traits
 from fw.models.backbone.weight_types import DType
-from fw.models.base import Task
-from fw.models.reading_models import ReadingModel
+from fw.models.base import HuggingFaceModel
+from fw.models.export import formats
+from fw.models.heads.output_layer import logits_at_positions
 
 _STRIDE = 7
 """Masking every seventh token comes near the 15% of pretraining."""
@@ -29,13 +34,13 @@ class MaskedFormat(TextFormat):
     def encode(
         self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
     ) -> list[Example]:
-        return super().encode(
-            *((prompts, targets) if any(targets) else (targets, prompts)), max_length
-        )
+        if not any(targets):
+            prompts, targets = targets, prompts
+        return super().encode(prompts, targets, max_length)
 
 
 @register("model", "masked_lm")
-class MaskedLM(ReadingModel):
+class MaskedLM(HuggingFaceModel):
     """Any AutoModelForMaskedLM as `pretrained`, or else a fresh BERT of the given sizes.
 
     Each time that an example is drawn, `mask_rate` of its target's tokens are chosen anew.
@@ -45,14 +50,18 @@ class MaskedLM(ReadingModel):
 
     Args:
         vocabulary: The number of tokens, for a fresh model that has no tokenizer.
+        layers: The number of layers of a fresh network.
+        width: The size of the states in its fresh layers.
+        heads: The number of attention heads in each fresh layer.
+        feed_forward: The size of the hidden layer in each fresh feed-forward block.
+        dropout: The rate of dropout in its fresh layers.
+        init_std: The standard deviation of its first weights.
         positions: The number of positions of a fresh model.
         sinusoidal_init: Whether a fresh model's position embeddings start as waves, and so learn
             sooner.
         mask_rate: The share of an example's tokens that are predicted.
     """
 
-    _kind = "masked_lm"
-    _task = Task("AutoModelForMaskedLM", None)
     trained: torch.Tensor
 
     def __init__(
@@ -75,40 +84,56 @@ class MaskedLM(ReadingModel):
         fast_path: bool = True,
         dtype: DType = "auto",
     ) -> None:
-        super().__init__()
-        self.mask_rate, self.dropout = mask_rate, dropout
-        self._is_fresh, self.is_scored_with_noise = not pretrained, bool(pretrained)
         sizes = (layers, width, heads, feed_forward, positions, dropout, init_std, sinusoidal_init)
+        text: TextFormat | None
         if pretrained:
             if (vocabulary, *sizes) != _FRESH_SIZES:
                 raise UserError(
                     "vocabulary, layers, dropout and the like are for a fresh model. Change a "
                     "pretrained one with config."
                 )
-            with loading.without_warnings():
-                self._use_tokenizer(
-                    self._load(pretrained, revision, config, tokenizer, dtype, needs_end=False)
-                )
-            self._study(fast_path)
+            backbone = load_backbone(MASKED_LM, pretrained, revision, config, tokenizer, dtype)
+            if (mask := backbone.tokenizer.mask_token_id) is None:
+                problem = "its tokenizer has no mask token. Use another model."
+                raise UserError(problem, ".pretrained")
+            text = MaskedFormat(backbone.tokenizer, True, backbone.max_length)
+            vocabulary = len(backbone.tokenizer)
+            positions = backbone.max_length or backbone.tokenizer.model_max_length
+            traits = probe_reader(backbone, fast_path, logits_at_positions)
         else:
             if revision or config:
                 raise UserError("revision and config are for a pretrained model. Name one.")
-            if tokenizer:
-                self.text = loading.text_format(tokenizer)
+            text = loading.text_format(tokenizer) if tokenizer else None
+            if text:
+                vocabulary = vocabulary or len(text.tokenizer)
             elif vocabulary is None:
                 raise UserError("give pretrained, a tokenizer, or the size of the vocabulary.")
-            self.vocabulary = self.mask = vocabulary or len(self.text.tokenizer)
-            self.positions, self.changed_settings = positions, {}
-            self._make_network(_fresh_config(self.vocabulary + 1, *sizes[:-1]), dtype)
+            mask, traits = vocabulary, Traits()
+            settings = transformers.BertConfig(
+                vocab_size=vocabulary + 1,  # for the mask
+                num_hidden_layers=layers,
+                hidden_size=width,
+                num_attention_heads=heads,
+                intermediate_size=feed_forward,
+                max_position_embeddings=positions,
+                hidden_dropout_prob=float(dropout),
+                attention_probs_dropout_prob=float(dropout),
+                initializer_range=float(init_std),
+                pad_token_id=None,
+                attn_implementation="eager",  # a gradient penalty needs second derivatives
+            )
+            backbone = fresh_backbone(MASKED_LM, settings, dtype)
             if sinusoidal_init:
-                table = self.network.bert.embeddings.position_embeddings.weight
+                table = backbone.network.bert.embeddings.position_embeddings.weight
                 table.data = (_sinusoids(positions, width) * init_std * 2**0.5).to(table)
-        # A fresh network has one more row, for its mask token.
-        self._attach(adapter, self.vocabulary + 1 if self._is_fresh else self.vocabulary)
+        super().__init__(backbone, text, traits, adapter)
+        self.vocabulary, self.mask, self.positions = vocabulary, mask, positions
+        self.mask_rate, self.dropout = mask_rate, dropout
+        self._is_fresh, self.is_scored_with_noise = not pretrained, bool(pretrained)
         self.register_buffer("trained", torch.tensor(bool(pretrained)))
 
     def with_noise(self, example: Example, random: np.random.Generator) -> Example:
-        if example.positions or "masking" in example.extra:  # its scheduler has chosen already
+        if example.positions:  # its scheduler has chosen already
             return example
         tokens = list(example.tokens)
         chosen = [at for at, is_scored in enumerate(_scored_flags(example)) if is_scored]
@@ -136,17 +161,15 @@ class MaskedLM(ReadingModel):
             if draw < 0.8:
                 prompt[position] = self.mask
             elif draw < 0.9:
-                prompt[position] = min(
-                    int((draw - 0.8) * 10 * self.vocabulary), self.vocabulary - 1
-                )
+                token = int((draw - 0.8) * 10 * self.vocabulary)
+                prompt[position] = min(token, self.vocabulary - 1)
         return Example(prompt, labels=[tokens[at] for at in positions], positions=positions)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """In an example without noise, each target is scored with every seventh token masked."""
-        examples = list(map(self._from_first_release, batch.examples))
-        if all(example.positions for example in examples):
+        if all(example.positions for example in batch.examples):
             self.trained |= self.training
-            return super().forward(Batch(examples, batch.device))
+            return self._outputs(batch)
         if self.training:
             problem = "a masked_lm trains on examples that have gone through feed.split."
             raise UserError(problem, ".data_scheduler")
@@ -158,7 +181,7 @@ class MaskedLM(ReadingModel):
         examples = [self.masked(block, dict.fromkeys(own, 0.0)) for own in chosen]
         size = max(1, _MAX_BATCH_TOKENS // len(block))
         parts = [
-            ReadingModel.forward(self, Batch(examples[start : start + size], batch.device))
+            self._outputs(Batch(examples[start : start + size], batch.device))
             for start in range(0, len(examples), size)
         ]
         order = batch.tensor([position for own in chosen for position in own])
@@ -167,11 +190,12 @@ class MaskedLM(ReadingModel):
     def unmasked(self, batch: Batch, blocks: Sequence[Sequence[int]]) -> torch.Tensor:
         """The logits of blocks of one length, as they stand: [blocks, length, vocabulary]."""
         examples = [Example(block, positions=range(len(block))) for block in blocks]
-        return super().forward(Batch(examples, batch.device)).unflatten(0, (len(blocks), -1))
+        return self._outputs(Batch(examples, batch.device)).unflatten(0, (len(blocks), -1))
 
     def default_trainable(self) -> list[str]:
         """Also a head that its checkpoint lacked."""
-        chosen = {*super().default_trainable(), *(f"network.{name}" for name in self._missing)}
+        missing = (f"network.{name}" for name in self.loaded_backbone.missing)
+        chosen = {*super().default_trainable(), *missing}
         return [name for name, _ in self.named_parameters() if name in chosen]
 
     def add_tokens(self, *arguments: Any, **keywords: Any) -> None:
@@ -186,27 +210,9 @@ class MaskedLM(ReadingModel):
         super().reshape(shape or {"tokens": [], "adapters": {"named": [], "route": None}})
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        # A fresh one's mask is in no tokenizer.
-        (Model if self._is_fresh else ReadingModel).export(self, folder, format)
-
-    def _use_tokenizer(self, tokenizer: Any) -> None:
-        if tokenizer.mask_token_id is None:
-            raise UserError("its tokenizer has no mask token. Use another model.", ".pretrained")
-        limit = configs.position_count(self.network)
-        self.text = MaskedFormat(tokenizer, True, limit)
-        self.vocabulary, self.mask = len(tokenizer), tokenizer.mask_token_id
-        self.positions = limit or tokenizer.model_max_length
-
-    def _auto_class(self, settings: Any) -> Any:
-        if settings.is_encoder_decoder:
-            raise UserError(f"{settings.model_type} is an encoder-decoder. Use name: 'seq2seq_lm'.")
-        return super()._auto_class(settings)
-
-    def _from_first_release(self, example: Example) -> Example:
-        """There, a scheduler gave the positions and their draws as `extra["masking"]`."""
-        if "masking" not in example.extra:
-            return example
-        return self.masked(example.prompt, dict(zip(*example.extra["masking"], strict=True)))
+        if self._is_fresh:  # its mask is in no tokenizer
+            raise NotExportable(f"a {type(self).__name__} has no {format} form")
+        formats.write(self, folder, format)
 
     def _target_logits(self, batch: Batch, example: Example) -> torch.Tensor:
         tokens, size = example.tokens, self.positions
@@ -222,7 +228,7 @@ class MaskedLM(ReadingModel):
                 "Lower the data's max_length."
             )
         if not self._is_fresh:
-            return super()._outputs(batch)
+            return self._layout.in_passes(logits_at_positions, batch)
         if (highest := max(map(max, rows))) > self.mask:
             raise UserError(f"the data has the id {highest}. Raise the masked_lm's vocabulary.")
         ids, mask = batch.padded(rows)
@@ -241,31 +247,6 @@ def _scored_flags(example: Example) -> list[bool]:
     return [
         flag for read, own in example.parts() for flag in [False] * len(read) + [True] * len(own)
     ]
-
-
-def _fresh_config(
-    tokens: int,
-    layers: int,
-    width: int,
-    heads: int,
-    feed_forward: int,
-    positions: int,
-    dropout: float,
-    init_std: float,
-) -> Any:
-    return transformers.BertConfig(
-        vocab_size=tokens,
-        num_hidden_layers=layers,
-        hidden_size=width,
-        num_attention_heads=heads,
-        intermediate_size=feed_forward,
-        max_position_embeddings=positions,
-        hidden_dropout_prob=float(dropout),
-        attention_probs_dropout_prob=float(dropout),
-        initializer_range=float(init_std),
-        pad_token_id=None,
-        attn_implementation="eager",  # a gradient penalty needs second derivatives
-    )
 
 
 def _sinusoids(count: int, width: int) -> torch.Tensor:

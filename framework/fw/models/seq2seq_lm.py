@@ -1,68 +1,83 @@
 """Language models with an encoder for the prompt."""
 
-from collections.abc import Sequence
-from functools import partial
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import attrs
 import torch
 
-from fw.config import UserError, register
-from fw.core import Batch, Continuation
-from fw.core.examples import Tokens
-from fw.models.backbone import decoder_start
+from fw.config import HubName, Lazy, register
+from fw.core import Adapter, Batch, Continuation, Tokens
+from fw.core.logits import TargetLogits
+from fw.models.backbone import decoder_start, tasks
+from fw.models.backbone.network import load_backbone
+from fw.models.backbone.probing import probe
+from fw.models.backbone.weight_types import DType
+from fw.models.base import HuggingFaceModel
 from fw.models.decoding import continuations, stepping
-from fw.models.decoding.stepping import Way
-from fw.models.language_models import LanguageModel
-from fw.models.layouts import packing
+from fw.models.export import formats
+from fw.models.heads.next_token import NextTokenHead
 
 
 @register("model", "seq2seq_lm")
-class Seq2SeqLM(LanguageModel):
+class Seq2SeqLM(HuggingFaceModel):
     """Any AutoModelForSeq2SeqLM, such as T5. The prompt goes to the encoder."""
 
     encoder_decoder = True
 
-    def _layout(self, batch: Batch) -> tuple[dict[str, Any], torch.Tensor]:
-        if any(each.between for each in batch.examples):
-            raise UserError("an encoder-decoder cannot score several turns in one sequence.")
-        self._check_tokens(each.tokens for each in batch.examples)
-        ids, mask = self._padded(batch, [each.prompt for each in batch.examples])
-        width = max(len(each.target) for each in batch.examples)
-        if width > getattr(self.network.config, "max_decoder_position_embeddings", width):
-            raise UserError(
-                f"a target has {width} tokens, more than the decoder takes. Shorten it."
-            )
-        shifted, _ = self._padded(batch, [self._start.inputs(e)[:width] for e in batch.examples])
-        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
-        paths = packing.padded_paths([each.target for each in batch.examples])
-        return inputs, batch.tensor(list(chain.from_iterable(paths)))
+    def __init__(
+        self,
+        pretrained: HubName | None = None,
+        revision: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        tokenizer: HubName | None = None,
+        adapter: Lazy[Adapter] | None = None,
+        fast_path: bool = True,
+        prompt_prefix: str = "",
+        dtype: DType = "auto",
+        hub_kernels: bool = False,
+        tokenizer_config: Mapping[str, Any] | None = None,
+        chat_template: HubName | None = None,
+    ) -> None:
+        task = tasks.SEQ2SEQ_LM
+        backbone = load_backbone(
+            task, pretrained, revision, config, tokenizer, dtype, tokenizer_config, hub_kernels
+        )
+        text = backbone.text_format(joined=False, prompt_prefix=prompt_prefix)
+        start = decoder_start.find(backbone, text)
+        super().__init__(backbone, text, probe(backbone, fast_path, start), adapter)
+        self._head = NextTokenHead(self._layout)
+        self.use_chat_template(chat_template)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self._head.logits(batch)
+
+    def target_log_probs(self, batch: Batch) -> torch.Tensor:
+        return self._head.target_log_probs(self, batch)
+
+    def target_logits(self, batch: Batch) -> TargetLogits:
+        return self._head.target_logits(self, batch)
+
+    def states(self, batch: Batch) -> torch.Tensor:
+        """What the output layer reads to predict `batch.targets`: [scored, width]."""
+        return self._head.states(batch)
+
+    def predict(self, states: torch.Tensor) -> torch.Tensor:
+        """The logits for any rows of `states(batch)`, so that they can be made in pieces."""
+        return self._head.predict(states)
 
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
-        continuation, forced = super().begin(prompts), self._start.forced
-        return continuation if forced is None else continuations.Forced(continuation, forced)
+        return stepping.begin(self._layout, prompts)
 
-    def _study(self, fast_path: bool) -> None:
-        is_fresh = "model_type" in self.changed_settings
-        is_configured = is_fresh or "decoder_start_token_id" in self.changed_settings
-        start = decoder_start.find(self.network, self.text, is_configured)
-        # The trial compares decoding with training, so for now they must start alike.
-        self._start = attrs.evolve(start, decoding=start.training, wrapped=frozenset())
-        super()._study(fast_path)
-        self._start = start
+    def begin_states(self, prompts: Sequence[Tokens]) -> Continuation:
+        """As `begin`, for a head of your own: its `logits` are what the output layer would read."""
+        return continuations.StateContinuation(self.network, lambda: self.begin(prompts))
 
-    def _begin_in(self, way: Way, prompts: stepping.Prompts) -> Continuation:
-        begin = partial(
-            continuations.Seq2SeqContinuation,
-            self.network,
-            start=self._start.decoding,
-            use_cache=way is not Way.UNCACHED,
-        )
-        return begin(prompts) if way is Way.PADDED else stepping.ByLength(begin, prompts)
+    def stop_tokens(self) -> set[int]:
+        return stepping.stop_tokens(self.network, self.text)
 
     def generation_settings(self) -> dict[str, Any]:
-        return super().generation_settings() | {
-            "decoder_start_token_id": self._start.decoding,
-            "forced_bos_token_id": self._start.forced,
-        }
+        return stepping.generation_settings(self, self.network_traits)
+
+    def export(self, folder: Path, format: str = "transformers") -> None:
+        formats.write(self, folder, format)

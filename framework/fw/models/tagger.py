@@ -2,30 +2,59 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
-import attrs
+import torch
 
-from fw.config import UserError, register
-from fw.core import Example
-from fw.core.labels import Labelled
-from fw.models.base import Task
-from fw.models.label_heads import LabellingModel
+from fw.config import HubName, Lazy, UserError, register
+from fw.core import Adapter, Batch, Example
+from fw.core.labels import Labelled, LabelModel
+from fw.models.backbone.network import load_backbone
+from fw.models.backbone.probing import probe_reader
+from fw.models.backbone.tasks import TAGGER
+from fw.models.backbone.weight_types import DType
+from fw.models.base import HuggingFaceModel
+from fw.models.export import formats
+from fw.models.heads.labels import LinearLabelHead
+from fw.models.heads.output_layer import logits_at_positions
 
 log = logging.getLogger(__name__)
 
 
 @register("model", "tagger")
-class Tagger(LabellingModel):
+class Tagger(HuggingFaceModel, LabelModel):
     """Any AutoModelForTokenClassification. A word's tag is predicted at its first token.
 
     `labels` default to those of the training data, sorted.
     """
 
-    _kind = "tagger"
-    _task = Task("AutoModelForTokenClassification", "TOKEN_CLS")
+    label_head: LinearLabelHead
+
+    def __init__(
+        self,
+        pretrained: HubName | None = None,
+        revision: str | None = None,
+        labels: Sequence[str | int] | None = None,
+        config: Mapping[str, Any] | None = None,
+        tokenizer: HubName | None = None,
+        adapter: Lazy[Adapter] | None = None,
+        fast_path: bool = True,
+        dtype: DType = "auto",
+        tokenizer_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        backbone = load_backbone(
+            TAGGER, pretrained, revision, config, tokenizer, dtype, tokenizer_config
+        )
+        head = LinearLabelHead(backbone, labels)
+        traits = probe_reader(backbone, fast_path, logits_at_positions)
+        super().__init__(backbone, backbone.text_format(joined=False), traits, adapter)
+        self.label_head = head
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self._layout.in_passes(logits_at_positions, batch)
 
     def encode_labelled(self, rows: Sequence[Labelled], max_length: int | None) -> list[Example]:
         """The words are joined by spaces, so that it sees what an export sees in running text."""
@@ -37,6 +66,17 @@ class Tagger(LabellingModel):
             )
         limit = self.text.limit(max_length)
         return [self._example(row, limit) for row in rows]
+
+    def shape(self) -> dict[str, Any]:
+        return super().shape() | self.label_head.shape()
+
+    def reshape(self, shape: dict[str, Any]) -> None:
+        self.label_head.reshape(shape)
+        super().reshape(shape)
+
+    def export(self, folder: Path, format: str = "transformers") -> None:
+        self.warn_if_untrained()
+        formats.write(self, folder, format)
 
     def _example(self, row: Labelled, limit: int | None) -> Example:
         words, tags = _split(row.text), row.label and _split(row.label)
@@ -51,16 +91,16 @@ class Tagger(LabellingModel):
             lost = next(word for number, word in enumerate(words) if number not in firsts)
             log.warning("%s: the tokenizer drops %r, so it is read as unknown.", row.origin, lost)
             unknown = self.text.tokenizer.unk_token or "?"
-            ids, firsts = self._tokenize(
-                [w if n in firsts else unknown for n, w in enumerate(words)]
-            )
+            readable = [word if number in firsts else unknown for number, word in enumerate(words)]
+            ids, firsts = self._tokenize(readable)
         if limit and len(ids) > limit:
             raise UserError(
                 f"{row.origin} has {len(ids)} tokens, and the limit is {limit}. Its last words "
                 "would get no tags, so split the sentence, or raise max_length."
             )
-        example = Example(ids, prompt_text=" ".join(words), positions=list(firsts.values()))
-        return attrs.evolve(example, labels=list(map(self._label, tags))) if tags else example
+        labels = list(map(self.label_head.label_of, tags)) if tags else None
+        positions = list(firsts.values())
+        return Example(ids, prompt_text=" ".join(words), labels=labels, positions=positions)
 
     def _tokenize(self, words: Sequence[str]) -> tuple[list[int], dict[int, int]]:
         """The ids, and the place of the first token of each word that has one."""

@@ -48,6 +48,12 @@ class SqlParser(Model):
         relation_layers: The number of relation-aware layers.
         linking: Whether it is told which words match which names and values.
         schema_relations: Whether it is told the keys, and which table a column is in.
+        revision: The branch, tag or commit of that model.
+        decoder_layers: The number of the decoder's layers.
+        width: The size of the states in its fresh layers.
+        heads: The number of attention heads in each fresh layer.
+        feed_forward: The size of the hidden layer in each fresh feed-forward block.
+        dropout: The rate of dropout in its fresh layers.
     """
 
     text: SqlFormat

@@ -1,4 +1,8 @@
-"""The SQL parser's tokens: a prompt is a graph of nodes, and a target is a list of actions."""
+"""The SQL parser's tokens: a prompt is a graph of nodes, and a target is a list of actions.
+
+A prompt carries its schema, as tokens for the model and as text for printing. So evaluators,
+decoders and `fw generate` need to know nothing of databases.
+"""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -48,8 +52,9 @@ class SqlFormat(TextProtocol):
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
         """Only the name of a rule is a token, as for a decoder's `banned_tokens`."""
-        for text in (text for text in texts if text not in grammar.RULE_IDS):
-            raise UserError(f"{text!r} is no rule of the grammar: {', '.join(grammar.RULES)}.")
+        for text in texts:
+            if text not in grammar.RULE_IDS:
+                raise UserError(f"{text!r} is no rule of the grammar: {', '.join(grammar.RULES)}.")
         return [(grammar.RULE_IDS[text],) for text in texts]
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:

@@ -181,7 +181,7 @@ def test_which_samples_are_rejected(text, finished, rejected):
     model = fresh_model()
     tokens = model.text.tokenize([text])[0] + (model.text.end,) * finished
     output = Output(Prompt("", (), ""), tokens, text, finished)
-    assert replay._judged(model, output)["rejected"] == rejected
+    assert replay.judged_sample(model, output)["rejected"] == rejected
 
 
 def test_losing_every_sample_is_said_loudly(messages):

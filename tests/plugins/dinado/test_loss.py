@@ -152,7 +152,7 @@ def by_the_formulas(model, example):
 
     with torch.no_grad():
         log_p, states = run(model.base)
-    with model._steering() as network:
+    with model.steering() as network:
         log_q, own_states = run(network)
     d = log_q - log_p
     if model.variant == "soft":

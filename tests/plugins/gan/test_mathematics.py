@@ -218,7 +218,8 @@ def test_masking_in_turn_and_padding_agree_with_plain_bert():
     rows = torch.tensor(block).repeat(5, 1).fill_diagonal_(9)
     expected = model.network(input_ids=rows).logits.diagonal().T
     torch.testing.assert_close(model.masked_in_turn(fw.Batch([]), block, 5), expected)
-    feed = Feed(examples=[fw.Example([1], [2] * size) for size in (4, 11)], batch_size=2)
+    examples = [fw.Example([1], [2] * size) for size in (4, 11)]
+    feed = Feed(examples=examples, batch_size=2, model=model)
     [batch] = next(fw.build("data_scheduler", {"name": "masked_blocks", "length": 12}, feed))
     alone = torch.cat([model(fw.Batch([each])) for each in batch.examples])
     torch.testing.assert_close(model(batch), alone)

@@ -28,10 +28,8 @@ def structural_copy(module: AnyModule) -> AnyModule:
 
 def weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers. A tied weight stands once, under its first name."""
-    named = {
-        id(tensor): (name, tensor)
-        for name, tensor in reversed(model.state_dict(keep_vars=True).items())
-    }
+    entries = reversed(model.state_dict(keep_vars=True).items())
+    named = {id(tensor): (name, tensor) for name, tensor in entries}
     return dict(sorted(named.values(), key=lambda pair: pair[0]))
 
 

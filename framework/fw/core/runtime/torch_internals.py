@@ -1,4 +1,4 @@
-"""Every use of a part of torch that is not public.
+"""Every use of a part of torch that is not public, so that an upgrade has one file to check.
 
 Those that training needs have a safe answer for when the part is gone.
 """

@@ -1,4 +1,8 @@
-"""A tokenizer's chat template, and what trying it shows: where a reply begins, and how it ends."""
+"""A tokenizer's chat template, and what trying it shows: where a reply begins, and how it ends.
+
+It is rendered up to each turn, with and without the reply, and the difference is what is scored.
+So a template needs no marks, and one that rewrites earlier turns shows itself.
+"""
 
 import datetime
 import json

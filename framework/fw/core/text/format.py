@@ -13,7 +13,7 @@ from fw.core.examples import Example, Tokens
 from fw.core.text.chat_template import ChatTemplate
 from fw.core.text.long_texts import tokenize_in_pieces
 from fw.core.text.protocol import TextProtocol
-from fw.core.text.tokenizer_traits import Habits, Marks, marks_of, with_marks
+from fw.core.text.tokenizer_traits import Marks, TokenizerTraits, marks_of, with_marks
 
 
 @attrs.frozen(slots=False)
@@ -28,6 +28,8 @@ class TextFormat(TextProtocol):
     """Text that goes before every prompt that is not empty."""
     split: Literal["in_context", "apart"] = attrs.field(default="in_context", kw_only=True)
     """Whether a target gets the tokens that it has after its prompt, or those that it has alone."""
+    stops_at_turn_end: bool = attrs.field(default=True, kw_only=True)
+    """Whether the token that ends a turn in its chat template also ends an output."""
     today: str = attrs.field(
         factory=lambda: datetime.date.today().isoformat(), kw_only=True, repr=False
     )
@@ -42,7 +44,6 @@ class TextFormat(TextProtocol):
 
     @property
     def start(self) -> int:
-        """What the first token of a text is predicted from."""
         begin = self.tokenizer.bos_token_id
         if begin is None and self.tokenizer.eos_token_id is None:  # BERT and its kin
             begin = self.tokenizer.cls_token_id
@@ -53,13 +54,12 @@ class TextFormat(TextProtocol):
         return self._special_affixes
 
     def tokenize(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
-        """Without any start or end token. If `plain`, the name of a special token is just text."""
         return self._tokenize(texts, plain=plain)
 
     def decode(self, tokens: Sequence[int], prompt: str = "") -> str:
         """The text that goes on from `prompt`, without the marks that a decoder begins with."""
-        if self._habits and self.joined and prompt:
-            return self._habits.spell_continuation(tokens)
+        if self._traits and self.joined and prompt:
+            return self._traits.spell_continuation(tokens)
         own = list(dropwhile(self.target_marks[0].__contains__, tokens))
         return str(self.tokenizer.decode(own, clean_up_tokenization_spaces=False))
 
@@ -68,8 +68,7 @@ class TextFormat(TextProtocol):
         return vocabulary
 
     def unwritable(self, example: Example) -> list[str]:
-        """The words of its target that the model has no tokens for."""
-        if (unknown := self._unknown) is None or unknown not in example.target:
+        if (unknown := self.unknown_token_id) is None or unknown not in example.target:
             return []
         words = example.target_text.split()
         return [w for w, ids in zip(words, self.tokenize(words), strict=True) if unknown in ids]
@@ -78,29 +77,18 @@ class TextFormat(TextProtocol):
         encoded = self.tokenize([text and self.prompt_prefix + text for text in texts])
         return [self.with_marks(ids, self._special_affixes) or (self.start,) for ids in encoded]
 
-    def encode(
-        self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
-    ) -> list[Example]:
-        """No token spans both prompt and target, and the target ends in end-of-text."""
-        limit = self.limit(max_length)
-        encoded = self.encode_prompts(prompts), self._encode_targets(prompts, targets)
-        return [
-            self.fit(Example(*parts), limit)
-            for parts in zip(*encoded, prompts, targets, strict=True)
-        ]
-
     def frame_turn(self, prompt: Tokens, reply: Tokens) -> tuple[Tokens, Tokens]:
         """For a format with sequences of its own: what it makes of a chat template's tokens."""
         return prompt, reply
 
     @cached_property
-    def _chat(self) -> ChatTemplate:
+    def chat_renderer(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.tokenize, self.frame_turn, self.today)
 
     @cached_property
     def end_tokens(self) -> set[int]:
-        has_template = self.split != "apart" and getattr(self.tokenizer, "chat_template", None)
-        turn_end = self._chat.end if has_template else None
+        has_template = self.stops_at_turn_end and getattr(self.tokenizer, "chat_template", None)
+        turn_end = self.chat_renderer.end if has_template else None
         return {self.end} if turn_end is None else {self.end, turn_end}
 
     def _tokenize(
@@ -120,11 +108,11 @@ class TextFormat(TextProtocol):
 
         return tokenize_in_pieces(tokenize, texts)
 
-    def _encode_targets(self, prompts: Sequence[str], targets: Sequence[str]) -> list[Tokens]:
-        if not self._habits:
+    def whole_targets(self, prompts: Sequence[str], targets: Sequence[str]) -> list[Tokens]:
+        if not self._traits:
             encoded = self.tokenize(targets)
         elif self.joined:
-            encoded = self._habits.continuations(prompts, targets)
+            encoded = self._traits.continuations(prompts, targets)
             # An empty prompt is the start token already.
             encoded = [
                 ids[1:] if not prompt and ids[:1] == (self.start,) else ids
@@ -135,45 +123,40 @@ class TextFormat(TextProtocol):
         return [self.with_marks(ids, self.target_marks) for ids in encoded]
 
     def with_marks(self, ids: Tokens, marks: Marks) -> Tokens:
-        return with_marks(ids, marks) if self._habits else marks[0] + ids + marks[1]
+        return with_marks(ids, marks) if self._traits else marks[0] + ids + marks[1]
 
     def decode_with_marks(self, tokens: Sequence[int], prompt: str) -> str:
-        if self._habits and not self.joined:
-            return self._habits.spell(tokens)
+        if self._traits and not self.joined:
+            return self._traits.spell(tokens)
         return self.decode(tokens, prompt)
 
     def lost_characters(self, example: Example) -> set[str]:
         """Apart from those that `unwritable` tells of."""
-        if not self._habits:
+        if not self._traits:
             return set()
-        lost = self._habits.lost(example.target_text)
-        if lost and self._unknown in example.target:
-            lost = {each for each in lost if self._unknown not in self.tokenize([each])[0]}
-        return lost | self._habits.lost(example.prompt_text)
+        lost = self._traits.lost(example.target_text)
+        if lost and self.unknown_token_id in example.target:
+            lost = {each for each in lost if self.unknown_token_id not in self.tokenize([each])[0]}
+        return lost | self._traits.lost(example.prompt_text)
 
     @cached_property
-    def _habits(self) -> Habits | None:
+    def _traits(self) -> TokenizerTraits | None:
         """None for a format with tokens of its own, or one that splits texts apart."""
         from transformers import PreTrainedTokenizerBase
 
-        is_plain = type(self).tokenize is TextFormat.tokenize
-        if (
-            self.split != "apart"
-            and is_plain
-            and isinstance(self.tokenizer, PreTrainedTokenizerBase)
-        ):
-            return Habits(self.tokenizer, self.tokenize)
-        return None
+        is_plain = type(self).tokenize is TextFormat.tokenize and self.split != "apart"
+        is_known = is_plain and isinstance(self.tokenizer, PreTrainedTokenizerBase)
+        return TokenizerTraits(self.tokenizer, self.tokenize) if is_known else None
 
     @cached_property
     def target_marks(self) -> Marks:
-        if self.joined or not self._habits:
+        if self.joined or not self._traits:
             return (), (self.end,)
         before, after = marks_of(self.tokenizer(text_target="a", return_special_tokens_mask=True))
         return before, after if self.end in after else (*after, self.end)
 
     @cached_property
-    def _unknown(self) -> int | None:
+    def unknown_token_id(self) -> int | None:
         unknown: int | None = getattr(self.tokenizer, "unk_token_id", None)
         return None if unknown == self.end else unknown
 
@@ -191,10 +174,7 @@ def target_marks(text: TextProtocol) -> Marks:
 def encode_targets(
     text: TextProtocol, prompts: Sequence[str], targets: Sequence[str]
 ) -> list[Tokens]:
-    """Whole, however long they are."""
-    if isinstance(text, TextFormat):
-        return text._encode_targets(prompts, targets)
-    return [(*ids, text.end) for ids in text.tokenize(targets)]
+    return text.whole_targets(prompts, targets)
 
 
 def has_no_targets(text: TextProtocol, examples: Sequence[Example]) -> bool:
@@ -203,14 +183,7 @@ def has_no_targets(text: TextProtocol, examples: Sequence[Example]) -> bool:
     return all(example.target == before + after for example in examples)
 
 
-def vocabulary_of(text: Any) -> Mapping[str, int]:
-    """A format from before `TextProtocol` has only its tokenizer to ask."""
-    owner = text if TextProtocol in type(text).__mro__ else text.tokenizer
-    vocabulary: Mapping[str, int] = owner.get_vocab()
-    return vocabulary
-
-
 def chat_template(text: TextProtocol) -> ChatTemplate:
     if not isinstance(text, TextFormat):
         raise UserError("this model has no tokenizer, and so no chat template. Use a causal_lm.")
-    return text._chat
+    return text.chat_renderer

@@ -61,9 +61,13 @@ class TextProtocol(Protocol):
         self, prompts: Sequence[str], targets: Sequence[str], max_length: int | None = None
     ) -> list[Example]:
         """No token spans both prompt and target, and the target ends in end-of-text."""
-        limit, ended = self.limit(max_length), [(*ids, self.end) for ids in self.tokenize(targets)]
-        parts = zip(self.encode_prompts(prompts), ended, prompts, targets, strict=True)
+        limit, wholes = self.limit(max_length), self.whole_targets(prompts, targets)
+        parts = zip(self.encode_prompts(prompts), wholes, prompts, targets, strict=True)
         return [self.fit(Example(*each), limit) for each in parts]
+
+    def whole_targets(self, prompts: Sequence[str], targets: Sequence[str]) -> list[Tokens]:
+        """With their marks, however long they are."""
+        return [(*ids, self.end) for ids in self.tokenize(targets)]
 
     def turns(self, example: Example) -> list[Example]:
         """The examples that one with several turns stands for. Any other stands for itself."""
@@ -72,20 +76,10 @@ class TextProtocol(Protocol):
         turns, prompt = [], example.prompt[:0]
         for read, target in example.parts():
             prompt += read
-            texts = (
-                self.decode(prompt),
-                self.decode(target[:-1] if target[-1] in self.end_tokens else target),
-            )
-            turns.append(
-                attrs.evolve(
-                    example,
-                    prompt=prompt,
-                    target=target,
-                    prompt_text=texts[0],
-                    target_text=texts[1],
-                    between=(),
-                )
-            )
+            written = target[:-1] if target[-1] in self.end_tokens else target
+            turn = attrs.evolve(example, prompt=prompt, target=target, between=())
+            prompt_text, target_text = self.decode(prompt), self.decode(written)
+            turns.append(attrs.evolve(turn, prompt_text=prompt_text, target_text=target_text))
             prompt += target
         return turns
 

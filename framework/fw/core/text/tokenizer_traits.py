@@ -33,7 +33,7 @@ def with_marks(ids: Tokens, marks: Marks) -> Tokens:
     )
 
 
-class Habits:
+class TokenizerTraits:
     def __init__(self, tokenizer: Any, tokenize: Tokenize) -> None:
         self._tokenizer, self._tokenize = tokenizer, tokenize
         self._kept: dict[str, bool] = {}

@@ -75,9 +75,11 @@ class Lora:
             if not names:
                 raise UserError("this model has no linear layer in its blocks to adapt.")
         sizes = dict.fromkeys(names, Size(self.rank, self.alpha or 2.0 * self.rank))
-        for name in (name for name in self.layers or () if name not in sizes):
-            raise UserError(f'"{name}" is not among its targets. {suggest(name, sizes)}', ".layers")
-        sizes.update(self.layers or {})
+        for name, size in (self.layers or {}).items():
+            if name not in sizes:
+                problem = f'"{name}" is not among its targets. {suggest(name, sizes)}'
+                raise UserError(problem, ".layers")
+            sizes[name] = size
         return {
             n: LowRank(linear[n], own.rank, own.alpha, self.dropout) for n, own in sizes.items()
         }
@@ -88,6 +90,6 @@ def _refuse_unusable(
 ) -> None:
     """A pattern that matches usable layers too passes over the others."""
     for pattern in patterns:
-        if not pattern.startswith("!") and not select(usable, [pattern], optional=True):
-            for name in select(unusable, [pattern], optional=True):
-                raise UserError(f'{name} {unusable[name]}. Remove "{pattern}".')
+        is_idle = not pattern.startswith("!") and not select(usable, [pattern], optional=True)
+        if is_idle and (names := select(unusable, [pattern], optional=True)):
+            raise UserError(f'{names[0]} {unusable[names[0]]}. Remove "{pattern}".')

@@ -52,25 +52,18 @@ class PeftFolder:
             raise UserError(f'"{name}" has no {CONFIG}. Name a folder or hub name that peft saved.')
         config = _read_json(file)
         _refuse_other_methods(name, config)
-        if not tokenizer and loading.fetch(name, revision, "tokenizer_config.json"):
+        own = None
+        if tokenizer:
+            own = loading.load_tokenizer(tokenizer, None, ".tokenizer", needs_end=False)
+        elif loading.fetch(name, revision, "tokenizer_config.json"):
             own = loading.load_tokenizer(name, revision, "", needs_end=False)
-        else:
-            own = tokenizer and loading.load_tokenizer(
-                tokenizer, None, ".tokenizer", needs_end=False
-            )
         settings = loading.fetch(name, revision, "config.json")
-        labels = _read_json(settings).get("id2label", {}) if settings else {}
-        return cls(
-            name,
-            None if Path(name).is_dir() else file.parent.name,
-            config,
-            {
-                key.removeprefix("base_model.model."): t
-                for key, t in _tensors(name, revision).items()
-            },
-            own,
-            [labels[key] for key in sorted(labels, key=int)],
-        )
+        by_id = _read_json(settings).get("id2label", {}) if settings else {}
+        labels = [by_id[key] for key in sorted(by_id, key=int)]
+        saved = _tensors(name, revision)
+        tensors = {key.removeprefix("base_model.model."): each for key, each in saved.items()}
+        commit = None if Path(name).is_dir() else file.parent.name
+        return cls(name, commit, config, tensors, own, labels)
 
     @property
     def base(self) -> str:

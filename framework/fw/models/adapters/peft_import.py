@@ -4,14 +4,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fw.config import UserError
-from fw.core.building import conditions
 from fw.models.adapters import sites
 from fw.models.adapters.peft_folders import PeftFolder
+
+if TYPE_CHECKING:
+    from fw.models.base import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +34,8 @@ _TOKENIZER_SETTINGS = ("chat_template", "bos_token", "eos_token", "pad_token")
 
 
 @torch.no_grad()
-def import_adapter(model: Any, name: str, folder: PeftFolder) -> None:
-    """`model` is a `HuggingFaceModel`. The adapter stays idle until it is used."""
+def import_adapter(model: "HuggingFaceModel", name: str, folder: PeftFolder) -> None:
+    """The adapter stays idle until it is used."""
     by_module = _by_module(model.network, folder)
     linear = sites.linear_layers(model.network)
     routed = {
@@ -46,10 +48,9 @@ def import_adapter(model: Any, name: str, folder: PeftFolder) -> None:
         for key in ("down", "up"):
             _check_shape(folder, site, saved := routed[site].pop(key), getattr(lora, key).weight)
             getattr(lora, key).weight.copy_(saved)
-    if not conditions().weightless:
-        _Replacing(
-            model, folder, {site: parts for site, parts in by_module.items() if parts}
-        ).apply()
+    if model.network.device.type != "meta":
+        others = {site: parts for site, parts in by_module.items() if parts}
+        _Replacing(model, folder, others).apply()
 
 
 def _by_module(network: Any, folder: PeftFolder) -> dict[str, Tensors]:
@@ -71,10 +72,8 @@ def _by_module(network: Any, folder: PeftFolder) -> dict[str, Tensors]:
 
 
 def _lora_config(folder: PeftFolder, routed: Mapping[str, Tensors]) -> dict[str, Any]:
-    sizes = {
-        site: (rank := len(parts["down"]), folder.alpha(site, rank))
-        for site, parts in routed.items()
-    }
+    ranks = {site: len(parts["down"]) for site, parts in routed.items()}
+    sizes = {site: (rank, folder.alpha(site, rank)) for site, rank in ranks.items()}
     rank, alpha = usual = max(sizes.values(), key=list(sizes.values()).count)
     return {
         "name": "lora",
@@ -99,7 +98,9 @@ def _check_shape(folder: PeftFolder, site: str, saved: torch.Tensor, own: torch.
 class _Replacing:
     """What cannot be switched on and off becomes a part of the model's own weights."""
 
-    def __init__(self, model: Any, folder: PeftFolder, by_module: dict[str, Tensors]) -> None:
+    def __init__(
+        self, model: "HuggingFaceModel", folder: PeftFolder, by_module: dict[str, Tensors]
+    ) -> None:
         self.model, self.folder, self.by_module = model, folder, by_module
         self.network = model.network
         self.names = {module: name for name, module in self.network.named_modules()}
@@ -117,11 +118,10 @@ class _Replacing:
         matrices = {"input": inputs}
         if head is not None:
             is_tied = head.weight is embedding.weight
-            outputs = matrices["output"] = self._value(
-                head, "weight", self._shared(embedding) if is_tied else None
-            )
+            start = self._shared(embedding) if is_tied else None
+            outputs = matrices["output"] = self._value(head, "weight", start)
             if is_tied and not (outputs is inputs or outputs.equal(inputs.to(outputs))):
-                self.model._untie()
+                self.model.untie_embeddings()
         tokens = self._add_tokens(min(map(len, matrices.values())))
         first, added = self.model.added_tokens.first_id, self.model.added_tokens
         for side, layer in (("input", embedding), ("output", head)):
@@ -136,13 +136,10 @@ class _Replacing:
             added.set_rows(side, tokens, matrix)
             kept = min(first, len(matrix))
             if matrix is not layer.weight:
-                self._set(
-                    layer, "weight", torch.cat([matrix[:kept], layer.weight[kept:].to(matrix)])
-                )
-        if (
-            head is not None
-            and (bias := self.by_module.get(self.names[head], {}).get("bias")) is not None
-        ):
+                rows = torch.cat([matrix[:kept], layer.weight[kept:].to(matrix)])
+                self._set(layer, "weight", rows)
+        bias = None if head is None else self.by_module.get(self.names[head], {}).get("bias")
+        if bias is not None:
             if bias[first:].any():
                 raise UserError(f'"{self.folder.name}" gives new tokens a bias, which fw cannot.')
             self._set(head, "bias", torch.cat([bias[:first], head.bias[first:].to(bias)]))
@@ -178,9 +175,8 @@ class _Replacing:
             if isinstance(indices, dict):
                 own = [ids for name, ids in indices.items() if site.endswith(name)]
                 indices = (own or list(indices.values()))[0]
-            value = torch.nn.functional.pad(
-                value.float(), (0, 0, 0, max(0, max(indices) + 1 - len(value)))
-            )
+            more = max(0, max(indices) + 1 - len(value))
+            value = torch.nn.functional.pad(value.float(), (0, 0, 0, more))
             value[indices] = parts["rows"].to(value)
         return value
 
@@ -189,12 +185,12 @@ class _Replacing:
         _check_shape(self.folder, site, value, own)
         is_changed = not value.to(own.device).float().equal(own.float())
         if is_changed:
-            own.data = value.to(
-                own.device, own.dtype if value.dtype == own.dtype else torch.float32
-            )
+            dtype = own.dtype if value.dtype == own.dtype else torch.float32
+            own.data = value.to(own.device, dtype)
         trains = self.folder.is_copy(site)
-        if (is_changed or trains) and site not in self.model._saved_modules:
-            self.model._saved_modules[site] = trains
+        saved = self.model.backbone_changes.saved_modules
+        if (is_changed or trains) and site not in saved:
+            saved[site] = trains
             log.info('"%s" replaces %s, whichever adapter is in use.', self.folder.name, site)
 
     def _add_tokens(self, rows: int) -> range:
@@ -216,8 +212,7 @@ class _Replacing:
             log.warning(
                 '"%s" has no rows for its new tokens, so they start at random.', self.folder.name
             )
-        changed = {key: getattr(theirs, key) for key in _TOKENIZER_SETTINGS}
-        self.model._change_tokenizer(
-            {k: v for k, v in changed.items() if v and v != getattr(ours, k)}
-        )
+        settings = {key: getattr(theirs, key) for key in _TOKENIZER_SETTINGS}
+        changed = {key: new for key, new in settings.items() if new and new != getattr(ours, key)}
+        self.model.change_tokenizer(changed)
         return range(self.model.added_tokens.first_id, min(rows, len(theirs)))

@@ -1,4 +1,7 @@
-"""Several named adapters on one network, and which of them each layer uses."""
+"""Several named adapters on one network, and which of them each layer uses.
+
+They are hooks, so pretrained weights keep their names, and a route can change for each batch.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,7 +15,7 @@ from fw.config import Lazy, UserError
 from fw.core import Adapter
 from fw.models.adapters import sites
 from fw.models.adapters.bottleneck import Bottleneck
-from fw.models.backbone import survey
+from fw.models.backbone import tracing
 from fw.models.backbone.casting import use_casting_layers
 
 Mix = Mapping[str, float | torch.Tensor]
@@ -21,14 +24,16 @@ Route = str | Mix | Sequence[str | Mix | None] | None
 
 
 class Slot(torch.nn.ModuleDict):
-    """The adapters of one module. It hangs below that module, whose weights keep their names."""
+    """The adapters of one module. It hangs below that module."""
 
-    def __init__(self, layer: int) -> None:
+    def __init__(self, layer: int, first_layer: torch.nn.Module | None = None) -> None:
         super().__init__()
         self.layer = layer
         self.mix: Mix = {}
         self._mlp_inputs: torch.Tensor | None = None
         """If the module is the last layer of a bare MLP: what its first layer has just read."""
+        if first_layer is not None:
+            first_layer.register_forward_pre_hook(self._note_mlp_inputs)
 
     def _note_mlp_inputs(self, _layer: Any, arguments: tuple[torch.Tensor]) -> None:
         self._mlp_inputs = arguments[0]
@@ -36,18 +41,21 @@ class Slot(torch.nn.ModuleDict):
     def active(self) -> list[tuple[torch.nn.Module, float | torch.Tensor]]:
         return [(self[name], weight) for name, weight in self.mix.items() if name in self]
 
+    def forward(self, inputs: torch.Tensor | None, outputs: torch.Tensor) -> torch.Tensor:
+        mlp_inputs, self._mlp_inputs = self._mlp_inputs, None
+        adapted = outputs
+        for adapter, weight in self.active():
+            reads_mlp = mlp_inputs is not None and isinstance(adapter, Bottleneck)
+            change = adapter(mlp_inputs if reads_mlp else inputs, outputs)
+            is_whole = isinstance(weight, float) and weight == 1
+            adapted = adapted + (change if is_whole else weight * change)
+        return adapted
+
 
 def _adapt(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> Any:
-    slot = module.adapters
     inputs = arguments[0] if arguments else keywords.get("hidden_states")
-    mlp_inputs, slot._mlp_inputs = slot._mlp_inputs, None
-    outputs = adapted = result[0] if isinstance(result, tuple | list) else result
-    for adapter, weight in slot.active():
-        reads_mlp = mlp_inputs is not None and isinstance(adapter, Bottleneck)
-        change = adapter(mlp_inputs if reads_mlp else inputs, outputs)
-        adapted = adapted + (
-            change if isinstance(weight, float) and weight == 1 else weight * change
-        )
+    outputs = result[0] if isinstance(result, tuple | list) else result
+    adapted = module.adapters.forward(inputs, outputs)
     if isinstance(result, list):
         return [adapted, *result[1:]]
     return (adapted, *result[1:]) if isinstance(result, tuple) else adapted
@@ -58,10 +66,11 @@ class Adapters:
 
     def __init__(self, network: torch.nn.Module) -> None:
         self._network = network
-        self._blocks = list(sites.layers(network))
+        self.blocks = list(sites.layers(network))
+        """The name of each layer."""
         self._configs: dict[str, dict[str, Any]] = {}
         self._slots: dict[str, Slot] = {}
-        self.route: list[Mix] = [{} for _ in self._blocks]
+        self.route: list[Mix] = [{} for _ in self.blocks]
         """The weights in force, by layer."""
 
     @property
@@ -79,6 +88,9 @@ class Adapters:
             raise UserError(f'the model has no adapter "{name}". {suggest(name, self._configs)}')
         return {site: slot[name] for site, slot in self._slots.items() if name in slot}
 
+    def config(self, name: str) -> dict[str, Any]:
+        return self._configs[name]
+
     def layers(self, name: str) -> list[int]:
         return sorted({self._slots[site].layer for site in self.modules(name)})
 
@@ -93,14 +105,14 @@ class Adapters:
             raise UserError(f'the model already has an adapter "{name}". Choose another name.')
         if not re.fullmatch(r"\w[\w-]*", name) or hasattr(Slot(0), name):
             raise UserError(f'torch does not allow "{name}" as the name of a module. Try another.')
-        if layers is not None and not (layers and set(layers) <= set(range(len(self._blocks)))):
-            raise UserError(f"choose among the layers 0 to {len(self._blocks) - 1}; got {layers}.")
+        if layers is not None and not (layers and set(layers) <= set(range(len(self.blocks)))):
+            raise UserError(f"choose among the layers 0 to {len(self.blocks) - 1}; got {layers}.")
         if not isinstance(adapter, Lazy):
             adapter = Lazy("adapter", adapter)
         with located(adapter.place):
             modules = adapter.build().modules(self._network)
             for site in modules:
-                if (surveyed := survey.of(self._network)) and not surveyed.runs(site):
+                if (trace := tracing.trace_of(self._network)) and not trace.runs(site):
                     raise UserError(f"{site} is never called on text, so it can have no adapter.")
         first_layers = sites.bare_feed_forwards(self._network)
         like = next(self._network.parameters())
@@ -114,21 +126,15 @@ class Adapters:
 
     def copy(self, name: str, source: "Adapters", source_name: str) -> None:
         """An adapter that starts as another one, of this model or of one with the same layout."""
-        theirs = source.modules(source_name)
-        if source._blocks != self._blocks:
-            raise UserError(f'the adapter "{source_name}" was made for a model of another shape.')
-        self.add(name, Lazy("adapter", source._configs[source_name]), source.layers(source_name))
-        ours, theirs = (
-            {
-                f"{site}.{key}": value
-                for site, m in parts.items()
-                for key, value in m.state_dict().items()
-            }
-            for parts in (self.modules(name), theirs)
-        )
+        theirs = _weights(source.modules(source_name))
+        misfit = UserError(f'the adapter "{source_name}" was made for a model of another shape.')
+        if source.blocks != self.blocks:
+            raise misfit
+        self.add(name, Lazy("adapter", source.config(source_name)), source.layers(source_name))
+        ours = _weights(self.modules(name))
         if {k: v.shape for k, v in ours.items()} != {k: v.shape for k, v in theirs.items()}:
             self.remove(name)
-            raise UserError(f'the adapter "{source_name}" was made for a model of another shape.')
+            raise misfit
         for key, weight in ours.items():
             weight.copy_(theirs[key])
 
@@ -140,16 +146,14 @@ class Adapters:
         remaining = self.layers(name)
         if not remaining:
             del self._configs[name]
-        self._follow(
-            [
-                {key: weight for key, weight in mix.items() if key != name or layer in remaining}
-                for layer, mix in enumerate(self.route)
-            ]
-        )
+        route = [dict(mix) for mix in self.route]
+        for layer in set(range(len(route))) - set(remaining):
+            route[layer].pop(name, None)
+        self._follow(route)
 
     def use(self, route: Route) -> None:
         """Weights may be tensors, and then receive gradients."""
-        count = len(self._blocks)
+        count = len(self.blocks)
         by_layer = isinstance(route, Sequence) and not isinstance(route, str)
         choices: Sequence[Any] = route if by_layer else [route] * count  # type: ignore[assignment]
         if len(choices) != count:
@@ -207,7 +211,7 @@ class Adapters:
             slot.mix = self.route[slot.layer]
 
     def _layer_of(self, site: str) -> int:
-        for layer, block in enumerate(self._blocks):
+        for layer, block in enumerate(self.blocks):
             if f"{site}.".startswith(f"{block}."):
                 return layer
         raise UserError(f"an adapter must sit inside one of the model's blocks; {site} does not.")
@@ -215,9 +219,11 @@ class Adapters:
     def _slot(self, site: str, first_layer: str | None) -> Slot:
         if site not in self._slots:
             module = self._network.get_submodule(site)
-            self._slots[site] = module.adapters = Slot(self._layer_of(site))
+            first = self._network.get_submodule(first_layer) if first_layer else None
+            self._slots[site] = module.adapters = Slot(self._layer_of(site), first)
             module.register_forward_hook(_adapt, with_kwargs=True)
-            if first_layer:
-                first = self._network.get_submodule(first_layer)
-                first.register_forward_pre_hook(module.adapters._note_mlp_inputs)
         return self._slots[site]
+
+
+def _weights(parts: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
+    return {f"{site}.{k}": v for site, part in parts.items() for k, v in part.state_dict().items()}

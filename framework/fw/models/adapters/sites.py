@@ -3,13 +3,14 @@
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fw.models.backbone import survey
+from fw.models.backbone import tracing
 
 Modules = dict[str, torch.nn.Module]
 
+_LINEAR = (torch.nn.Linear, Conv1D)
 _FEED_FORWARD = ("MLP", "Mlp", "ActDense", "MoeBlock", "FeedForward")
 _MORE_FEED_FORWARD = ("MoE", "Moe", "MoEBlock", "FFN")
-"""Which the first release did not know."""
+"""These count only where a trace has shown which modules run."""
 
 
 def layers(network: torch.nn.Module) -> Modules:
@@ -24,16 +25,16 @@ def layers(network: torch.nn.Module) -> Modules:
 
 def _holds_blocks(network: torch.nn.Module, name: str) -> bool:
     """Not those of a vision tower, nor a list of plain layers."""
-    if (surveyed := survey.of(network)) is None:
+    if (trace := tracing.trace_of(network)) is None:
         return True
     members = network.get_submodule(name).children()
-    return surveyed.runs(name) and any(next(each.children(), None) is not None for each in members)
+    return trace.runs(name) and any(next(each.children(), None) is not None for each in members)
 
 
 def obstacle(network: torch.nn.Module, name: str) -> str | None:
     """Why that module can have no adapter."""
-    surveyed = survey.of(network)
-    return surveyed.obstacle(name) if surveyed else None
+    trace = tracing.trace_of(network)
+    return trace.obstacle(name) if trace else None
 
 
 def layer_parts(network: torch.nn.Module) -> Modules:
@@ -48,11 +49,7 @@ def layer_parts(network: torch.nn.Module) -> Modules:
 
 def linear_layers(network: torch.nn.Module) -> Modules:
     """Those in the blocks that can have an adapter."""
-    return {
-        name: part
-        for name, part in layer_parts(network).items()
-        if isinstance(part, torch.nn.Linear | Conv1D) and not obstacle(network, name)
-    }
+    return {n: part for n, part in _usable_parts(network).items() if isinstance(part, _LINEAR)}
 
 
 def unusable_linear_layers(network: torch.nn.Module) -> dict[str, str]:
@@ -60,7 +57,7 @@ def unusable_linear_layers(network: torch.nn.Module) -> dict[str, str]:
     return {
         name: reason
         for name, part in network.named_modules()
-        if isinstance(part, torch.nn.Linear | Conv1D) and "adapters" not in name.split(".")
+        if isinstance(part, _LINEAR) and "adapters" not in name.split(".")
         if (reason := obstacle(network, name))
     }
 
@@ -75,7 +72,7 @@ def attentions(network: torch.nn.Module) -> Modules:
 def bare_feed_forwards(network: torch.nn.Module) -> dict[str, str]:
     """For blocks with no module around their MLP, as BART's: its first layer, by its last."""
     linear, found = linear_layers(network), {}
-    inside = tuple(f"{name}." for name in [*attentions(network), *_mixers(network)])
+    inside = tuple(f"{name}." for name in [*attentions(network), *_ending_in(network, "Mixer")])
     for block in layers(network):
         own = [n for n in linear if n.startswith(f"{block}.") and not n.startswith(inside)]
         shapes = [linear[name].get_parameter("weight").shape for name in own[-2:]]
@@ -90,23 +87,20 @@ def first_in_each_layer(network: torch.nn.Module, what: str) -> list[str]:
     In a model without attention, the module that mixes tokens counts as that.
     """
     if what == "attention":
-        candidates = list(attentions(network)) or _mixers(network)
+        candidates = list(attentions(network)) or _ending_in(network, "Mixer")
     else:
-        endings = _FEED_FORWARD + (_MORE_FEED_FORWARD if survey.of(network) else ())
-        candidates = _ending_in(network, endings) or list(bare_feed_forwards(network))
+        endings = _FEED_FORWARD + (_MORE_FEED_FORWARD if tracing.trace_of(network) else ())
+        candidates = _ending_in(network, *endings) or list(bare_feed_forwards(network))
     found = []
     for block in layers(network):
         found += [name for name in candidates if name.startswith(f"{block}.")][:1]
     return found
 
 
-def _mixers(network: torch.nn.Module) -> list[str]:
-    return _ending_in(network, ("Mixer",))
+def _usable_parts(network: torch.nn.Module) -> Modules:
+    return {n: part for n, part in layer_parts(network).items() if not obstacle(network, n)}
 
 
-def _ending_in(network: torch.nn.Module, endings: tuple[str, ...]) -> list[str]:
-    return [
-        name
-        for name, part in layer_parts(network).items()
-        if type(part).__name__.endswith(endings) and not obstacle(network, name)
-    ]
+def _ending_in(network: torch.nn.Module, *endings: str) -> list[str]:
+    parts = _usable_parts(network).items()
+    return [name for name, part in parts if type(part).__name__.endswith(endings)]

@@ -4,7 +4,7 @@ So they can train, at their own rate, while the pretrained matrix stays frozen a
 checkpoints. Scaling a row's gradient would not do: Adam normalises the scale away.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 
 from fw.config import UserError
 from fw.core.runtime.devices import set_autocast
-from fw.models.backbone import survey
 
 
 class _Rows(torch.nn.Module):
@@ -24,13 +23,26 @@ class _Rows(torch.nn.Module):
 class AddedTokens(torch.nn.ModuleList):
     """One group of rows for each addition: `N.input`, and `N.output` if the two are not tied."""
 
-    def __init__(self, first_id: int) -> None:
-        """`first_id` may be a token that the tokenizer has and the network lacks, as BART's <mask>.
+    def __init__(self, first_id: int = 0, rowless: Sequence[str] = ()) -> None:
+        """The tokenizer has the `rowless` tokens and the network lacks them, as BART's <mask>.
 
-        The first group then has rows for those too.
+        They begin at `first_id`, and the first group has rows for them too.
         """
         super().__init__()
-        self.first_id = first_id
+        self.first_id, self._rowless = first_id, rowless
+
+    @classmethod
+    def after(cls, network: Any, tokenizer: Any) -> "AddedTokens":
+        rows = network.get_input_embeddings().num_embeddings
+        tokens = rows if tokenizer is None else len(tokenizer)
+        rowless = [tokenizer.convert_ids_to_tokens(each) for each in range(rows, tokens)]
+        return cls(min(rows, tokens), rowless)
+
+    def check_rows(self, texts: Iterable[Sequence[int]]) -> None:
+        if self._rowless and not len(self) and (highest := max(map(max, texts))) >= self.first_id:
+            token = dict(enumerate(self._rowless, self.first_id)).get(highest)
+            problem = f"the model has no row for its tokenizer's {token}. Remove it from the text."
+            raise UserError(problem)
 
     @property
     def ids(self) -> range:
@@ -49,7 +61,6 @@ class AddedTokens(torch.nn.ModuleList):
         center: bool,
         std: float,
     ) -> None:
-        _check_tables(network)
         known = tokenizer.get_vocab()
         for index, token in enumerate(tokens):
             if token in known or token in tokens[:index] or not token.strip():
@@ -82,7 +93,7 @@ class AddedTokens(torch.nn.ModuleList):
         start = self.first_id
         for group in self._groups():
             rows = getattr(group, side, group.input)
-            for number in (each for each in range(start, start + len(rows)) if each in ids):
+            for number in range(max(start, ids.start), min(start + len(rows), ids.stop)):
                 rows.data[number - start] = matrix[number].to(rows)
             start += len(rows)
 
@@ -99,24 +110,22 @@ class AddedTokens(torch.nn.ModuleList):
     def _embed(self, embedding: Any, ids: torch.Tensor) -> torch.Tensor:
         is_new = (ids >= self.ids.start) & (ids < self.ids.stop)
         old = type(embedding).forward(embedding, ids.masked_fill(is_new, 0))
-        new = torch.nn.functional.embedding(
-            torch.where(is_new, ids - self.first_id, 0), self.rows("input")
-        )
+        own_ids = torch.where(is_new, ids - self.first_id, 0)
+        new = torch.nn.functional.embedding(own_ids, self.rows("input"))
         return torch.where(is_new[..., None], new * getattr(embedding, "embed_scale", 1), old)
 
     def _predict(self, head: Any, hidden: torch.Tensor) -> torch.Tensor:
         old = type(head).forward(head, hidden)
         with set_autocast(hidden.device, None):  # in the type that the other logits have
-            new = torch.nn.functional.linear(
-                hidden.to(old.dtype), self.rows("output").to(old.dtype)
-            )
+            rows = self.rows("output").to(old.dtype)
+            new = torch.nn.functional.linear(hidden.to(old.dtype), rows)
         # Some models have spare rows beyond their tokenizer's; the new ids then fall among them.
         return torch.cat([old[..., : self.ids.start], new, old[..., self.ids.stop :]], dim=-1)
 
 
-def _check_tables(network: Any) -> None:
-    surveyed, extended = survey.of(network), _embeddings(network)
-    for name in sorted(surveyed.token_tables) if surveyed else ():
+def check_tables(network: Any, token_tables: Iterable[str]) -> None:
+    extended = _embeddings(network)
+    for name in sorted(token_tables):
         if network.get_submodule(name) not in extended:
             raise UserError(
                 f"{network.config.model_type} looks tokens up in a second table, {name}, so it "
@@ -126,7 +135,5 @@ def _check_tables(network: Any) -> None:
 
 def _embeddings(network: Any) -> list[Any]:
     """Every module that looks tokens up. An encoder and a decoder each have their own."""
-    weight = network.get_input_embeddings().weight
-    return [
-        m for m in network.modules() if isinstance(m, torch.nn.Embedding) and m.weight is weight
-    ]
+    tables = (each for each in network.modules() if isinstance(each, torch.nn.Embedding))
+    return [each for each in tables if each.weight is network.get_input_embeddings().weight]

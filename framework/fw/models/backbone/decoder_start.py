@@ -1,6 +1,7 @@
 """How an encoder-decoder's output begins, in training and in decoding."""
 
 import logging
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -9,7 +10,7 @@ import torch
 from fw.base.errors import summarize
 from fw.config import UserError
 from fw.core import Example, TextFormat
-from fw.core.building import conditions
+from fw.models.backbone.network import Backbone
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,10 @@ class DecoderStart:
         return (last if last in self.wrapped else self.training, *example.target)
 
 
-def find(network: Any, text: TextFormat, is_configured: bool) -> DecoderStart:
-    """`is_configured` says that the experiment, and no checkpoint, has chosen the start."""
+def find(backbone: Backbone, text: TextFormat) -> DecoderStart:
+    network = backbone.network
     configured = getattr(network.config, "decoder_start_token_id", None)
-    if conditions().conventions.decoder_start == "config" and configured is not None:
+    if backbone.conventions.decoder_start == "config" and configured is not None:
         return DecoderStart(configured, configured)
     before, after = _target_marks(text)
     label = (*before, 0, *after)
@@ -42,6 +43,8 @@ def find(network: Any, text: TextFormat, is_configured: bool) -> DecoderStart:
     generation = network.generation_config
     decoding = generation.decoder_start_token_id
     decoding = generation.bos_token_id if decoding is None else decoding
+    # Whether the experiment, and no checkpoint, has chosen the start.
+    is_configured = backbone.changed_settings.keys() & {"model_type", "decoder_start_token_id"}
     if is_configured or decoding is None or (wraps and training != text.end):
         decoding = training
     forced = generation.forced_bos_token_id
@@ -49,11 +52,8 @@ def find(network: Any, text: TextFormat, is_configured: bool) -> DecoderStart:
         forced = before[0]
     if decoding != training:
         log.warning(
-            "This model trains from the token %d, but generate starts from %d. To decode as it "
-            "trains, give it config: { decoder_start_token_id: %d }.",
-            training,
-            decoding,
-            training,
+            f"This model trains from the token {training}, but generate starts from {decoding}. "
+            f"To decode as it trains, give it config: {{ decoder_start_token_id: {training} }}."
         )
     if forced is not None and (forced,) != before[:1]:
         log.warning(
@@ -74,7 +74,7 @@ def _target_marks(text: TextFormat) -> tuple[tuple[int, ...], tuple[int, ...]]:
         raise UserError(
             f"its tokenizer needs languages that it knows; got {error}. {_SET_LANGUAGES}"
         ) from error
-    if text._unknown in (*before, *after, *text._special_affixes[0], *text._special_affixes[1]):
+    if text.unknown_token_id in set(chain(before, after, *text.prompt_marks)):
         raise UserError(f"its tokenizer has no mark for one of the languages. {_SET_LANGUAGES}")
     if has_no_language:
         log.warning("Targets are marked as being in the prompts' language. %s", _SET_LANGUAGES)

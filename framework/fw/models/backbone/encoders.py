@@ -9,8 +9,11 @@ import transformers
 from fw.config import UserError
 from fw.core import Batch, pad_rows, to_tensor
 from fw.core.text.prefixes import PrefixTree
-from fw.models.backbone import configs, loading
-from fw.models.layouts import layers, packing
+from fw.models.backbone import configs
+from fw.models.backbone.loading import load_tokenizer, pretrained_config
+from fw.models.backbone.network import load_network
+from fw.models.backbone.traits import Traits
+from fw.models.layouts import packing
 from fw.models.layouts.trial import Verdict, enable_packing
 
 _TEXTS_AT_ONCE = 64
@@ -21,13 +24,10 @@ class PretrainedClassifier(torch.nn.Module):
 
     def __init__(self, pretrained: str, revision: str | None = None) -> None:
         super().__init__()
-        config, _ = loading.pretrained_config(pretrained, revision)
-        self.tokenizer = loading.load_tokenizer(
-            pretrained, revision, ".pretrained", needs_end=False
-        )
+        config, _ = pretrained_config(pretrained, revision)
+        self.tokenizer = load_tokenizer(pretrained, revision, ".pretrained", needs_end=False)
         auto = transformers.AutoModelForSequenceClassification
-        with loading.without_warnings():
-            self.network, missing = loading.load_network(auto, pretrained, revision, config)
+        self.network, missing = load_network(auto, pretrained, revision, config)
         if missing:
             raise UserError(
                 f'"{pretrained}" has no trained classification head. Name a classifier.',
@@ -59,29 +59,23 @@ class PretrainedEncoder(torch.nn.Module):
         self, pretrained: str, revision: str | None = None, fast_path: bool = False
     ) -> None:
         super().__init__()
-        config, self.commit = loading.pretrained_config(pretrained, revision)
-        if (
-            config.is_encoder_decoder
-            or type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        ):
+        config, self.commit = pretrained_config(pretrained, revision)
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if config.is_encoder_decoder or not is_masked:
             problem = f"{config.model_type} is not an encoder of BERT's family. Name one that is."
             raise UserError(problem, ".pretrained")
-        self.tokenizer = loading.load_tokenizer(
-            pretrained, revision, ".pretrained", needs_end=False
+        self.tokenizer = load_tokenizer(pretrained, revision, ".pretrained", needs_end=False)
+        self.network, missing = load_network(
+            transformers.AutoModel, pretrained, revision, config, unused=["pooler"]
         )
-        with loading.without_warnings():
-            self.network, missing = loading.load_network(
-                transformers.AutoModel, pretrained, revision, config, unused=["pooler"]
-            )
         self.loaded = {f"network.{name}" for name in self.network.state_dict().keys() - missing}
         """The weights that came from the file, for `Model.mark_pretrained`."""
         self.width: int = config.hidden_size
-        self.max_length: int = config.max_position_embeddings - configs.first_position(self.network)
-        self._is_packed = False
-        if fast_path:
-            layers.speed_up(self.network)
-            verdict = enable_packing(self.network.eval(), causal=False, predicts_next=False)
-            self._is_packed = verdict == Verdict()
+        self._first = configs.first_position(self.network)
+        self.max_length: int = config.max_position_embeddings - self._first
+        self._is_packed = fast_path and Verdict() == enable_packing(
+            self.network.eval(), Traits(first_position=self._first), predicts_next=False
+        )
 
     def forward(
         self, batch: Batch, rows: Sequence[Sequence[int]], first_lengths: Sequence[int] = ()
@@ -96,8 +90,7 @@ class PretrainedEncoder(torch.nn.Module):
             first_lengths = ()
         if not self._is_packed:
             return self._states(rows, batch.device, first_lengths)
-        first = configs.first_position(self.network)
-        inputs = packing.packed_inputs(PrefixTree.unshared(rows), batch.device, False, first)
+        inputs = packing.packed_inputs(PrefixTree.unshared(rows), batch.device, False, self._first)
         if first_lengths:
             pairs = zip(rows, first_lengths, strict=True)
             types = [int(place >= length) for row, length in pairs for place in range(len(row))]
@@ -120,9 +113,8 @@ class PretrainedEncoder(torch.nn.Module):
             inputs = {"input_ids": ids, "attention_mask": mask}
             if first_lengths:
                 firsts = to_tensor([[first_lengths[row]] for row in group], device)
-                inputs["token_type_ids"] = (
-                    torch.arange(ids.shape[1], device=device) >= firsts
-                ).long()
+                places = torch.arange(ids.shape[1], device=device)
+                inputs["token_type_ids"] = (places >= firsts).long()
             states.append(self.network(**inputs)[0].flatten(0, 1))
             starts |= {row: filled + place * ids.shape[1] for place, row in enumerate(group)}
             filled += ids.numel()
@@ -134,9 +126,8 @@ class PretrainedEncoder(torch.nn.Module):
         """The mean state of each text's own tokens: [texts, width]."""
         device, means = self.network.device, []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            encoded = self.tokenizer(
-                list(texts[start : start + _TEXTS_AT_ONCE]), return_special_tokens_mask=True
-            )
+            some = list(texts[start : start + _TEXTS_AT_ONCE])
+            encoded = self.tokenizer(some, return_special_tokens_mask=True)
             rows = encoded["input_ids"]
             if (longest := max(map(len, rows))) > self.max_length:
                 raise UserError(

@@ -1,6 +1,5 @@
-"""Getting a network and its tokenizer from `transformers`, with errors that a user can act on."""
+"""Reading configs, tokenizers and weights from a folder or the hub, with errors to act on."""
 
-import copy
 import functools
 import hashlib
 import importlib.util
@@ -8,7 +7,7 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from pickle import UnpicklingError
@@ -28,15 +27,13 @@ from fw.base.paths import file_sha256
 from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
 from fw.core import TextFormat
-from fw.core.building import conditions
 from fw.core.runs.weights import HALF_TYPES
-from fw.core.runtime import paging
 from fw.models.backbone.weight_types import Stored
 
 log = logging.getLogger(__name__)
 
 BYTES = "bytes"
-_RULES = "tokenizer.json"
+_BACKEND = "tokenizer.json"
 _SAFE = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -177,7 +174,8 @@ def load_tokenizer(
             name, **_source(name, revision), **settings or {}, trust_remote_code=trusts_model()
         )
     known = {*dir(tokenizer), *inspect.signature(type(tokenizer).__init__).parameters}
-    for key in set(settings or ()) - known - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
+    if unknown := set(settings or ()) - known - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
+        key = min(unknown)
         problem = f'a {type(tokenizer).__name__} has no setting "{key}". {suggest(key, known)}'
         raise UserError(problem, ".tokenizer_config")
     # Given a folder without tokenizer files, transformers makes up an empty tokenizer.
@@ -214,7 +212,7 @@ def _pin_vocabulary(folder: Path, tokenizer: Any, place: str) -> None:
         )
     revisions.note(name, digest)
     # Saving a tokenizer anew changes its files too, so this is no reason to refuse it.
-    files = [folder / each for each in sorted({*tokenizer.vocab_files_names.values(), _RULES})]
+    files = [folder / each for each in sorted({*tokenizer.vocab_files_names.values(), _BACKEND})]
     for file in filter(Path.is_file, files):
         name, digest = f"./{folder.name}/{file.name}", file_sha256(file)
         if revisions.required(name) and digest not in revisions.required(name):
@@ -251,9 +249,9 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
         return config, None if Path(name).is_dir() else _cached_folder(name, revision).name
 
 
-def stored_weights(name: str, revision: str | None, config: Any) -> Stored:
+def stored_weights(name: str, revision: str | None, config: Any, may_download: bool) -> Stored:
     """By its safetensors, which are downloaded now. Its config may name another type."""
-    if conditions().weightless and not (Path(name).is_dir() and _has_file(name, None, *_SAFE)):
+    if not (may_download or (Path(name).is_dir() and _has_file(name, None, *_SAFE))):
         return Stored(config.dtype if config.dtype in HALF_TYPES else torch.float32)
     with explaining_load_errors("model", name, ".pretrained"):
         files = [_SAFE[0]] if _has_file(name, revision, _SAFE[0]) else []
@@ -263,22 +261,10 @@ def stored_weights(name: str, revision: str | None, config: Any) -> Stored:
         return Stored.in_files(cached_file(name, each, **_source(name, revision)) for each in files)
 
 
-def load_network(
-    auto_class: Any,
-    name: str,
-    revision: str | None,
-    config: Any,
-    unused: Sequence[str] = (),
-    hub_kernels: bool = False,
-    may_lack_head: bool = False,
+def read_network(
+    auto_class: Any, name: str, revision: str | None, config: Any, hub_kernels: bool = False
 ) -> tuple[Any, set[str]]:
-    """In fp32, but for `making_parameters_in`. Also returns the weights that the file lacks.
-
-    The optional parts named in `unused` are taken out.
-    """
-    if conditions().weightless:
-        with torch.device("meta"), allowing_hub_kernels(False):
-            return auto_class.from_config(config, dtype=torch.float32), set()
+    """In fp32, but for `making_parameters_in`. Also returns the weights that the file lacks."""
     if hub_kernels:
         require_trust(name, "kernels from a hub", ".hub_kernels")
     with explaining_load_errors("model", name, ".pretrained"), allowing_hub_kernels(hub_kernels):
@@ -301,25 +287,4 @@ def load_network(
             problem = f'the weights of "{name}" do not fit this config. {summarize(error)}'
             raise UserError(problem, ".config") from error
     network.name_or_path = network.config.name_or_path = name
-    for part in unused:
-        if hasattr(network, part):
-            setattr(network, part, None)
-    missing = {key for key in report["missing_keys"] if key.split(".")[0] not in unused}
-    body = f"{network.base_model_prefix}."
-    of_head = {key for key in missing if not key.startswith(body) or ".pooler." in key}
-    if unexpected := missing - of_head if may_lack_head else missing:
-        log.warning(
-            '"%s" lacks %d weights, such as %s; they start at random.',
-            name,
-            len(unexpected),
-            min(unexpected),
-        )
-    return network, missing
-
-
-def fixed_parameters(network: Any) -> set[str]:
-    """Those that it is made with frozen, which loading forgets, or that it does not save."""
-    with torch.device("meta"), allowing_hub_kernels(False), paging.enabled(False):
-        fresh = type(network)(copy.deepcopy(network.config))
-    frozen = {name for name, each in fresh.named_parameters() if not each.requires_grad}
-    return frozen | set(network._keys_to_ignore_on_save or ())
+    return network, set(report["missing_keys"])

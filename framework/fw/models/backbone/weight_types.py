@@ -12,7 +12,6 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fw.config import UserError
-from fw.core.building import conditions
 from fw.core.runs.weights import HALF_TYPES
 from fw.core.runtime import paging
 
@@ -56,17 +55,6 @@ def from_settings(dtype: DType, settings: dict[str, Any]) -> DType:
         advice = f"Remove it, and give the model dtype: one of {', '.join(TYPES)}."
         raise UserError(f"it must agree with the model's dtype; got {given}. {advice}", ".config")
     return names[given]
-
-
-def frozen_type(dtype: DType, stored: Stored) -> torch.dtype:
-    if dtype != "auto":
-        return TYPES[dtype]
-    return stored.dtype if conditions().half_precision else torch.float32
-
-
-def loaded_type(dtype: DType, stored: Stored) -> torch.dtype:
-    frozen = frozen_type(dtype, stored)
-    return stored.dtype if frozen == torch.float32 and conditions().as_stored else frozen
 
 
 def _is_narrowed(parameter: torch.Tensor, dtype: torch.dtype, stored: Stored) -> bool:

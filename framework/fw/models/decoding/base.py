@@ -9,18 +9,24 @@ import torch
 from fw.config import Count, Natural, Positive, UserError, register
 from fw.core import Continuation, Guide, Model
 from fw.core.examples import Tokens
-from fw.core.text.format import vocabulary_of
 
 
 @attrs.frozen(kw_only=True)
 class DecoderSettings:
     max_new_tokens: Count = 128
+    """An output is cut off after this many tokens."""
     min_new_tokens: Natural = 0
+    """End-of-text is banned until an output has this many tokens."""
     banned_tokens: Sequence[str | Natural] = ()
+    """Ids, or texts of one token each, that are never written."""
     guide: Guide | None = None
+    """A component whose logits are added to the model's at each step."""
     stop: Sequence[str] = ()
+    """Texts that end an output, and are no part of it."""
     repetition_penalty: Positive = 1.0
+    """Above 1, it lowers the tokens that the text already has, as in `transformers`."""
     log_probs: bool = False
+    """Whether each output also gets the log-probabilities of its tokens."""
 
     def __attrs_post_init__(self) -> None:
         if not all(self.stop):
@@ -57,11 +63,8 @@ class Steps:
         self._until_may_stop = settings.min_new_tokens
         self.budgets = [min(settings.max_new_tokens, model.text.room_after(p)) for p in prompts]
         """How many tokens each prompt may gain."""
-        self._text, self._stop, self._penalty = (
-            model.text,
-            settings.stop,
-            settings.repetition_penalty,
-        )
+        self._text, self._stop = model.text, settings.stop
+        self._penalty = settings.repetition_penalty
         self._seen = None if self._penalty == 1 else self._read_tokens(model, prompts, size)
 
     def ends(self, tokens: Sequence[int]) -> bool:
@@ -90,9 +93,8 @@ class Steps:
         if self._guide:
             # Two models with the same tokens may differ in their spare rows.
             guidance = self._guide.logits
-            scores = scores + torch.nn.functional.pad(
-                guidance, (0, scores.shape[1] - guidance.shape[1])
-            )
+            spare = scores.shape[1] - guidance.shape[1]
+            scores = scores + torch.nn.functional.pad(guidance, (0, spare))
         if normalized:
             scores = scores.log_softmax(-1)
         if self._seen is not None:
@@ -104,9 +106,8 @@ class Steps:
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None) -> None:
         self._until_may_stop -= 1
         if self._seen is not None:
-            self._seen = (self._seen if rows is None else self._seen[rows]).scatter(
-                1, tokens[:, None], True
-            )
+            seen = self._seen if rows is None else self._seen[rows]
+            self._seen = seen.scatter(1, tokens[:, None], True)
         for continuation in (self._model, self._guide):
             if continuation:
                 continuation.advance(tokens, rows)
@@ -133,7 +134,7 @@ class ModelGuide:
     """The power to which its probabilities are raised. A negative one steers away from it."""
 
     def begin(self, model: Model, prompts: Sequence[Tokens]) -> Continuation:
-        if vocabulary_of(self.model.text) != vocabulary_of(model.text):
+        if self.model.text.get_vocab() != model.text.get_vocab():
             raise UserError("the two models must have the same tokens.", ".guide.model")
         limits = [each.text.max_length or math.inf for each in (self.model, model)]
         if limits[0] < limits[1]:

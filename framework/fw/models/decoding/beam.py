@@ -49,22 +49,18 @@ class Beam(DecoderSettings):
             if not beams:
                 return [[best[0].tokens] for best in ended]
             flat = [hypothesis for beam in beams.values() for hypothesis in beam]
-            steps.advance(
-                steps.tensor([h.tokens[-1] for h in flat]), steps.tensor([h.row for h in flat])
-            )
+            tokens, rows = [each.tokens[-1] for each in flat], [each.row for each in flat]
+            steps.advance(steps.tensor(tokens), steps.tensor(rows))
 
     def _candidates(self, steps: Steps, beams: list[list[_Hypothesis]]) -> list[list[_Hypothesis]]:
         """Each beam's best extensions, best first: enough to fill it even if many of them end."""
         flat = [hypothesis for beam in beams for hypothesis in beam]
-        scores, wanted = (
-            steps.scores(normalized=True),
-            (1 + len(steps.stop_tokens)) * self.num_beams,
-        )
+        scores = steps.scores(normalized=True)
+        wanted = (1 + len(steps.stop_tokens)) * self.num_beams
         best, tokens = scores.topk(min(wanted, scores.shape[-1]))
-        totals = (
-            best + best.new_tensor([hypothesis.log_probability for hypothesis in flat])[:, None]
-        )
-        totals, token_lists, first, found = totals.cpu(), tokens.tolist(), 0, []
+        so_far = best.new_tensor([hypothesis.log_probability for hypothesis in flat])
+        totals, token_lists = (best + so_far[:, None]).cpu(), tokens.tolist()
+        first, found = 0, []
         for beam in beams:
             own = totals[first : first + len(beam)].flatten()
             values, places = own.topk(min(wanted, len(own)))
@@ -72,9 +68,8 @@ class Beam(DecoderSettings):
             for value, place in zip(values.tolist(), places.tolist(), strict=True):
                 row, rank = divmod(first * totals.shape[1] + place, totals.shape[1])
                 if value != -math.inf:
-                    ranked.append(
-                        _Hypothesis(value, (*flat[row].tokens, token_lists[row][rank]), row)
-                    )
+                    longer = (*flat[row].tokens, token_lists[row][rank])
+                    ranked.append(_Hypothesis(value, longer, row))
             found.append(ranked)
             first += len(beam)
         return found

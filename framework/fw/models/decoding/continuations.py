@@ -13,8 +13,9 @@ from fw.config import UserError
 from fw.core import Continuation, pad_rows, to_tensor
 from fw.core.runtime.devices import set_autocast
 from fw.core.text.prefixes import PrefixTree, common_length, count_tokens
-from fw.models.backbone import casting
+from fw.models.backbone import casting, configs
 from fw.models.decoding.growing_cache import GrowingLayer, give_room
+from fw.models.heads import output_layer
 from fw.models.layouts import packing
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
@@ -24,45 +25,29 @@ _IMPOSSIBLE = -1e9
 """Finite, since a guide's logits may be multiplied by any weight."""
 
 
-@contextmanager
-def without_head(network: Any) -> Iterator[list[torch.Tensor]]:
-    """Collects what the output layer would read. The network's logits are then empty."""
-    found: list[torch.Tensor] = []
-
-    def take(_head: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-        found.append(arguments[0])
-        return arguments[0][:0]
-
-    with (network.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(take):
-        yield found
-    if not found:
-        raise UserError(f"{network.config.model_type} has no separate output layer.")
-
-
-@contextmanager
-def giving_states(network: Any) -> Iterator[None]:
-    """Inside, the network's `logits` are what its output layer would read."""
-    with without_head(network) as found:
-
-        def swap(_network: Any, _inputs: Any, output: Any) -> None:
-            output.logits = found[-1]
-
-        with network.register_forward_hook(swap):
-            yield
-
-
 class StateContinuation:
+    """Its `logits` are what the network's output layer would read."""
+
     def __init__(self, network: Any, begin: Callable[[], Continuation]) -> None:
         self._network = network
-        with giving_states(network):
+        with self._giving_states():
             inner = begin()
         self._inner = inner.inner if isinstance(inner, Forced) else inner
         self.logits = self._inner.logits
 
     def advance(self, tokens: torch.Tensor, rows: torch.Tensor | None = None) -> None:
-        with giving_states(self._network):
+        with self._giving_states():
             self._inner.advance(tokens, rows)
         self.logits = self._inner.logits
+
+    @contextmanager
+    def _giving_states(self) -> Iterator[None]:
+        def swap(_network: Any, _inputs: Any, output: Any) -> None:
+            output.logits = found[-1]
+
+        network = self._network
+        with output_layer.skipping(network) as found, network.register_forward_hook(swap):
+            yield
 
 
 @attrs.define
@@ -265,7 +250,7 @@ class Seq2SeqContinuation(Cached):
     ) -> None:
         super().__init__(network, use_cache)
         ids, self._mask = pad_rows(prompts, network.device)
-        ids = ids.masked_fill(self._mask == 0, padding_id(network))
+        ids = ids.masked_fill(self._mask == 0, configs.padding_id(network))
         self._encoded = network.get_encoder()(
             input_ids=ids, attention_mask=self._mask, **self._options
         )
@@ -279,8 +264,3 @@ class Seq2SeqContinuation(Cached):
             self._encoded.last_hidden_state = self._encoded.last_hidden_state[rows]
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._step(self._ids, 1, {}, encoder_outputs=self._encoded, attention_mask=self._mask)
-
-
-def padding_id(network: Any) -> int:
-    padding = getattr(network.config, "pad_token_id", None) or 0
-    return padding if 0 <= padding < network.get_input_embeddings().num_embeddings else 0

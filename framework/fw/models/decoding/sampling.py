@@ -11,8 +11,8 @@ import torch
 from fw.config import Count, Positive, Range, register
 from fw.core import Model, derive_seed
 from fw.core.examples import Tokens
-from fw.core.runtime import cpu_kernels
 from fw.models.decoding.base import DecoderSettings, Steps
+from fw.models.layouts import cpu_kernels
 
 # Most nuclei are small, and sorting the whole vocabulary is slow.
 _CANDIDATE_COUNTS = (64, 2048)

@@ -1,16 +1,19 @@
-"""Choosing how to step a network: the fastest way that gives the logits of its full pass."""
+"""Stepping a network as its traits allow, and the trials that hold its steps to a full pass."""
 
 import logging
 from collections.abc import Callable, Sequence
-from enum import Enum
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
 
 from fw.config import UserError
-from fw.core import Batch, Continuation, Example, to_tensor
-from fw.models.decoding.continuations import CausalContinuation
+from fw.core import Batch, Continuation, Example, Model, TextProtocol, to_tensor
+from fw.models.backbone.traits import Cache, Traits
+from fw.models.decoding.continuations import CausalContinuation, Forced, Seq2SeqContinuation
+from fw.models.heads import output_layer
+from fw.models.layouts.layout import Layout
 
 log = logging.getLogger(__name__)
 
@@ -20,14 +23,6 @@ Begin = Callable[[Prompts], Continuation]
 _PROMPTS = ((11, 5, 23, 42, 7), (19, 3))
 _ALIKE_PROMPTS = ((11, 5, 23, 42, 7), (11, 5, 3))
 _ROWS, _FIRST, _SECOND = (1, 0, 1), (8, 31, 12), (4, 9, 6)
-
-
-class Way(Enum):
-    PADDED = "in padded batches"
-    BY_LENGTH = (
-        "only prompts of one length together, since padding or given positions change its results"
-    )
-    UNCACHED = "without a cache, since it has none that gives the results of a full pass"
 
 
 class ByLength:
@@ -78,49 +73,64 @@ class PaddedUpTo:
         return CausalContinuation(self._network, prompts)
 
 
-def position_limit(config: Any) -> int | None:
-    """The length at which it changes how it treats positions, as Phi-3 does."""
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):  # some have one for each type of layer
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            return int(each["original_max_position_embeddings"])
-    return text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else None
-
-
-@torch.no_grad()
-def choose_way(
-    network: Any,
-    forward: Callable[[Batch], torch.Tensor],
-    begin: Callable[[Way, Prompts], Continuation],
-    may_refuse: bool,
-) -> Way:
-    name, expected = network.config.model_type, _full_pass(forward, _PROMPTS, network.device)
-    # The first and the last example differ only in their targets.
-    if may_refuse and not expected[0, 0].allclose(expected[-1, 0], 0, _tolerance(expected)):
-        raise UserError(
-            f"{name}'s prediction of a token depends on the tokens after it, so it would see the "
-            "answer that it is trained on. Use another model."
+def begin(layout: Layout, prompts: Prompts) -> Continuation:
+    network, traits = layout.network, layout.traits
+    layout.added_tokens.check_rows(prompts)
+    use_cache = traits.cache != "none"
+    if start := traits.decoder_start:
+        part: Begin = partial(
+            Seq2SeqContinuation, network, start=start.decoding, use_cache=use_cache
         )
-    for way in (Way.PADDED, Way.BY_LENGTH):
-        if _steps_give(expected, partial(begin, way, _PROMPTS)):
-            return way
-    return Way.UNCACHED
+        steps = part(prompts) if traits.cache == "padded" else ByLength(part, prompts)
+        return steps if start.forced is None else Forced(steps, start.forced)
+    if traits.cache != "padded":
+        part = partial(CausalContinuation, network, use_cache=use_cache, own_positions=True)
+        return ByLength(part, prompts)
+    if traits.positions_change_at:
+        return PaddedUpTo(network, prompts, traits.positions_change_at)
+    fast = traits.decodes_fast and traits.packs(max(map(len, prompts)))
+    return CausalContinuation(network, prompts, fast=fast)
 
 
-@torch.no_grad()
-def can_decode_fast(network: Any, forward: Callable[[Batch], torch.Tensor]) -> bool:
-    """Whether its cache can be filled from the prompts' prefix tree, and can have spare room."""
-    expected = _full_pass(forward, _ALIKE_PROMPTS, network.device)
-    return _steps_give(expected, partial(CausalContinuation, network, _ALIKE_PROMPTS, fast=True))
+def stop_tokens(network: Any, text: TextProtocol) -> set[int]:
+    """Chat models end a turn with another token than their tokenizer's end-of-text."""
+    more = network.generation_config.eos_token_id
+    return {*text.end_tokens, *([more] if isinstance(more, int) else more or ())}
 
 
-def _full_pass(
-    forward: Callable[[Batch], torch.Tensor], prompts: Prompts, device: torch.device
-) -> torch.Tensor:
+def generation_settings(model: Model, traits: Traits) -> dict[str, Any]:
+    stops = [model.text.end, *sorted(model.stop_tokens() - {model.text.end})]
+    settings: dict[str, Any] = {"eos_token_id": stops if stops[1:] else stops[0]}
+    if start := traits.decoder_start:
+        settings |= {"decoder_start_token_id": start.decoding, "forced_bos_token_id": start.forced}
+    return settings
+
+
+def choose_cache(layout: Layout, allows_lookahead: bool) -> Cache:
+    expected = _full_pass(layout, _PROMPTS)
+    # The first and the last example differ only in their targets.
+    if not (allows_lookahead or expected[0, 0].allclose(expected[-1, 0], 0, _tolerance(expected))):
+        raise UserError(
+            f"{layout.network.config.model_type}'s prediction of a token depends on the tokens "
+            "after it, so it would see the answer that it is trained on. Use another model."
+        )
+    for cache in ("padded", "by_length"):
+        tried = Layout(layout.network, attrs.evolve(layout.traits, cache=cache))
+        if _steps_give(expected, partial(begin, tried, _PROMPTS)):
+            return cache
+    return "none"
+
+
+def can_decode_fast(layout: Layout) -> bool:
+    fast = partial(CausalContinuation, layout.network, _ALIKE_PROMPTS, fast=True)
+    return _steps_give(_full_pass(layout, _ALIKE_PROMPTS), fast)
+
+
+def _full_pass(layout: Layout, prompts: Prompts) -> torch.Tensor:
     steps = zip(_ROWS, _FIRST, _SECOND, strict=True)
     examples = [Example(prompts[row], (first, second, 10)) for row, first, second in steps]
-    return forward(Batch(examples, device)).unflatten(0, (len(examples), -1))
+    inputs, scored = layout.for_targets(Batch(examples, layout.network.device))
+    return output_layer.logits_at(layout.network, inputs, scored).unflatten(0, (len(examples), -1))
 
 
 def _steps_give(expected: torch.Tensor, begin: Callable[[], Continuation]) -> bool:

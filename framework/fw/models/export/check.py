@@ -17,13 +17,13 @@ from fw.base.errors import summarize
 from fw.base.process import trusts_model
 from fw.config import UserError
 from fw.core import Model
-from fw.core.labels import LabelModel
 from fw.core.model import fingerprints
 from fw.core.runs.stored_models import read_model
 from fw.core.runs.weights import HALF_TYPES, widen
 from fw.models.adapters import sites
 from fw.models.backbone import loading
-from fw.models.base import HuggingFaceModel, Task
+from fw.models.backbone.tasks import Task
+from fw.models.base import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
@@ -50,25 +50,22 @@ class Probe:
         text = _TEXT + "".join(tokenizer.convert_ids_to_tokens(some_added))
         tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
         row = [*tokens[:6], *some_added, model.text.end]
-        if isinstance(model, LabelModel):  # for which a last end-of-text may be padding
+        if model.loaded_backbone.task.has_labels:  # for which a last end-of-text may be padding
             row[-1:] = model.text.prompt_marks[1]
         row = row[-(model.text.max_length or 0) :]
         names = ["input_ids", *(["decoder_input_ids"] if model.encoder_decoder else [])]
         inputs = dict.fromkeys(names, torch.tensor([row], device="cpu"))
         logits = _logits(model.network, inputs)[:, : len(tokenizer)]
-        return cls(inputs, logits, text, tokens, model._task)
+        return cls(inputs, logits, text, tokens, model.loaded_backbone.task)
 
     def compare(self, network: Any, format: str, is_rounded: bool) -> None:
         logits = _logits(network, self.inputs)[:, : self.logits.shape[1]]
         if logits.shape != self.logits.shape:
             raise _difference(format, f"it has only {logits.shape[1]} tokens")
-        gaps, is_few = logits - self.logits, self.task.peft in ("SEQ_CLS", "TOKEN_CLS")
+        gaps, is_few = logits - self.logits, self.task.has_labels
         # The logits of one or two labels have no spread to judge by.
-        spread = (
-            self.logits.abs().amax(-1).clamp(min=1)
-            if is_few
-            else self.logits.std(-1).clamp(min=1e-3)
-        )
+        sizes = self.logits.abs().amax(-1) if is_few else self.logits.std(-1)
+        spread = sizes.clamp(min=1 if is_few else 1e-3)
         if is_rounded:  # that may send one position to another expert, so the median judges
             sizes = gaps.abs().mean(-1) if is_few else gaps.std(-1)
             gap, tolerance = (sizes / spread).median(), _TOLERANCE_IF_ROUNDED
@@ -201,14 +198,11 @@ def _load_adapter(folder: Path, task: Task, tokens: int, options: dict[str, Any]
     if tokens > network.get_input_embeddings().num_embeddings:
         network.resize_token_embeddings(tokens, mean_resizing=False)
     stored = safetensors.torch.load_file(folder / "adapter_model.safetensors")
-    tensors = {
-        name.removeprefix("base_model.model."): each.float() for name, each in stored.items()
-    }
+    tensors = {key.removeprefix("base_model.model."): each.float() for key, each in stored.items()}
     for site in config["target_modules"]:
         change = tensors[f"{site}.lora_B.weight"] @ tensors[f"{site}.lora_A.weight"]
-        change = (change.T if config["fan_in_fan_out"] else change) * config["alpha_pattern"].get(
-            site, config["lora_alpha"]
-        )
+        change = change.T if config["fan_in_fan_out"] else change
+        change = change * config["alpha_pattern"].get(site, config["lora_alpha"])
         weight = network.get_submodule(site).weight
         weight.data = weight + change / config["rank_pattern"].get(site, config["r"])
     for site in config["modules_to_save"] or ():

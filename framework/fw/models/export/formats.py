@@ -13,6 +13,7 @@ import attrs
 import torch
 
 from fw.config import UserError
+from fw.core import TextFormat
 from fw.core.model import NotExportable
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
@@ -58,14 +59,26 @@ def write(model: HuggingFaceModel, folder: Path, format: str) -> None:
     request.checks.append(partial(check.check, probe, folder, format, is_rounded))
     if _request.get(None) is None:
         request.checks.pop()()
+    if model.loaded_backbone.task.predicts_next:
+        _warn_of_prompts(model.text)
+
+
+def _warn_of_prompts(text: TextFormat) -> None:
+    if prefix := text.prompt_prefix:
+        log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
+    last = text.tokenizer("a")["input_ids"][-1]
+    if text.joined and last in text.tokenizer.all_special_ids:
+        log.warning(
+            "Its tokenizer ends every text with %s, and this model was trained on prompts "
+            "without that. Outside fw, leave it out.",
+            text.tokenizer.convert_ids_to_tokens(last),
+        )
 
 
 @torch.no_grad()
 def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
     """A plain model, with LoRA and added tokens merged in. Returns whether it is rounded."""
-    changes: dict[str, list[tuple[Any, Any]]] = {
-        s: slot.active() for s, slot in model.adapters.slots.items()
-    }
+    changes: dict[str, Any] = {site: slot.active() for site, slot in model.adapters.slots.items()}
     for site, active in changes.items():
         if not all(hasattr(adapter, "weight_change") for adapter, _ in active):
             raise NotExportable(f"the adapter on {site} cannot be merged into the weights")
@@ -98,7 +111,9 @@ def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | No
         _merge_added_tokens(model, network)
     if settings := model.generation_settings():
         network.generation_config.update(**settings)
-    if not model.fixed_weights:  # the first release trained even those that transformers leaves out
+    if (
+        not model.fixed_weights
+    ):  # then even the tables that transformers leaves out may have trained
         network._keys_to_ignore_on_save = set()
     weight_types.check_range(network.named_parameters(), "--dtype")
     with loading.without_progress_bars():
@@ -147,9 +162,9 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     lora, _ = next(iter(parts.values()))
     config = {
         "peft_type": "LORA",
-        "task_type": model._task.peft,
+        "task_type": model.loaded_backbone.task.peft,
         "base_model_name_or_path": model.network.name_or_path,
-        "revision": model._commit,
+        "revision": model.loaded_backbone.commit,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "rank_pattern": {s: own.rank for s, (own, _) in parts.items() if own.rank != lora.rank},
@@ -161,14 +176,14 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
         "modules_to_save": whole_layers or None,
         "inference_mode": True,
     }
-    if model._task.peft is None:
+    if model.loaded_backbone.task.peft is None:
         kind = type(model.network)
         config["auto_mapping"] = {
             "base_model_class": kind.__name__,
             "parent_library": kind.__module__,
         }
     storage.write_json(folder / "adapter_config.json", config)
-    if model._head_modules():  # for its labels, which the base's config lacks
+    if model.loaded_backbone.head_modules:  # for its labels, which the base's config lacks
         model.network.config.to_json_file(folder / "config.json")
     dtype = dtype or torch.float32
     named = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
@@ -178,9 +193,8 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     if model.generation_settings():
         _keep_generation_settings(model, folder)
     # peft holds the base, and so added rows, in the type that the base is stored in.
-    rounds_rows = (
-        bool(model.added_tokens.ids or model._saved_modules) and model._stored.dtype in HALF_TYPES
-    )
+    has_rows = bool(model.added_tokens.ids or model.backbone_changes.saved_modules)
+    rounds_rows = has_rows and model.loaded_backbone.stored.dtype in HALF_TYPES
     return dtype in HALF_TYPES or rounds_rows or model.was_rounded
 
 
@@ -193,12 +207,10 @@ def _add_other_weights(
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     sides = {embedding: "input"} | ({} if head is None else {head: "output"})
     is_tied = head is not None and head.weight is embedding.weight
-    heads = model._head_modules()
-    saved = [
-        name for name in model._saved_modules if not name.startswith(tuple(f"{h}." for h in heads))
-    ]
+    heads, changes = model.loaded_backbone.head_modules, model.backbone_changes
+    saved = [n for n in changes.saved_modules if not n.startswith(tuple(f"{h}." for h in heads))]
     whole = [*heads, *saved]
-    if model._is_untied or (is_tied and {names[each] for each in sides}.intersection(saved)):
+    if changes.untied or (is_tied and {names[each] for each in sides}.intersection(saved)):
         whole += [names[each] for each in sides]  # peft gives each its own copy
     elif ids and head is not None and not is_tied:
         # peft's rows have no bias, and making room for them may tie the output layer.
@@ -206,19 +218,15 @@ def _add_other_weights(
         whole += [names[head]] if head.bias is not None or would_be_tied else []
     for name in whole:
         layer = network.get_submodule(name)
-        own = (
-            _with_added_rows(model, layer, sides[layer])
-            if ids and layer in sides
-            else layer.state_dict()
-        )
+        has_rows = ids and layer in sides
+        own = _with_added_rows(model, layer, sides[layer]) if has_rows else layer.state_dict()
         tensors |= {f"{name}.{key}": weight.clone() for key, weight in own.items()}
     rows = {}
     for layer, side in sides.items() if ids else ():
         if names[layer] not in whole and not (is_tied and layer is head):
             rows[names[layer]] = list(ids)
-            tensors[f"{names[layer]}.token_adapter.trainable_tokens_delta"] = (
-                model.added_tokens.rows(side)
-            )
+            key = f"{names[layer]}.token_adapter.trainable_tokens_delta"
+            tensors[key] = model.added_tokens.rows(side)
     return list(dict.fromkeys(whole)), rows
 
 
@@ -247,16 +255,17 @@ def _changed_base_weights(model: HuggingFaceModel) -> list[str]:
     stored = describe_model(model)["stored"]
     own = (name for name in stored if name.startswith("network.") and ".adapters." not in name)
     # These modules are exported with the adapter, and that bias only grows.
-    head = model.network.get_output_embeddings()
-    untied = [n for n, each in model.network.named_modules() if model._is_untied and each is head]
-    modules = [*model._head_modules(), *model._saved_modules, *untied]
+    head, changes = model.network.get_output_embeddings(), model.backbone_changes
+    untied = [n for n, each in model.network.named_modules() if changes.untied and each is head]
+    modules = [*model.loaded_backbone.head_modules, *changes.saved_modules, *untied]
     others = ("network.final_logits_bias", *(f"network.{name}." for name in modules))
     return [name for name in own if not name.startswith(others)]
 
 
 def _has_untouched_half_base(model: HuggingFaceModel) -> bool:
-    is_as_stored = any(each.dtype == model._stored.dtype for each in model.network.parameters())
-    return model._stored.dtype in HALF_TYPES and is_as_stored and not _changed_base_weights(model)
+    dtype = model.loaded_backbone.stored.dtype
+    is_as_stored = any(each.dtype == dtype for each in model.network.parameters())
+    return dtype in HALF_TYPES and is_as_stored and not _changed_base_weights(model)
 
 
 def _single_lora(model: HuggingFaceModel) -> dict[str, tuple[Any, Any]]:

@@ -26,7 +26,7 @@ def logits_and_loss(
     ids = inputs["decoder_input_ids" if has_decoder else "input_ids"]
     places = scored if has_decoder else scored + 1  # a causal network shifts its labels itself
     labels = torch.full_like(ids, _IGNORED).flatten().index_copy(0, places, targets).view_as(ids)
-    output = network(**inputs, labels=labels, use_cache=False)
+    output = network(**inputs, labels=labels)
     logits = output.logits.flatten(0, -2).index_select(0, scored)
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return logits, output.loss - torch.nn.functional.cross_entropy(wide, targets)

@@ -1,1 +1,1 @@
-"""The fast path: less work for the same mathematics."""
+"""From a batch to tensors, and the fast path: less work for the same mathematics."""

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers.activations import NewGELUActivation
 
-from fw.core.runtime import cpu_kernels
 from fw.models.backbone.casting import CastingConv1D, CastingLinear, is_mixed
+from fw.models.layouts import cpu_kernels
 
 
 class _Linear(CastingLinear):

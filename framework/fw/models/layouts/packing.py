@@ -21,10 +21,9 @@ from transformers.integrations.sdpa_attention import (
 from transformers.masking_utils import sdpa_mask
 
 from fw.core import to_tensor
-from fw.core.runtime import cpu_kernels
 from fw.core.runtime.devices import autocast_type
 from fw.core.text.prefixes import PrefixTree, count_tokens
-from fw.models.layouts import own_attention, varlen
+from fw.models.layouts import cpu_kernels, own_attention, varlen
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +84,7 @@ class Packing:
         if self.variable_length and varlen.applies(states, options):
             gathered = [self._gather(each, 2) for each in states]
             scale = options.get("scaling")
-            return self._owned(varlen.attend(gathered, self.bounds, self.width, scale, self.causal))
+            return self.owned(varlen.attend(gathered, self.bounds, self.width, scale, self.causal))
         if not self.causal:
             return self._attend_both_ways(module, states, options)
         if states[0].is_cpu and self.width >= _LONG:
@@ -103,14 +102,14 @@ class Packing:
             own = [n - borrowed for n, borrowed in zip(own, self.sharing.borrowed, strict=True)]
         keys, values = (self._gather(each, 2).split(self.lengths, 2) for each in states[1:])
         examples = zip(states[0].split(own, 2), keys, values, strict=True)
-        return torch.cat(
-            [_causal(module, q, k, v, options) for q, k, v in examples if q.numel()], 1
-        )
+        parts = [_causal(module, q, k, v, options) for q, k, v in examples if q.numel()]
+        return torch.cat(parts, 1)
 
     def _gather(self, joined: torch.Tensor, dimension: int) -> torch.Tensor:
         return joined.index_select(dimension, self.sharing.nodes) if self.sharing else joined
 
-    def _owned(self, gathered: torch.Tensor) -> torch.Tensor:
+    def owned(self, gathered: torch.Tensor) -> torch.Tensor:
+        """From all the examples' tokens to the joined row: [1, tokens, ...] to [1, size, ...]."""
         return gathered.index_select(1, self.sharing.owned) if self.sharing else gathered
 
     def _attend_both_ways(
@@ -118,9 +117,8 @@ class Packing:
     ) -> torch.Tensor:
         if states[0].is_cpu and self.width >= _LONG:
             examples = zip(*(each.split(self.lengths, 2) for each in states), strict=True)
-            return torch.cat(
-                [_both_ways(module, q, k, v, None, options) for q, k, v in examples], 1
-            )
+            parts = [_both_ways(module, q, k, v, None, options) for q, k, v in examples]
+            return torch.cat(parts, 1)
         query, key, value = map(self.pad, states)
         is_real = self.pad_tokens(torch.ones_like(self.slots, dtype=torch.bool))
         return self.unpad(_both_ways(module, query, key, value, is_real[:, None, None], options))
@@ -137,7 +135,7 @@ class Packing:
 
     def unpad(self, grid: torch.Tensor) -> torch.Tensor:
         """[rows, width, ...] to [1, tokens, ...]."""
-        return self._owned(grid.flatten(0, 1).index_select(0, self.slots)[None])
+        return self.owned(grid.flatten(0, 1).index_select(0, self.slots)[None])
 
 
 def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, options: Any) -> torch.Tensor:
@@ -243,18 +241,15 @@ def packed_inputs(
     setattr(mask, own_attention.PACKING, packing)
     return {
         "input_ids": to_tensor([tokens], device),
-        "position_ids": packing._owned((packing.slots % width + first_position)[None]),
+        "position_ids": packing.owned((packing.slots % width + first_position)[None]),
         "attention_mask": mask,
         "fw_packing": packing,
     }
 
 
 def _sharing(tree: PrefixTree, bounds: Sequence[int], device: torch.device) -> Sharing:
-    owned = [
-        token
-        for row, borrowed in enumerate(tree.borrowed)
-        for token in range(bounds[row] + borrowed, bounds[row + 1])
-    ]
+    spans = zip(bounds, tree.borrowed, bounds[1:], strict=False)
+    owned = [token for start, borrowed, end in spans for token in range(start + borrowed, end)]
     nodes = list(chain.from_iterable(tree.paths))
     return Sharing(to_tensor(nodes, device), to_tensor(owned, device), tree.borrowed)
 

@@ -5,7 +5,6 @@ position, gives other logits when its examples are joined.
 """
 
 import logging
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -13,10 +12,9 @@ import attrs
 import torch
 
 from fw.core import pad_rows
-from fw.core.building import conditions
 from fw.core.text.prefixes import PrefixTree
-from fw.models.backbone import configs
-from fw.models.layouts import own_attention
+from fw.models.backbone.traits import Traits
+from fw.models.layouts import layers, own_attention
 from fw.models.layouts.packing import IMPLEMENTATION, packed_inputs
 
 log = logging.getLogger(__name__)
@@ -33,15 +31,23 @@ class Verdict:
 
 
 @torch.no_grad()
-def enable_packing(network: Any, causal: bool = True, predicts_next: bool = True) -> Verdict:
-    """Unless it `predicts_next`, the trial compares the states that its head reads."""
+def enable_packing(network: Any, traits: Traits, predicts_next: bool) -> Verdict:
+    """Unless it `predicts_next`, the trial compares the states that its head reads.
+
+    The network gets quicker layers whatever the verdict.
+    """
+    layers.speed_up(network)
+    if network.config.is_encoder_decoder:
+        return Verdict("it is an encoder-decoder")
+    if traits.has_auxiliary_loss:
+        return Verdict("it has an auxiliary loss")
     original, config = network.config._attn_implementation, network.config.get_text_config()
     if original not in ("sdpa", "eager"):
         return Verdict("it has an attention kernel of its own")
     if getattr(config, "attn_temperature_tuning", False):  # too late for a short trial to show
         return Verdict("it scales attention by a token's place in the row")
     is_replaceable = original == "sdpa" and network._supports_attention_backend
-    if conditions().weightless:  # it cannot be tried, and most such networks pass
+    if network.device.type == "meta":  # it cannot be tried, and most such networks pass
         if not is_replaceable:
             return Verdict("its attention cannot be replaced")
         network.set_attn_implementation(IMPLEMENTATION)
@@ -54,38 +60,24 @@ def enable_packing(network: Any, causal: bool = True, predicts_next: bool = True
 
     ids, mask = pad_rows(_ROWS, network.device)
     expected = run({"input_ids": ids, "attention_mask": mask})[mask.bool()]
-    wrapped = own_attention.wrap(network) if causal and not is_replaceable else []
-    first = 0 if predicts_next else configs.first_position(network)
-    tree = PrefixTree.of(_ROWS) if causal else PrefixTree.unshared(_ROWS)
-    inputs, nodes = packed_inputs(tree, network.device, causal, first), list(chain(*tree.paths))
+    wrapped = own_attention.wrap(network) if traits.is_causal and not is_replaceable else []
+    tree = PrefixTree.of(_ROWS) if traits.is_causal else PrefixTree.unshared(_ROWS)
+    inputs = packed_inputs(tree, network.device, traits.is_causal, traits.first_position)
     if is_replaceable:
         network.set_attn_implementation(IMPLEMENTATION)
-    if (is_replaceable or wrapped) and (
-        verdict := _try(network, lambda given: run(given)[0, nodes], inputs, expected)
-    ):
-        return verdict
+    try:
+        if is_replaceable or wrapped:
+            logits = run(inputs)[0, list(chain(*tree.paths))]
+            windows, tolerance = inputs["fw_packing"].windows, 1e-4 * float(expected.abs().max())
+            if len(windows) >= config.num_hidden_layers and logits.allclose(expected, 0, tolerance):
+                return Verdict(longest=_longest(config, windows, traits.is_causal))
+    except Exception:  # whatever the model makes of these inputs, padding still works
+        log.debug("The fast path failed its trial.", exc_info=True)
     if is_replaceable:
         network.set_attn_implementation(original)
     for module in wrapped:
         del module.forward
     return Verdict("joining examples would change its results")
-
-
-def _try(
-    network: Any,
-    run: Callable[[dict[str, Any]], torch.Tensor],
-    inputs: dict[str, Any],
-    expected: torch.Tensor,
-) -> Verdict | None:
-    config = network.config.get_text_config()
-    try:
-        logits = run(inputs)
-        windows, tolerance = inputs["fw_packing"].windows, 1e-4 * float(expected.abs().max())
-        if len(windows) >= config.num_hidden_layers and logits.allclose(expected, 0, tolerance):
-            return Verdict(longest=_longest(config, windows, inputs["fw_packing"].causal))
-    except Exception:  # whatever the model makes of these inputs, padding still works
-        log.debug("The fast path failed its trial.", exc_info=True)
-    return None
 
 
 def _longest(config: Any, windows: list[int | None], causal: bool) -> int | None:

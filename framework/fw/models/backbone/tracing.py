@@ -12,12 +12,12 @@ import torch
 
 from fw.models.backbone.casting import CastingLinear
 
-_KEY = "fw_survey"
+_KEY = "fw_trace"
 _EXPERT = re.compile(r"(?<=experts\.)[a-z_]*\d+")
 
 
 @attrs.define
-class Survey:
+class Trace:
     running: set[str] = attrs.field(factory=set)
     """The modules that were called, and those around them. One expert stands for all."""
     obstacles: dict[str, str] = attrs.field(factory=dict)
@@ -34,34 +34,34 @@ class Survey:
         return self.obstacles.get(_EXPERT.sub("*", name))
 
 
-def of(network: torch.nn.Module) -> Survey | None:
-    """None for a model of the first release, whose adapters must stay where they were."""
-    survey: Survey | None = vars(network).get(_KEY)
-    return survey
+def trace_of(network: torch.nn.Module) -> Trace | None:
+    """If it was traced. It is kept on the network, which is all that an `Adapter` is given."""
+    trace: Trace | None = vars(network).get(_KEY)
+    return trace
 
 
 @contextmanager
-def surveying(network: torch.nn.Module, token: int) -> Iterator[None]:
+def tracing(network: torch.nn.Module, token: int) -> Iterator[Trace]:
     """The pass inside must read `token` twice in each of its inputs."""
-    survey, modules = Survey(), dict(network.named_modules())
+    trace, modules = Trace(), dict(network.named_modules())
     with ExitStack() as stack:
         for name, module in modules.items():
-            note = partial(_note, survey, _EXPERT.sub("*", name), token)
+            note = partial(_note, trace, _EXPERT.sub("*", name), token)
             stack.enter_context(module.register_forward_hook(note))
-        yield
+        yield trace
     owners = Counter(id(p) for module in modules.values() for p in module.parameters(False))
     for name, module in modules.items():
         if owners[id(getattr(module, "weight", None))] > 1:
-            survey.obstacles[name] = "shares its weight with another layer"
+            trace.obstacles[name] = "shares its weight with another layer"
         if type(module).__name__.endswith("Mixer") and hasattr(module, "conv1d"):
-            survey.obstacles[f"{name}.out_proj"] = "is read without a call by its CUDA kernel"
-    vars(network)[_KEY] = survey
+            trace.obstacles[f"{name}.out_proj"] = "is read without a call by its CUDA kernel"
+    vars(network)[_KEY] = trace
 
 
 @torch.no_grad()
-def survey_training(network: torch.nn.Module, run: Callable[[], object]) -> None:
+def trace_training(network: torch.nn.Module, trace: Trace, run: Callable[[], object]) -> None:
     """A module may call a layer in evaluation, and only read its weight in training."""
-    survey, called = vars(network)[_KEY], set[str]()
+    called: set[str] = set()
     buffers = {buffer: buffer.clone() for buffer in network.buffers()}
     with ExitStack() as stack, torch.random.fork_rng([]):
         for name, module in network.named_modules():
@@ -76,17 +76,7 @@ def survey_training(network: torch.nn.Module, run: Callable[[], object]) -> None
         parent = name.rpartition(".")[0]
         is_skipped = name not in called and parent in called and not _EXPERT.search(name)
         if is_skipped and isinstance(module, torch.nn.Linear):
-            survey.obstacles[name] = "is read without a call in training"
-
-
-def settings_of(network: torch.nn.Module) -> dict[tuple[str, str], Any]:
-    """The numbers that its modules hold, by module and attribute."""
-    return {
-        (name, key): value
-        for name, module in network.named_modules()
-        for key, value in vars(module).items()
-        if type(value) in (int, float)
-    }
+            trace.obstacles[name] = "is read without a call in training"
 
 
 def _note_call(called: set[str], name: str, *_: Any) -> None:
@@ -95,16 +85,16 @@ def _note_call(called: set[str], name: str, *_: Any) -> None:
     called.update(".".join(parts[:count]) for count in range(len(parts) + 1))
 
 
-def _note(survey: Survey, name: str, token: int, module: Any, inputs: Any, output: Any) -> None:
-    _note_call(survey.running, name)
+def _note(trace: Trace, name: str, token: int, module: Any, inputs: Any, output: Any) -> None:
+    _note_call(trace.running, name)
     first = next(iter(inputs), None)
     if not isinstance(first, torch.Tensor):
         return
     if isinstance(module, torch.nn.Embedding):
         if _is_lookup(first == token, output):
-            survey.token_tables.add(name)
+            trace.token_tables.add(name)
     elif isinstance(module, torch.nn.Linear) and not _is_product(module, first, output):
-        survey.obstacles[name] = "does more than multiply, so a change could not be merged into it"
+        trace.obstacles[name] = "does more than multiply, so a change could not be merged into it"
 
 
 def _is_lookup(is_token: torch.Tensor, output: Any) -> bool:

@@ -1,0 +1,192 @@
+"""`load_backbone`. Of all of `models/`, only this file asks what a model is being built for."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import attrs
+import torch
+
+from fw.base.errors import located
+from fw.config import UserError
+from fw.core import TextFormat
+from fw.core.building import Conventions, conditions
+from fw.core.runs.weights import HALF_TYPES, fingerprint, weights, widen
+from fw.models.adapters.peft_folders import PeftFolder
+from fw.models.backbone import casting, configs, loading, tasks, weight_types
+from fw.models.backbone.tasks import Task
+from fw.models.backbone.weight_types import DType, Stored
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen(eq=False)
+class Backbone:
+    """A `transformers` network and its tokenizer, and where they came from."""
+
+    network: Any
+    task: Task
+    conventions: Conventions
+    frozen_dtype: torch.dtype | None
+    """As a `Model`'s, and so is `was_rounded`."""
+    was_rounded: bool
+    stored: Stored
+    missing: Collection[str]
+    """The weights that its checkpoint did not have."""
+    tokenizer: Any = None
+    commit: str | None = None
+    peft: PeftFolder | None = None
+    """The adapter that `pretrained` named. The network is its base."""
+    changed_settings: Mapping[str, Any] = attrs.field(factory=dict)
+    hub_kernels: bool = False
+    fingerprints: Mapping[str, str] = attrs.field(factory=dict)
+    """Of the weights that came from its checkpoint, before anything changed them."""
+
+    @property
+    def max_length(self) -> int | None:
+        return configs.position_count(self.network, self.conventions.position_limit == "usable")
+
+    def text_format(self, joined: bool, prompt_prefix: str = "") -> TextFormat:
+        return TextFormat(
+            self.tokenizer,
+            joined,
+            self.max_length,
+            prompt_prefix=prompt_prefix,
+            split=self.conventions.text_split,
+            stops_at_turn_end=self.conventions.stops_at_turn_end,
+        )
+
+    @property
+    def head_modules(self) -> list[str]:
+        """A head for labels. It trains along with an adapter, and is exported with it."""
+        if not self.task.has_labels:
+            return []
+        body = self.network.base_model_prefix
+        names = [name for name, _ in self.network.named_parameters()]
+        outside = [name.partition(".")[0] for name in names if not name.startswith(f"{body}.")]
+        lacks_pooler = any(name.startswith(f"{body}.pooler.") for name in self.missing)
+        return [*dict.fromkeys(outside), *([f"{body}.pooler"] if lacks_pooler else [])]
+
+
+def load_backbone(
+    task: Task,
+    pretrained: str | None,
+    revision: str | None,
+    config: Mapping[str, Any] | None,
+    tokenizer: str | None,
+    dtype: DType,
+    tokenizer_config: Mapping[str, Any] | None = None,
+    hub_kernels: bool = False,
+) -> Backbone:
+    """From a model's arguments. If only shapes are wanted, the network is on `meta`."""
+    changed = dict(config or {})
+    dtype = weight_types.from_settings(dtype, changed)
+    if task.has_labels:
+        configs.refuse_label_settings(changed)
+    if hub_kernels and not pretrained:
+        raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
+    peft = commit = None
+    if pretrained and PeftFolder.exists(pretrained, revision):
+        with located(".pretrained"):
+            peft = PeftFolder.read(pretrained, revision, tokenizer)
+        pretrained, revision, tokenizer = peft.base, peft.config.get("revision"), None
+
+    with nullcontext() if task.predicts_next else loading.without_warnings():
+        if pretrained:
+            settings, commit = loading.pretrained_config(pretrained, revision)
+        name, pin, place = tokenizer or loading.BYTES, None, ".tokenizer"
+        if pretrained and not tokenizer:
+            name, pin, place = pretrained, revision, ".pretrained"
+        vocabulary = loading.load_tokenizer(name, pin, place, task.predicts_next, tokenizer_config)
+        with loading.allowing_hub_kernels(hub_kernels):
+            if pretrained:
+                configs.change_config(settings, changed)
+                backbone = _pretrained(task, pretrained, revision, settings, dtype, hub_kernels)
+            else:
+                backbone = fresh_backbone(task, configs.fresh_config(changed, vocabulary), dtype)
+
+    rows, tokens = backbone.network.get_input_embeddings().num_embeddings, len(vocabulary)
+    if not set(vocabulary.all_special_ids).issuperset(range(rows, tokens)):
+        problem = f"it has {tokens} tokens, but the model has rows for only {rows}."
+        raise UserError(problem, ".tokenizer")
+    if task.has_labels:
+        configs.give_padding_token(backbone.network.config, vocabulary)
+    return attrs.evolve(
+        backbone, tokenizer=vocabulary, commit=commit, peft=peft, changed_settings=changed
+    )
+
+
+def fresh_backbone(task: Task, config: Any, dtype: DType, stored: Stored | None = None) -> Backbone:
+    """With random weights and no tokenizer. With `stored`, it stands in for such a checkpoint."""
+    stored = stored or Stored()
+    place = torch.device("meta") if conditions().weightless else nullcontext()
+    with configs.rejecting_settings(), place:
+        network = tasks.auto_class(task, config).from_config(config, dtype=torch.float32)
+    weight_types.narrow(network, _weight_types(dtype, stored)[0])
+    return _with_casts(network, task, dtype, stored, missing=())
+
+
+def _pretrained(
+    task: Task, name: str, revision: str | None, config: Any, dtype: DType, hub_kernels: bool
+) -> Backbone:
+    auto_class, weightless = tasks.auto_class(task, config), conditions().weightless
+    stored = loading.stored_weights(name, revision, config, may_download=not weightless)
+    if weightless:
+        return fresh_backbone(task, config, dtype, stored)
+    with weight_types.making_parameters_in(_weight_types(dtype, stored)[0], stored):
+        network, missing = loading.read_network(auto_class, name, revision, config, hub_kernels)
+    body = f"{network.base_model_prefix}."
+    of_head = {key for key in missing if not key.startswith(body) or ".pooler." in key}
+    _warn_of_missing(name, missing - of_head if task.has_labels else missing)
+    widen(each for key, each in network.named_parameters() if key in missing)
+    backbone = _with_casts(network, task, dtype, stored, missing)
+    loaded = {key: each for key, each in weights(network).items() if key not in missing}
+    digests = {key: fingerprint(each, bool(backbone.frozen_dtype)) for key, each in loaded.items()}
+    return attrs.evolve(backbone, fingerprints=digests, hub_kernels=hub_kernels)
+
+
+def load_network(
+    auto_class: Any, name: str, revision: str | None, config: Any, unused: Sequence[str] = ()
+) -> tuple[Any, set[str]]:
+    """A bare one in fp32, without its parts `unused`, and the weights that its checkpoint lacks."""
+    if conditions().weightless:
+        with torch.device("meta"), loading.allowing_hub_kernels(False):
+            return auto_class.from_config(config, dtype=torch.float32), set()
+    with loading.without_warnings():
+        network, missing = loading.read_network(auto_class, name, revision, config)
+    for part in unused:
+        if hasattr(network, part):
+            setattr(network, part, None)
+    missing = {key for key in missing if key.split(".")[0] not in unused}
+    _warn_of_missing(name, missing)
+    return network, missing
+
+
+def _warn_of_missing(name: str, missing: Collection[str]) -> None:
+    if missing:
+        message = '"%s" lacks %d weights, such as %s; they start at random.'
+        log.warning(message, name, len(missing), min(missing))
+
+
+def _weight_types(dtype: DType, stored: Stored) -> tuple[torch.dtype, torch.dtype]:
+    """The type that frozen weights are loaded in, and the one that they have on a device."""
+    by_default = stored.dtype if conditions().half_precision else torch.float32
+    frozen = weight_types.TYPES.get(dtype, by_default)
+    return stored.dtype if frozen == torch.float32 and conditions().as_stored else frozen, frozen
+
+
+def _with_casts(
+    network: Any, task: Task, dtype: DType, stored: Stored, missing: Collection[str]
+) -> Backbone:
+    casting.use_casting_layers(network)
+    if isinstance(head := network.get_output_embeddings(), casting.CastingLinear):
+        head.is_output_layer = True
+    loaded, frozen = _weight_types(dtype, stored)
+    if is_half := loaded in HALF_TYPES:
+        casting.allow_half_weights(network)
+    if is_cast := is_half and loaded != stored.dtype:
+        weight_types.check_range(network.named_parameters(), ".dtype")
+    frozen_dtype, was_rounded = frozen if is_half else None, is_cast and bool(network.name_or_path)
+    conventions = conditions().conventions
+    return Backbone(network, task, conventions, frozen_dtype, was_rounded, stored, missing)

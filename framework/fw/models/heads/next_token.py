@@ -1,0 +1,99 @@
+"""The head of a language model: the logits that predict a batch's targets, whole or in pieces."""
+
+import logging
+from typing import TYPE_CHECKING
+
+import attrs
+import torch
+
+from fw.core import Batch, Example, Model
+from fw.core.logits import TargetLogits, token_losses
+from fw.core.model import wanted_auxiliary_losses
+from fw.models.heads import auxiliary_loss, logit_pieces, output_layer
+from fw.models.layouts.layout import Layout
+
+if TYPE_CHECKING:
+    from fw.models import CausalLM, Seq2SeqLM
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define(eq=False)
+class NextTokenHead:
+    _layout: Layout
+    _has_warned: bool = False
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """Whatever the network does to its logits, such as scaling them, still applies."""
+        network, (inputs, scored) = self._layout.network, self._layout.for_targets(batch)
+        if (wanted := self._wanted_losses()) is not None:
+            logits, loss = auxiliary_loss.logits_and_loss(network, inputs, scored, batch.targets)
+            wanted.append(loss)
+            return logits
+        self._warn_if_loss_is_left_out()
+        return output_layer.logits_at(network, inputs, scored)
+
+    def states(self, batch: Batch) -> torch.Tensor:
+        inputs, scored = self._layout.for_targets(batch)
+        self._warn_if_loss_is_left_out()
+        with output_layer.skipping(self._layout.network) as found:
+            self._layout.network(**inputs)
+        return found[0].flatten(0, -2).index_select(0, scored)
+
+    def predict(self, states: torch.Tensor) -> torch.Tensor:
+        network, layer = self._layout.network, output_layer.of(self._layout.network)
+        if change := self._layout.traits.logit_change:
+            return change(network, layer(states))
+        # Only the network knows how it changes that layer's result, so run it on one token.
+        inputs, _ = self._layout.for_targets(Batch([Example([0], [0])], states.device))
+        with layer.register_forward_pre_hook(lambda *_: states[None]):
+            return network(**inputs).logits[0]
+
+    def target_log_probs(self, model: "CausalLM | Seq2SeqLM", batch: Batch) -> torch.Tensor:
+        """These two go through the `model`'s methods, which a subclass may have changed."""
+        if self._can_split(model, "target_log_probs", batch, logit_pieces.WHOLE_ELEMENTS):
+            return -self._in_pieces(model, batch).map(token_losses, batch.targets)
+        return Model.target_log_probs(model, batch)
+
+    def target_logits(self, model: "CausalLM | Seq2SeqLM", batch: Batch) -> TargetLogits:
+        # A lower limit, since an objective makes several tensors of their size.
+        if self._can_split(model, "target_logits", batch, logit_pieces.PIECE_ELEMENTS):
+            return self._in_pieces(model, batch)
+        return Model.target_logits(model, batch)
+
+    @property
+    def _vocabulary(self) -> int:
+        return int(self._layout.network.get_input_embeddings().num_embeddings)
+
+    def _can_split(self, model: Model, method: str, batch: Batch, most_logits: int) -> bool:
+        is_large = len(batch.targets) * self._vocabulary > most_logits
+        is_plain = self._layout.traits.logit_change is not None and self._wanted_losses() is None
+        return is_large and is_plain and not _has_own_logits(model, method)
+
+    def _in_pieces(self, model: "CausalLM | Seq2SeqLM", batch: Batch) -> TargetLogits:
+        states = model.states(batch)
+        rows = logit_pieces.piece_rows(self._vocabulary, states.shape[1])
+        layers = [output_layer.of(model.network), model.added_tokens]
+        return logit_pieces.LogitsInPieces(layers, model.predict, states, rows)
+
+    def _wanted_losses(self) -> list[torch.Tensor] | None:
+        return wanted_auxiliary_losses() if self._layout.traits.has_auxiliary_loss else None
+
+    def _warn_if_loss_is_left_out(self) -> None:
+        trains = self._layout.network.training and torch.is_grad_enabled()
+        if self._layout.traits.has_auxiliary_loss and trains and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The model's config asks for an auxiliary loss, and this objective leaves it out. "
+                "It can add what model.auxiliary_losses() collects."
+            )
+
+
+def _has_own_logits(model: Model, method: str) -> bool:
+    """Whether a subclass has changed `forward`, and has not said what `method` then gives."""
+    for kind in type(model).__mro__:
+        if method in vars(kind):
+            return "forward" in vars(model)
+        if "forward" in vars(kind):
+            break
+    return True
