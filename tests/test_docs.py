@@ -12,7 +12,7 @@ from fw.cli import main
 from fw.config.jsonnet import evaluate_code
 from tests.support.helpers import ROOT, experiment, train
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -66,6 +66,13 @@ def test_the_step_that_logs_a_text():
     fw.register("algorithm", "test_logging")(scope["Logging"])
     [text] = train(experiment(algorithm="test_logging", max_steps=2)).stage().logged.media()
     assert text.name == "train/first_prompt" and text.value.startswith("say ")
+
+
+def test_the_callback_stops_a_stage():
+    [code] = [code for _, code in blocks("plugins.md") if '"callback"' in code]
+    exec(code, {"fw": fw})
+    run = train(experiment(callbacks=[{"name": "stop_when_low", "below": 9}]))
+    assert run.results["train"]["step"] == 6
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -239,7 +239,10 @@ class MetaLearner(Protocol):
 
 
 class Discriminator(Protocol):
-    """A torch module that tells real sequences from generated ones, in two parts."""
+    """A torch module that tells real sequences from generated ones, in two parts.
+
+    It is declared here, so that an adversarial algorithm and a generator need not know each other.
+    """
 
     def embed(self, one_hots: torch.Tensor) -> torch.Tensor:
         """From [rows, length, vocabulary] to what a gradient penalty differentiates by. Linear."""

@@ -99,7 +99,11 @@ class Functional:
         return result
 
     def _prototypes(self, layer: str, support: Batch, ways: int) -> Tensors:
-        """A layer that scores by the squared distance to each class's mean (Proto-MAML)."""
+        """A layer that scores by the squared distance to each class's mean (Proto-MAML).
+
+        A learned one would be tied to an order of classes that is random, and one that starts at
+        zero needs far more steps than an episode takes.
+        """
         model, names = self._training.model, (f"{layer}.weight", f"{layer}.bias")
         own = model.get_parameter(names[0])
         dtype = torch.promote_types(own.dtype, torch.float32)

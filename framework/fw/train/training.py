@@ -87,6 +87,7 @@ class Training:
 
         Returns the objective's values, to be logged: in a mix, also each data set's own.
         An algorithm with a loss of its own gives that as `objective`, here and to `split`.
+        It then has DDP and FSDP2, although its examples are made inside the step.
         """
         chosen = self.objective if objective is None else objective
         return accumulate(self.engine, self.updater, chosen, batches)

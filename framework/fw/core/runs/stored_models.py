@@ -93,7 +93,10 @@ def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
 
 
 def describe_model(model: Model) -> dict[str, Any]:
-    """The content of `model.json`. Two models with the same description are the same."""
+    """The content of `model.json`. Two models with the same description are the same.
+
+    Changed weights are found by their fingerprints, so no stage has to declare what it touched.
+    """
     digests = fingerprints(model)
     loaded = _pretrained_fingerprints(model)
     pretrained = {n: digest for n, digest in digests.items() if loaded.get(n) == digest}

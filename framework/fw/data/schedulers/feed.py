@@ -102,6 +102,7 @@ class Feed:
         passes = math.ceil(longest / size)
         parts += [[] for _ in range(passes - len(parts))]
         weights = list(map(self.weight, whole))
+        # Gradients are averaged over the ranks, as DDP does, so a penalty on each counts once.
         rank_count, total = self.runtime.ranks.size, sum(weights) or 1
         return [
             Batch(
