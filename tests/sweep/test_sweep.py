@@ -104,7 +104,7 @@ def test_a_trial_from_before_there_were_seeds_is_found():
     config = Path(write_config(experiment(max_steps=1)))
     fw.Experiment.load(config, name="lr=0.1").train("runs")
     sweep = Sweep(config=config, path=Path("runs"), axes=[], seeds=[0, 1])
-    names = [trial.path.name for trial in sweep._trials({"train.optimizer.lr": 0.1})]
+    names = [trial.path.name for trial in sweep.trials({"train.optimizer.lr": 0.1})]
     assert names == ["lr=0.1", "lr=0.1,seed=1"]
 
 

@@ -57,7 +57,7 @@ class Sweep:
         self._check()
         paths = [axis.path for axis in self.axes]
         points = [dict(zip(paths, v, strict=True)) for v in product(*(a.values for a in self.axes))]
-        trials = [trial for point in points for trial in self._trials(point)]
+        trials = [trial for point in points for trial in self.trials(point)]
         with self._opened():
             self._run(trials)
 
@@ -104,7 +104,7 @@ class Sweep:
     def _trials_if_valid(self, point: Point) -> list[Trial]:
         """A search may combine values that do not go together."""
         try:
-            return self._trials(point)
+            return self.trials(point)
         except UserError as error:
             log.warning("%s It counts as the worst.", error)
             return []
@@ -118,7 +118,8 @@ class Sweep:
                     return trial_name(point)
         return name
 
-    def _trials(self, point: Point) -> list[Trial]:
+    def trials(self, point: Point) -> list[Trial]:
+        """One for each seed."""
         trials = []
         for own in [{**point, "seed": seed} for seed in self.seeds] or [dict(point)]:
             args, overrides = settings(own)
@@ -160,9 +161,9 @@ class Sweep:
     def _check_values(self) -> None:
         first = {axis.path: axis.values[0] for axis in self.axes}
         alternatives = {
-            f"--vary {axis.path}": [self._trials(first | {axis.path: v})[0] for v in axis.values]
+            f"--vary {axis.path}": [self.trials(first | {axis.path: v})[0] for v in axis.values]
             for axis in self.axes
-        } | {"--seeds": self._trials(first)}
+        } | {"--seeds": self.trials(first)}
         for option, trials in alternatives.items():
             plans = [trial.plan for trial in trials]
             for plan in plans:

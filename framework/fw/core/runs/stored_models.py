@@ -38,20 +38,22 @@ def build_model(lazy: Lazy[Model], tokenizers: revisions.Pins | None = None) -> 
             "search": [str(root) for root in lazy.search.roots()],
             "conventions": attrs.asdict(conventions),
         }
-        _split_texts(model, conventions)
+        _set_text_formats(model, conventions)
         if pins:
             model.built_from["tokenizers"] = pins
     return model
 
 
-def _split_texts(model: Model, conventions: Conventions) -> None:
-    """Here, since a constructor may make its own format. One that was loaded keeps its split."""
+def _set_text_formats(model: Model, conventions: Conventions) -> None:
+    """Here, since a constructor may make its own. A part that was loaded keeps the one it has."""
     text = vars(model).get("text")
-    if isinstance(text, TextFormat) and text.split == "in_context" != conventions.text_split:
-        model.text = attrs.evolve(text, split=conventions.text_split)
+    if isinstance(text, TextFormat) and conventions != Conventions():
+        model.text = attrs.evolve(
+            text, split=conventions.text_split, stops_at_turn_end=conventions.stops_at_turn_end
+        )
     for part in model.children():
         if isinstance(part, Model) and part.built_from is None:
-            _split_texts(part, conventions)
+            _set_text_formats(part, conventions)
 
 
 def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:

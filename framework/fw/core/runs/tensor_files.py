@@ -1,4 +1,7 @@
-"""Writing tensors to a safetensors file, without ever holding a second copy of them all."""
+"""Writing tensors to a safetensors file, without ever holding a second copy of them all.
+
+Shards are gathered one tensor at a time, so there is one format for any number of ranks.
+"""
 
 import functools
 import json
