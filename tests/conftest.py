@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.forked_ranks import run_ranks
 from tests.support.helpers import write_rows
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -45,6 +46,12 @@ def workspace(tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(tmp_path / ".cache"))
     write_rows(tmp_path / "train.csv", range(22))
     write_rows(tmp_path / "val.csv", range(100, 107))
+
+
+@pytest.fixture(autouse=True)
+def forked_ranks(monkeypatch):
+    """Ranks that `fw.testing` starts are forked. The starter plugin's test has real ones."""
+    monkeypatch.setattr("fw.testing.two_ranks.launch", run_ranks)
 
 
 @pytest.fixture

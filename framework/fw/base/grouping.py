@@ -1,7 +1,8 @@
-"""Working through many items in groups of a bounded size."""
+"""Taking many items, or many context managers, together."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -21,3 +22,11 @@ def groups_of(
         total += size
     if group:
         yield group
+
+
+@contextmanager
+def nested(managers: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        yield

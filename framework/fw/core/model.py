@@ -1,7 +1,7 @@
 """The contract of a model."""
 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from fw.base.grouping import nested
 from fw.config import UserError
 from fw.config.members import refuse_method
 from fw.core.examples import Batch, Example, Tokens
@@ -154,7 +155,7 @@ class Model(torch.nn.Module):
     def recompute_context(self) -> AbstractContextManager[Any]:
         """Restores the present switches, such as a route, while a block is recomputed later."""
         inner = [child.recompute_context() for child in self.children() if isinstance(child, Model)]
-        return _all_of(inner)
+        return nested(inner)
 
     def on_task(self, task: str | None) -> AbstractContextManager[Any]:
         """Inside, it works as it does for that task. If these nest, the outermost task holds."""
@@ -227,11 +228,3 @@ def held_in_fp32(model: Model, trained: Iterable[torch.Tensor]) -> set[torch.Ten
     parts = narrowed_parts(model).values()
     wide = {p for part in parts if part.frozen_dtype == torch.float32 for p in part.parameters()}
     return wide | set(trained) if parts else set()
-
-
-@contextmanager
-def _all_of(managers: Sequence[AbstractContextManager[Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for manager in managers:
-            stack.enter_context(manager)
-        yield

@@ -10,8 +10,8 @@ from pathlib import Path
 import fw
 from fw.base.process import current_rank, exit_with_launcher
 from fw.config.construct import walk
+from fw.core.runtime.launch import launch
 from fw.testing.dropout import without_dropout
-from fw.testing.forked_ranks import run_ranks
 
 
 def train_on_two_ranks(experiment: fw.Experiment, logdir: Path) -> fw.Run:
@@ -29,7 +29,7 @@ def train_on_two_ranks(experiment: fw.Experiment, logdir: Path) -> fw.Run:
     logdir.mkdir(parents=True, exist_ok=True)
     file = logdir / "job.json"
     file.write_text(json.dumps(job), encoding="utf-8")
-    status = run_ranks(2, "fw.testing", [str(file)])
+    status = launch(2, "fw.testing", [str(file)])
     errors = sorted(logdir.glob("job.*.error"), key=lambda path: path.stat().st_mtime_ns)
     assert status == 0, errors[0].read_text("utf-8") if errors else f"Exit status {status}."
     return fw.Run(logdir / experiment.name)

@@ -13,8 +13,8 @@ import fw
 from fw.core import Runtime
 from fw.core.runtime.ranks import Ranks
 from fw.data import Feed
-from fw.testing.forked_ranks import run_ranks
 from tests.support import toys  # noqa: F401
+from tests.support.forked_ranks import run_ranks
 from tests.support.helpers import (
     FW,
     ROOT,

@@ -1,9 +1,10 @@
 """Several callbacks as one."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
+from fw.base.grouping import nested
 from fw.config import with_defaults
 from fw.core import Callback
 
@@ -30,21 +31,13 @@ class Callbacks:
             each.after_report(dict(record))
 
     def around_stage(self) -> AbstractContextManager[None]:
-        return _nested(each.around_stage() for each in self._all)
+        return nested(each.around_stage() for each in self._all)
 
     def around_step(self) -> AbstractContextManager[None]:
-        return _nested(each.around_step() for each in self._all)
+        return nested(each.around_step() for each in self._all)
 
     def around_evaluation(self) -> AbstractContextManager[None]:
-        return _nested(each.around_evaluation() for each in self._all)
+        return nested(each.around_evaluation() for each in self._all)
 
     def around_save(self) -> AbstractContextManager[None]:
-        return _nested(each.around_save() for each in self._all)
-
-
-@contextmanager
-def _nested(managers: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for manager in managers:
-            stack.enter_context(manager)
-        yield
+        return nested(each.around_save() for each in self._all)

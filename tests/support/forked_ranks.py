@@ -22,7 +22,12 @@ import torch.distributed as dist
 from fw.base.process import LAUNCHED, exit_with_launcher, usable_cores
 from fw.core.runtime.launch import exit_status, launch
 
-_SLOW_IMPORTS = ("torch._dynamo", "transformers.generation", "transformers.modeling_utils")
+_SLOW_IMPORTS = (
+    "fw.testing",
+    "torch._dynamo",
+    "transformers.generation",
+    "transformers.modeling_utils",
+)
 _SECONDS_TO_END = 10
 
 
@@ -51,8 +56,9 @@ def _server() -> Any:
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // 2))}
     # Otherwise, an import that asks for CUDA would start its driver, which does not survive a fork.
     defaults["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    serving = f"import {__name__}; {__name__}.serve()"
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve()"],
+        [sys.executable, "-P", "-c", f"import sys; sys.path[:] = {sys.path}; {serving}"],
         env=defaults | os.environ,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
