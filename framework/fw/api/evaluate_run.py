@@ -42,7 +42,7 @@ def evaluate(
     data: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     *,
     stage: str | None = None,
-    checkpoint: Choice = "last",
+    checkpoint: Choice = None,
     device: str = "auto",
     task: str | None = None,
     precision: Precision | None = None,

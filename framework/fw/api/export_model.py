@@ -31,7 +31,7 @@ def export(
     out: str | os.PathLike[str],
     *,
     stage: str | None = None,
-    checkpoint: Choice = "last",
+    checkpoint: Choice = None,
     format: Literal["transformers", "peft", "fw"] = "transformers",
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
 ) -> Path:

@@ -54,7 +54,7 @@ def generate(
     seed: int = 0,
     batch_size: int = BATCH_SIZE,
     stage: str | None = None,
-    checkpoint: Choice = "last",
+    checkpoint: Choice = None,
     device: str = "auto",
     task: str | None = None,
     encoding: str | None = None,

@@ -43,7 +43,7 @@ def predict(
     pair: str | None = None,
     batch_size: int = 64,
     stage: str | None = None,
-    checkpoint: Choice = "last",
+    checkpoint: Choice = None,
     device: str = "auto",
     encoding: str | None = None,
     precision: Precision | None = None,

@@ -86,9 +86,8 @@ def add_saved_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         type=_checkpoint,
-        default="last",
         metavar="last|best|STEP",
-        help="default: last",
+        help="default: the best if the stage keeps one, or else the last",
     )
     add_plugins(parser)
     _add_trust(parser)

@@ -30,7 +30,7 @@ class Lineage:
     run: Path | None
     """None in a dry run, where nothing has been saved."""
     stage_id: str
-    checkpoint: Choice = "last"
+    checkpoint: Choice = None
 
     def trainer(self) -> Trainer | None:
         """This stage, or else the last one that trained its model."""
@@ -59,8 +59,9 @@ class Lineage:
         place, config = self._model_config
         with private_random(torch.device("cpu"), self.seeds.for_stage(self.stage_id).init):
             if config is None:
-                before = Run(self.run or "").stage(self._before)
-                return before.checkpoints.choose(before.record["step"]).load_model()
+                stages = {stage.id: stage for stage in Run(self.run or "").stages()}
+                choice = stages[self.stage_id].record["default_checkpoint"]
+                return stages[self._before or ""].checkpoints.choose(choice).load_model()
             model = build_model(Lazy("model", config, place, self.search))
             if (
                 isinstance(model, LabelModel)
@@ -95,9 +96,9 @@ class Lineage:
             return self, stage
         _, model = self._model_config
         if model is None:
-            return attrs.evolve(self, stage_id=self._before or "", checkpoint="last").last_trainer
+            return attrs.evolve(self, stage_id=self._before or "", checkpoint=None).last_trainer
         if isinstance(model, Mapping) and model["name"] == "saved" and "run" not in model:
-            choice = model.get("checkpoint", "last")
+            choice = model.get("checkpoint")
             return attrs.evolve(self, stage_id=model["stage"], checkpoint=choice).last_trainer
         return None
 

@@ -58,6 +58,8 @@ class Runner:
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.conventions = Conventions()
         self.model: Model | None = None
+        self.holds_best = True
+        """False if the stage before keeps a best checkpoint that is not its last."""
         self.previous_checkpoint: Checkpoint | None = None
         """The last checkpoint of the stage before."""
 
@@ -158,6 +160,8 @@ class Runner:
         divergence.check_weights(planned.id, self.model, infinite_before)
         self.ranks.on_main(lambda: self._record_end(folder, context, results))
         log.info("%s: finished.%s", planned.id, format_results(results))
+        best = self.ranks.on_main(context.checkpoints.best_step)
+        self.holds_best = best in (None, context.step)
 
     def _record_beginning(
         self,
@@ -174,6 +178,7 @@ class Runner:
             settings=self.plan.settings(planned),
             precision=precision,
             conventions=attrs.asdict(self.conventions),
+            default_checkpoint=folder.record["default_checkpoint"] if context.resumed else None,
             data=folder.record.get("data", {}),
             code=code_record.record(folder, self.plan, planned, context.model),
         )
@@ -241,7 +246,7 @@ class Runner:
     def _model_for(
         self, planned: StagePlan, resumed: Checkpoint | None, earlier: Sequence[StageFolder]
     ) -> Model:
-        if resumed or planned.model:
+        if resumed or planned.model or not self.holds_best:
             had_model, self.model, self.previous_checkpoint = self.model is not None, None, None
             if had_model:
                 gc.collect()  # to free it before the next one is loaded
@@ -253,11 +258,14 @@ class Runner:
             return new_model(self.plan, planned, self.datasets)
         if self.model is None:
             self.previous_checkpoint = final_checkpoint(earlier[-1])
+            step = self.previous_checkpoint.step
+            if step != earlier[-1].record["step"]:
+                log.info("%s: takes the best of %s, step %d.", planned.id, earlier[-1].id, step)
             return self.previous_checkpoint.load_model()
         return self.model
 
     def _save_final_checkpoint(self, context: StageContext) -> None:
-        """Every stage ends with a checkpoint that holds the very model that the next one gets."""
+        """Every stage ends with a checkpoint that holds the very model that it leaves."""
         model, saved = context.model, context.checkpoints.all()
         if saved and saved[-1].step == context.step:
             if not saved[-1].holds(model):

@@ -23,12 +23,12 @@ _placeholders: ContextVar[Placeholders] = ContextVar("placeholders")
 
 
 def load_model(
-    path: str | os.PathLike[str], stage: str | None = None, checkpoint: Choice = "last"
+    path: str | os.PathLike[str], stage: str | None = None, checkpoint: Choice = None
 ) -> Model:
     """From a run, any export, or a name on the hub. On the CPU, with dropout off."""
     if is_run(path):
         return Run(path).load_model(stage, checkpoint)
-    if (stage, checkpoint) != (None, "last"):
+    if stage is not None or checkpoint not in (None, "last"):
         raise UserError(f"{path} holds one model, so it has no stage or checkpoint to choose.")
     if (Path(path) / "model.json").is_file():
         return read_model(Path(path)).eval()
@@ -67,15 +67,13 @@ def _kind_of(name: str) -> str:
 
 
 @register("model", "saved")
-def saved(
-    run: RunFolder = THIS_RUN, stage: str | None = None, checkpoint: Choice = "last"
-) -> Model:
+def saved(run: RunFolder = THIS_RUN, stage: str | None = None, checkpoint: Choice = None) -> Model:
     """The model of an earlier `stage` of this run, of another `run`, or of an fw export.
 
     Args:
         run: The folder of a run or of an export. By default it is this run.
         stage: The id of the stage. By default it is the last one of another run.
-        checkpoint: `last`, `best` or the number of a step.
+        checkpoint: `last`, `best` or a step. By default it is the best, if the stage keeps one.
     """
     if (placeholder := _placeholders.get({}).get((run, stage))) is not None:
         return structural_copy(placeholder)

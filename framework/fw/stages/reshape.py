@@ -74,7 +74,7 @@ class SavedAdapter:
     """The run that trained it. By default it is this one."""
     stage: str | None = None
     """The id of the stage that trained it."""
-    checkpoint: Choice = "last"
+    checkpoint: Choice = None
     """`last`, `best` or the number of a step."""
     adapter: str = "default"
     """The name that it had there."""

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +24,8 @@ from fw.core.runs.stored_models import (
 
 log = logging.getLogger(__name__)
 
-Choice = Literal["last", "best"] | Natural
+Choice = Literal["last", "best"] | Natural | None
+"""None is the best checkpoint if the stage keeps one, and otherwise the last."""
 _NAME = re.compile(r"step-\d+")
 _MANIFEST = "checkpoint.json"
 
@@ -72,6 +74,9 @@ class Checkpoint:
     def remove(self) -> None:
         self.spare_foreign_files()
         storage.remove_folder(self.path)
+
+    def has_model_of(self, other: "Checkpoint") -> bool:
+        return all(self.manifest["files"][n] == other.manifest["files"][n] for n in MODEL_FILES)
 
     def holds(self, model: Model) -> bool:
         present = json.loads(storage.to_json(describe_model(model)))
@@ -146,26 +151,34 @@ class Checkpoints:
         return newest
 
     def choose(self, choice: Choice) -> Checkpoint:
-        if choice in ("last", "best"):
-            newest = self.newest(model_only=True)
-            if newest is None:
-                raise UserError(f"{self.folder} has no whole checkpoint. Train further first.")
-            if choice == "last":
-                return newest
-            if newest.manifest.get("best_step") is None:
+        saved = self.all()
+        if not saved:
+            raise UserError(f"{self.folder} has no checkpoint. Train further first.")
+        if not isinstance(choice, int):
+            best = None if choice == "last" else self.best_step()
+            if best is None and choice == "best":
                 raise UserError(
                     f'stage "{self.folder.parent.name}" has no best. Leave --stage out, or '
                     "train with best: { metric: 'val/loss', mode: 'min' }."
                 )
-            choice = newest.manifest["best_step"]
-        by_step = {checkpoint.step: checkpoint for checkpoint in self.all()}
+            choice = saved[-1].step if best is None else best
+        by_step = {checkpoint.step: checkpoint for checkpoint in saved}
+        steps = ", ".join(str(step) for step in by_step if step != choice) or "none"
         if choice not in by_step:
-            steps = ", ".join(map(str, by_step)) or "none"
             raise UserError(f"{self.folder} has no step {choice}. Saved steps: {steps}.")
-        chosen = by_step[int(choice)]
-        if damage := chosen.damage(model_only=True):
-            raise UserError(f"{chosen.path} is damaged: {damage}. Choose another checkpoint.")
-        return chosen
+        if damage := by_step[choice].damage(model_only=True):
+            raise UserError(
+                f"{by_step[choice].path} is damaged: {damage}. Restore it, or choose another with "
+                f"--checkpoint STEP. Other saved steps: {steps}."
+            )
+        return by_step[choice]
+
+    def best_step(self) -> int | None:
+        """As the newest checkpoint that can be read has noted it."""
+        for checkpoint in reversed(self.all()):
+            with suppress(UserError):
+                return checkpoint.manifest.get("best_step")
+        return None
 
     def retire(self, keep_last: int, keep_every_n: int | None = None) -> None:
         checkpoints = self.all()

@@ -154,8 +154,11 @@ class Run:
                 )
         return stages
 
-    def stage(self, stage_id: str | None = None, checkpoint: Choice = "last") -> StageFolder:
-        """By default the last one that has saved; for "best" or a step, the last that trained."""
+    def stage(self, stage_id: str | None = None, checkpoint: Choice = None) -> StageFolder:
+        """By default the last one that has saved; for "best" or a step, the last that trained.
+
+        So too if the stages after that one only hold another of its checkpoints than is asked for.
+        """
         saved = {stage.id: stage for stage in self.stages() if stage.checkpoints.all()}
         if not saved:
             raise UserError(f"{self.path} has no checkpoint yet. Train further first.")
@@ -163,21 +166,37 @@ class Run:
             raise UserError(
                 f'{self.path} has no saved stage "{stage_id}". {suggest(stage_id, saved)}'
             )
-        trained = [id_ for id_, stage in saved.items() if stage.checkpoints.all()[-1].step]
-        return saved[stage_id or (trained if trained and checkpoint != "last" else list(saved))[-1]]
+        if stage_id is not None:
+            return saved[stage_id]
+        *_, last = saved.values()
+        *_, trained = [s for s in saved.values() if s.checkpoints.all()[-1].step] or [last]
+        if checkpoint not in (None, "last"):
+            return trained
+        return trained if _holds_another(last, trained, checkpoint) else last
 
-    def checkpoint(self, stage: str | None = None, checkpoint: Choice = "last") -> Checkpoint:
-        """The last one, the best one or that of a step, in a stage."""
+    def checkpoint(self, stage: str | None = None, checkpoint: Choice = None) -> Checkpoint:
+        """A stage's last, its best or that of a step. By default the best, if it keeps one."""
         folder = self.stage(stage, checkpoint)
         chosen = folder.checkpoints.choose(checkpoint)
-        log.info("Using step %d of stage %s in %s.", chosen.step, folder.id, self.path)
+        note = ", the best," if chosen.step == folder.checkpoints.best_step() else ""
+        log.info("Using step %d%s of stage %s in %s.", chosen.step, note, folder.id, self.path)
         if stage is None and (status := self.info.get("status")) != "finished":
             log.warning('That run has not finished: its status is "%s".', status)
         return chosen
 
-    def load_model(self, stage: str | None = None, checkpoint: Choice = "last") -> Model:
+    def load_model(self, stage: str | None = None, checkpoint: Choice = None) -> Model:
         """On the CPU, with dropout off."""
         return self.checkpoint(stage, checkpoint).load_model().eval()
+
+
+def _holds_another(later: StageFolder, trained: StageFolder, wanted: Choice) -> bool:
+    """Whether `later` has, unchanged, the one of `trained`'s best and last that is not wanted."""
+    best, saved = trained.checkpoints.best_step(), trained.checkpoints.all()
+    if best is None or best == saved[-1].step:
+        return False
+    unwanted = best if wanted == "last" else saved[-1].step
+    own = later.checkpoints.all()[-1]
+    return any(each.step == unwanted and each.has_model_of(own) for each in saved)
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:

@@ -68,7 +68,7 @@ def stage(record: Record, folder: Path) -> Record:
         data[key] = {"examples_sha256": None} | used
         if data[key].pop("reading_rules", 1) == 1 and _packed_its_prompts(folder):
             data[key] |= {"tokens_sha256": None, "examples_sha256": None}
-    return _with_conventions(record) | {"data": data}
+    return _with_conventions(record) | {"data": data, "default_checkpoint": "last"}
 
 
 def manifest(record: Record) -> Record:

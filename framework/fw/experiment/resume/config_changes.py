@@ -143,7 +143,14 @@ def _review_stage(
     """Yields what is refused, and whether it is just more work. The rest goes to `accepted`."""
     old, new = dict(folder.record["settings"]), plan.settings(planned)
     place = planned.config.place
-    for change in differences(old.pop("stage"), new.pop("stage")):
+    # Naming the checkpoint that the stage took by default when it began changes nothing.
+    taken = folder.record["default_checkpoint"]
+
+    def changes(old: Any, new: Any) -> list[Change]:
+        as_before = (("checkpoint",), _DEFAULT, taken)
+        return [c for c in differences(old, new) if (c.path[-1:], c.old, c.new) != as_before]
+
+    for change in changes(old.pop("stage"), new.pop("stage")):
         if change.path[0] in planned.stage.adjustable(folder.finished):
             accepted.notices.append(f"Changed {change.at(place)}, for any steps still to come.")
             continue
@@ -158,7 +165,7 @@ def _review_stage(
     model_place = planned.model.place if planned.model else f"{place}.model"
     compared = {model_place: (old.pop("model"), new.pop("model")), "": (old, new)}
     for where, pair in compared.items():
-        yield from ((change.at(where), False) for change in differences(*pair))
+        yield from ((change.at(where), False) for change in changes(*pair))
 
 
 def _review_data(

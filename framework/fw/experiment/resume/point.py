@@ -183,12 +183,14 @@ def _rearrange_stages(path: Path, point: _ResumePoint) -> None:
 
 
 def final_checkpoint(stage: StageFolder) -> Checkpoint:
+    """The one that the next stage starts from: its best if it keeps one, and otherwise its last."""
+    best = stage.checkpoints.best_step()
     try:
-        return stage.checkpoints.choose(stage.record["step"])
+        return stage.checkpoints.choose(stage.record["step"] if best is None else best)
     except UserError as error:
         raise UserError(
-            f'the last checkpoint of stage "{stage.id}" is needed, but is gone or damaged. '
-            f"Restore it, or pass --redo {stage.id}."
+            f'the {"last" if best is None else "best"} checkpoint of stage "{stage.id}" is needed, '
+            f"but is gone or damaged. Restore it, or pass --redo {stage.id}."
         ) from error
 
 
