@@ -15,6 +15,7 @@ from fw.config.members import refuse_method
 from fw.core.examples import Batch, Example, Tokens
 from fw.core.logits import TargetLogits
 from fw.core.runs.weights import fingerprint, weights
+from fw.core.text.prompting import Prompting
 from fw.core.text.protocol import TextProtocol
 
 _auxiliary_losses: ContextVar[list[torch.Tensor] | None] = ContextVar("auxiliary", default=None)
@@ -74,6 +75,9 @@ class Model(torch.nn.Module):
     """Implement `forward`, and set `text` if the model is to read text data sets."""
 
     text: TextProtocol
+
+    prompting: Prompting = Prompting()
+    """How it was prompted in training."""
 
     is_scored_with_noise: bool = False
     """Whether held-out examples go through `with_noise` too."""
@@ -142,6 +146,13 @@ class Model(torch.nn.Module):
     def stop_tokens(self) -> set[int]:
         """The tokens that end an output."""
         return {self.text.end}
+
+    def remember(self, prompting: Prompting) -> None:
+        """Sets `prompting`, also of the models inside it, since an export may be one of those."""
+        self.prompting = prompting
+        for child in self.children():
+            if isinstance(child, Model):
+                child.remember(prompting)
 
     def generation_settings(self) -> dict[str, Any]:
         """What transformers' `generate` needs in order to start and stop as fw does."""

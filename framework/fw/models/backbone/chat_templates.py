@@ -1,4 +1,4 @@
-"""Reading a chat template from a file or from another tokenizer, with the tokens that it needs."""
+"""Reading how to prompt a model: an export's record, or a chat template with its tokens."""
 
 import re
 from pathlib import Path
@@ -7,12 +7,22 @@ from typing import Any
 from fw.base.text_files import TextFile
 from fw.config import UserError
 from fw.core import TextFormat
+from fw.core.text.prompting import EXPORT_KEY, Prompting
 from fw.models.backbone import loading
+from fw.models.backbone.network import Backbone
 
 _LIKE_A_TOKEN = re.compile(
     r"""<[|\uff5c][^\s<>'"{}+~]+[|\uff5c]>|<\|\w+>|<\w+\|>|<\w+_of_\w+>|</?think>|\[/?[A-Z][A-Z_]+\]"""
 )
 _SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+def recorded_prompting(backbone: Backbone) -> Prompting:
+    """That of an export. A model that only borrows an export's tokenizer has none."""
+    tokenizer = backbone.peft.tokenizer if backbone.peft else backbone.tokenizer
+    name = backbone.peft.name if backbone.peft else backbone.network.name_or_path
+    is_own = tokenizer is not None and tokenizer.name_or_path == name
+    return Prompting(**tokenizer.init_kwargs.get(EXPORT_KEY, {})) if is_own else Prompting()
 
 
 def read_template(source: str) -> tuple[Any, list[str] | None]:

@@ -1,0 +1,39 @@
+"""The one record of how a model was prompted in training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+EXPORT_KEY = "fw_prompting"
+"""Its key in an export's `tokenizer_config.json`, which other libraries pass over."""
+
+_SELECTING = ("path", "hub", "split", "subset", "revision", "limit", "skip", "shuffle_seed")
+
+
+@attrs.frozen(kw_only=True)
+class Prompting:
+    """How a model was prompted when it last trained. Its checkpoints and exports keep this."""
+
+    chat: bool = False
+    """Whether its prompts went through its chat template."""
+    data: Mapping[str, Any] = attrs.field(factory=dict)
+    """The config of its training data, with the templates and without the choice of rows."""
+    prefix: str = ""
+    """The text before every plain prompt, which the model's `text` adds."""
+    stops: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+    """The tokens that it has learned to end an output with."""
+    is_trained: bool = False
+    """Whether a trainer noted all this, and it is not just inferred from a run's config."""
+
+    @property
+    def max_length(self) -> int | None:
+        """The length that its training data asked to be cut to."""
+        return self.data.get("max_length")
+
+
+def parts_of(data: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The data sets in a config that read files themselves, unlike `concat`, as `data` has them."""
+    inner = [each for each in data.get("parts", [data.get("data")]) if isinstance(each, Mapping)]
+    own = {key: value for key, value in data.items() if key not in _SELECTING}
+    return [part for each in inner for part in parts_of(each)] or [own]
