@@ -212,7 +212,7 @@ class Adversarial:
         return {f"{name}_{part}": total for part, total in totals.items()}
 
     def _draw_crops(self, name: str, key: tuple[int, int], rows: range) -> list[Sequence[int]]:
-        seed = self.training.context.seeds.data
+        seed = self.training.data_seed
         return [self.crops.draw(derive_seed(seed, name, *key, row)) for row in rows]
 
     def _logged_names(self, name: str) -> list[str]:

@@ -17,6 +17,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _LIBRARIES = ("fw", "torch", "typing", "builtins")
 _SIMILARITY = 0.82
+_STATE = ("state_dict", "load_state_dict")
 
 
 def optional(method: Method) -> Method:
@@ -68,28 +69,54 @@ def _is_required(member: object) -> bool:
     return isinstance(member, property)
 
 
+def check_near_misses(component: type, protocol: type, abilities: tuple[type, ...]) -> None:
+    """A misspelt member is never used. That is only a guess, but lost state spoils a resume."""
+    meant = {member: name for name, member in _near_misses(component, protocol, abilities)}
+    # One name such as `stats_dict` alone is no attempt to save anything.
+    own = {name for base in component.__mro__ if _is_users(base) for name in vars(base)}
+    if own.union(meant).issuperset(_STATE):
+        for name in _STATE:
+            if name in meant:
+                raise UserError(
+                    f'{component.__qualname__} has "{meant[name]}", which fw does not use, so a '
+                    f'resume would lose its state. Rename it to "{name}", or begin it with _.'
+                )
+    if log.isEnabledFor(logging.WARNING):  # it warns only once, so not in a quiet dry run
+        warn_of_near_misses(component, protocol, abilities)
+
+
 @functools.cache
 def warn_of_near_misses(component: type, protocol: type, abilities: tuple[type, ...]) -> None:
-    """Of members that look like a misspelt optional one, and so would never be used."""
+    for own, meant in _near_misses(component, protocol, abilities):
+        name = component.__qualname__
+        log.warning('%s has "%s", which fw does not use. Did you mean "%s"?', name, own, meant)
+
+
+@functools.cache
+def _near_misses(
+    component: type, protocol: type, abilities: tuple[type, ...]
+) -> list[tuple[str, str]]:
+    """Each member that looks like a misspelt optional one, with that one."""
     known = {name for name, member in _declared(protocol).items() if not _is_required(member)}
     known |= {name for each in abilities for name in [*vars(each), *inspect.get_annotations(each)]}
     defined: set[str] = set()
     inherited: set[str] = set()
     for base in component.__mro__:
-        if base.__module__.partition(".")[0] in _LIBRARIES:
+        if not _is_users(base):
             inherited.update(vars(base))
         else:  # without the fields of a slotted class, which are its arguments
             defined.update(n for n, v in vars(base).items() if not inspect.ismemberdescriptor(v))
     unused = [name for name in known - defined if not name.startswith("_")]
-    for name in sorted(defined - known - inherited):
-        nearest = difflib.get_close_matches(name, unused, n=1, cutoff=_SIMILARITY)
-        if nearest and not name.startswith("_"):
-            log.warning(
-                '%s has "%s", which fw does not use. Did you mean "%s"?',
-                component.__qualname__,
-                name,
-                nearest[0],
-            )
+    return [
+        (name, nearest)
+        for name in sorted(defined - known - inherited)
+        if not name.startswith("_")
+        for nearest in difflib.get_close_matches(name, unused, n=1, cutoff=_SIMILARITY)
+    ]
+
+
+def _is_users(base: type) -> bool:
+    return base.__module__.partition(".")[0] not in _LIBRARIES
 
 
 def refuse_method(cls: type, name: str, instead: str) -> None:

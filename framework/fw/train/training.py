@@ -26,6 +26,7 @@ from fw.core.runtime.randomness import private_random
 from fw.data import Feed
 from fw.evaluation.scoring import without_training
 from fw.optim import Updater, UpdateRule
+from fw.train.branches import data_seed
 from fw.train.objectives import on_policy
 from fw.train.objectives.accumulation import accumulate, checked_weight
 from fw.train.objectives.frozen_models import check_comparable, model_at_start, warn_of_other_tokens
@@ -55,6 +56,8 @@ class Training:
         self.model = engine.model
         self.runtime = context.runtime
         self.objective = objective
+        self.data_seed = data_seed(context)
+        """For an order of data. It also depends on any other run's checkpoint that it began at."""
         self.data: dict[str, DataScheduler] = {}
         self.updaters: dict[str, Updater] = {}
         self.batch_size, self.micro_batch_size = feed.batch_size, feed.micro_batch_size
@@ -212,7 +215,7 @@ class Training:
             key=key,
             read=self.context.examples,
             batch_size=batch_size or self.feed.batch_size,
-            seed=derive_seed(self.context.seeds.data, name),
+            seed=derive_seed(self.data_seed, name),
             drawn=[],
         )
         self.state.feeds.append(feed)
