@@ -76,8 +76,6 @@ def evaluate(
     evaluators = _choose_evaluators(
         [] if given else stages, data, held_out if has_val else None, search
     )
-    for evaluator in evaluators:
-        restore(evaluator.config, evaluator.place)  # for its warning
     for file in code_record.changed_files(folder):
         log.warning('%s has changed since stage "%s" ran, and so may the scores.', file, folder.id)
     seeds = Seeds(**folder.record["settings"]["seed"])
@@ -103,7 +101,7 @@ def evaluate(
             runtime=runtime,
             seeds=seeds.for_stage(folder.id),
             step=chosen.step,
-            lineage=Lineage(run.config, search, seeds, run.path, folder.id, chosen.step),
+            lineage=Lineage(restore(run.config), search, seeds, run.path, folder.id, chosen.step),
         )
         _, trainer = stages[0]
         if size := trainer.get("micro_batch_size") or trainer.get("batch_size"):
@@ -148,7 +146,7 @@ def _build(chosen: Sequence[Lazy[Evaluator]], context: Context, data: str) -> li
 
 def _configs_of(run: Run, stage_ids: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
     """The place and the config of each stage."""
-    by_id = {config["id"]: (place, config) for place, config in stage_configs(run.config)}
+    by_id = {config["id"]: (place, config) for place, config in stage_configs(restore(run.config))}
     if unknown := [stage_id for stage_id in stage_ids if stage_id not in by_id]:
         raise storage.damaged(run.path / "config.json", f'it has no stage "{unknown[0]}"')
     return [by_id[stage_id] for stage_id in stage_ids]
@@ -167,7 +165,7 @@ def _read_datasets(
     }
     configs |= run.config.get("data") or {}
     known = {
-        key: Lazy[Dataset]("dataset", config, f"data.{key}", search)
+        key: Lazy[Dataset]("dataset", restore(config), f"data.{key}", search)
         for key, config in configs.items()
         if config
     }
@@ -179,7 +177,6 @@ def _read_datasets(
                 f'the run has no data set "{key}"; --data names one. {suggest(key, known)}'
             )
         check_name(key, "data")
-        restore(known[key].config, f"data.{key}")  # for its warning
         datasets.read([key])
     return datasets
 

@@ -160,7 +160,10 @@ def _checkpoint(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
-def add_accept_changes(parser: argparse.ArgumentParser) -> None:
+def add_resuming(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--accept-changes", action="store_true", help="go on although the data has changed"
+        "--redo", metavar="STAGE", help="set this stage and later ones aside, and run them again"
+    )
+    parser.add_argument(
+        "--accept-changes", action="store_true", help="go on although data or code has changed"
     )

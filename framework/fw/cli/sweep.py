@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=int, metavar="N", help="search N points with Optuna")
     parser.add_argument("--metric", metavar="[STAGE:]SCORE", help="what a search optimises")
     parser.add_argument("--mode", choices=["min", "max"], help="default: min, for a loss")
-    options.add_accept_changes(parser)
+    options.add_resuming(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         args=arguments.config_args,
         overrides=arguments.set,
         plugins=arguments.plugin,
+        redo=arguments.redo,
         accept_changes=arguments.accept_changes,
         devices=arguments.device.split(",") if arguments.device else [None],
     )

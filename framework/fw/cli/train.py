@@ -26,10 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--logdir", type=Path, required=True, metavar="DIR", help="holds the runs")
     parser.add_argument("--name", help="the run's folder in DIR; default: the file's stem")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks on this machine")
-    parser.add_argument(
-        "--redo", metavar="STAGE", help="set this stage and later ones aside, and run them again"
-    )
-    options.add_accept_changes(parser)
+    options.add_resuming(parser)
     parser.add_argument(
         "--profile", action="store_true", help="trace a few steps, and show where their time goes"
     )

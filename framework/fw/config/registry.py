@@ -51,7 +51,11 @@ def _own_packages() -> set[str]:
 
 def is_built_in(definition: Any) -> bool:
     """Whether fw's own distribution has it. It then gives way to a user's of the same name."""
-    return definition.__module__.partition(".")[0] in _own_packages()
+    return is_own_module(definition.__module__)
+
+
+def is_own_module(name: str) -> bool:
+    return name.partition(".")[0] in _own_packages()
 
 
 class Registry:

@@ -1,10 +1,9 @@
 """Keeping tokens and keys out of whatever fw stores, prints or sends.
 
-A stored config is read back, so only declared secrets and the credentials in an address are
-hidden in it. A message is only shown, so it is also searched for whatever looks like a key.
+A stored config is read back, so only what is surely a secret is hidden in it: a pattern that
+matched a prompt would change results. A message is only shown, so it is searched for more.
 """
 
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -12,12 +11,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-log = logging.getLogger(__name__)
+from fw.base.errors import UserError
 
 HIDDEN = "<hidden>"
 
 _SURE_NAME = re.compile(
-    r"(.*_)?(api_?key|secret|password|passwd|credential|authorization)s?"
+    r"(.*_)?(api_?key|secret|password|passwd|passphrase|credential|authorization|cookie)s?"
+    r"|(.*_)?(auth|bearer|pwd|webhook(_url)?)"
     r"|(.*_)?(auth|access|api|hf|hub|bearer|secret|private|github|gitlab|openai|wandb|anthropic)"
     r"_(token|key)s?"
 )
@@ -25,12 +25,25 @@ _DOUBTFUL_NAME = re.compile(r"(.*_)?(token|key)s?")
 """Mostly a token of a vocabulary, or the key to a table."""
 _ADDRESS_NAME = re.compile(r"(.*_)?(url|uri|address|endpoint|host|server|proxy|webhook|dsn)(e?s)?")
 _TEXT_NAME = re.compile(r"(.*_)?(prompt|target|prefix|suffix|template|text|question|domain)s?")
+_TOKENS_NAME = re.compile(r"(.*_)?(tokens|stop|labels|pattern|marker)")
+_MAPS_OF_NAMES = ("add", "data", "defaults", "load", "metrics")
+"""Their keys are the user's own names, and a column or a data set may be called "password"."""
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?![/.])[\w.=+/-]{20,}")
 _LIKE_A_TOKEN = re.compile(r"(?![/.])[\w.=+/-]{12,}")
 _ADDRESS = re.compile(r"[A-Za-z][\w+.-]*://\S+")
 _IN_A_QUERY = re.compile(r"(?<=[?&])([\w-]+)=([^&\s\"'{}]+)")
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s{}]+(?=@)")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_WELL_KNOWN_TOKEN = re.compile(
+    r"\b(hf_|gh[pousr]_|github_pat_|glpat-|gsk_|r8_|xai-|xox[a-z]-|wandb_v1_|sk[-_]|AIza)"
+    r"(?=[\w-]{20})(?=[\w-]*[A-Z0-9])(?=[\w-]*[A-Za-z0-9]{16})[\w-]+"
+    r"|\b(AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"  # a JSON Web Token
+    r"|(?<=Bearer )(?=\S*\d)[\w.=+/-]{16,}"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]+-----END [A-Z ]*PRIVATE KEY-----",
+    re.ASCII,
+)
+_ASSIGNMENT = re.compile(r"""([\w-]+)["']?\]?\s*(?::[\w .|]+=|[:=])\s*[bf]?(["'])([^"'\n]+)\2""")
 
 _MIN_SEARCHED_LENGTH = 6
 """A shorter secret is hidden in its own place only, since it may be part of any text."""
@@ -49,9 +62,14 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
 
 
+def _names_secret(name: str) -> bool:
+    return bool(_SURE_NAME.fullmatch(_snake_case(name).partition(".")[0]))
+
+
 def _is_secret(name: str, value: str) -> bool:
-    if (name, value) in _declared or _SURE_NAME.fullmatch(name := _snake_case(name)):
+    if (name, value) in _declared or _names_secret(name):
         return True
+    name = _snake_case(name)
     shape = _LIKE_A_TOKEN if name in ("token", "key") else _LIKE_A_KEY
     return bool(_DOUBTFUL_NAME.fullmatch(name) and shape.fullmatch(value))
 
@@ -82,46 +100,68 @@ def scrub(message: str) -> str:
     """Also hides the environment's keys, and any that `redact` has met in a config."""
     for secret in [*_seen, *_from_environment()]:
         message = message.replace(secret, HIDDEN)
-    return _HUB_TOKEN.sub(HIDDEN, _without_credentials(message, any_key=True))
+    return _WELL_KNOWN_TOKEN.sub(HIDDEN, _without_credentials(message, any_key=True))
 
 
-def map_texts(change: Callable[[str, str], str], value: Any, name: str = "") -> Any:
-    """A config in which each string has gone through `change`, with the name of its key."""
+def scrub_code(source: str) -> str:
+    """As a message. Also hides each text that is assigned to a secret's name."""
+
+    def hide(found: re.Match[str]) -> str:
+        name, quote, value = found.groups()
+        hidden = found[0].removesuffix(value + quote) + HIDDEN + quote
+        return hidden if _is_secret(name, value) else found[0]
+
+    return scrub(_ASSIGNMENT.sub(hide, source))
+
+
+def map_texts(change: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
+    """A config in which each string has gone through `change`, with the name of its key.
+
+    Below a secret's key, that is the dotted path from there, and a long number counts as a string.
+    """
     if isinstance(value, dict):
-        # The keys of a table's `defaults` name columns, and a column may be called "password".
-        return {
-            key: map_texts(change, each, "text" if name == "defaults" else key)
-            for key, each in value.items()
-        }
+        return {key: map_texts(change, each, _name_of(key, name)) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [map_texts(change, each, name) for each in value]
-    return change(name, value) if isinstance(value, str) else value
+    is_pin = isinstance(value, int) and value >= 1000 and _names_secret(name)
+    return change(name, value) if isinstance(value, str) or is_pin else value
+
+
+def _name_of(key: str, parent: str) -> str:
+    if _names_secret(parent):
+        return f"{parent}.{key}"
+    return (
+        "text" if (parent in _MAPS_OF_NAMES and _names_secret(key)) or parent == "defaults" else key
+    )
 
 
 def redact(config: Any, name: str = "") -> Any:
     """A config as it may be stored."""
 
-    def hide(name: str, value: str) -> str:
-        if _is_secret(name, value):
+    def hide(name: str, given: object) -> str:
+        if _is_secret(name, value := str(given)):
             if len(value) >= _MIN_SEARCHED_LENGTH:
                 _seen.add(value)
             return HIDDEN
         if _ADDRESS.fullmatch(value) and not _TEXT_NAME.fullmatch(name := _snake_case(name)):
-            return _without_credentials(value, any_key=bool(_ADDRESS_NAME.fullmatch(name)))
-        return value
+            value = _without_credentials(value, any_key=bool(_ADDRESS_NAME.fullmatch(name)))
+        return _WELL_KNOWN_TOKEN.sub(HIDDEN, value)
 
     return map_texts(hide, config, name)
 
 
 def stands_for(stored: Any, value: Any) -> bool:
-    """Whether they are equal, but for what was hidden in `stored`."""
+    """Whether they are equal, but for what was hidden in either."""
     if isinstance(stored, dict) and isinstance(value, dict):
         same_keys = stored.keys() == value.keys()
         return same_keys and all(stands_for(stored[key], value[key]) for key in stored)
     if isinstance(stored, list) and isinstance(value, list):
         return len(stored) == len(value) and all(map(stands_for, stored, value))
-    if isinstance(stored, str) and isinstance(value, str) and HIDDEN in stored:
-        return bool(re.fullmatch(".*".join(map(re.escape, stored.split(HIDDEN))), value, re.DOTALL))
+    for hidden, other in ((stored, value), (value, stored)):
+        if isinstance(hidden, str) and HIDDEN in hidden and isinstance(other, str | int):
+            pattern = ".*".join(map(re.escape, hidden.split(HIDDEN)))
+            if re.fullmatch(pattern, str(other), re.DOTALL):
+                return True
     return bool(stored == value)
 
 
@@ -135,28 +175,38 @@ def restoring_from(config: Any) -> Iterator[None]:
         _live_config.reset(token)
 
 
-def restore(stored: Any, place: str) -> Any:
-    """A stored config that is about to be built. A value that stays hidden gets a warning."""
-    known: set[tuple[str, str]] = set()
+class _Missing(str):
+    """A value that was stored without its secret. No component may be built with it."""
 
-    def note(name: str, value: str) -> str:
-        known.add((name, value))
-        return value
 
-    def reveal(name: str, value: str) -> str:
-        if HIDDEN not in value:
+def restore(stored: Any, place: str = "") -> Any:
+    """A stored config, with the secrets that the running experiment or the environment has."""
+    known: set[tuple[str, Any]] = set()
+    map_texts(lambda name, value: known.add((name, value)), _live_config.get())
+
+    def reveal(name: str, value: Any) -> Any:
+        if HIDDEN not in str(value):
             return value
         fitting = [live for key, live in known if key == name and stands_for(value, live)]
         if len(fitting) == 1:
             return fitting[0]
-        log.warning(
-            '%s: "%s" was stored without its secret, and so is "%s" here. '
-            "A component that needs the secret should read it from the environment.",
-            place,
-            name,
-            value,
-        )
-        return value
+        if _TEXT_NAME.fullmatch(name) or (_TOKENS_NAME.fullmatch(name) and not _names_secret(name)):
+            return value  # the user wrote it so
+        return os.environ.get(_variable(name), _Missing(value))
 
-    map_texts(note, _live_config.get())
     return map_texts(reveal, stored)
+
+
+def refuse_missing(arguments: dict[str, Any]) -> None:
+    def check(name: str, value: Any) -> None:
+        if isinstance(value, _Missing):
+            raise UserError(
+                f'"{name}" was stored without its secret. Give its value in the environment '
+                f"variable {_variable(name)}."
+            )
+
+    map_texts(check, arguments)
+
+
+def _variable(name: str) -> str:
+    return "FW_SECRET_" + re.sub(r"\W", "_", _snake_case(name)).upper()

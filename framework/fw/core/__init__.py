@@ -40,6 +40,7 @@ from fw.core.runtime.devices import Runtime
 from fw.core.runtime.randomness import derive_seed
 from fw.core.runtime.tensors import pad_rows, to_tensor
 from fw.core.text.format import TextFormat, has_no_targets
+from fw.core.text.prompting import Prompting
 from fw.core.text.protocol import TextProtocol
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "Model",
     "NotExportable",
     "Objective",
+    "Prompting",
     "QuickStage",
     "ReadsText",
     "Restartable",

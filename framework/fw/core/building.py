@@ -28,6 +28,12 @@ class Conventions:
     """Whether the token that ends a turn in its chat template also ends an output."""
     allows_lookahead: bool = False
     """Whether a causal model is accepted although its trial shows that it sees later tokens."""
+    guesses_target_language: bool = False
+    """Whether a multilingual tokenizer without `tgt_lang` marks targets as it marks prompts."""
+    allows_missing_weights: bool = False
+    """Whether a network is accepted although its checkpoint lacks weights of its body."""
+    always_pads: bool = False
+    """Whether a trained classifier without a padding token gets one, as a new classifier does."""
     trains_tables: bool = False
     """Whether fixed tables, such as sinusoidal positions, train like any other weight."""
 

@@ -29,7 +29,7 @@ class Experiment:
         name: str = "experiment",
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Relative paths are looked for in the working directory, `folder`, then $FW_DATA.
+        """Relative paths are looked for in `folder`, the working directory, then $FW_DATA.
 
         A list of dicts, a DataFrame or a `datasets.Dataset` may stand for a data set's `path`.
         """

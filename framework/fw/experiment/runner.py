@@ -36,8 +36,10 @@ from fw.experiment.lineage import Lineage
 from fw.experiment.new_models import new_model
 from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
-from fw.experiment.resume import code_record, config_changes
+from fw.experiment.resume import code_record, inputs
 from fw.experiment.resume.point import conventions_of, final_checkpoint, prepare_run
+from fw.experiment.resume.sources import sources_of
+from fw.experiment.stage_start import prepare_model
 from fw.tracking.console import copy_messages
 from fw.tracking.loggers import Loggers
 from fw.tracking.score_tables import format_results
@@ -147,6 +149,7 @@ class Runner:
 
         with located(planned.config.place), _explaining_memory_errors(context):
             self.ranks.on_main(lambda: self._record_beginning(planned, folder, context, earlier))
+            prepare_model(self.plan, planned, context)
             with placed(planned.stage, context):
                 GlobalRandom(self.runtime.device).seed(context.seeds.init)
                 # Weights in a half type are widened anew at each use.
@@ -180,6 +183,7 @@ class Runner:
             conventions=attrs.asdict(self.conventions),
             default_checkpoint=folder.record["default_checkpoint"] if context.resumed else None,
             data=folder.record.get("data", {}),
+            sources=sources_of(planned),
             code=code_record.record(folder, self.plan, planned, context.model),
         )
         if not context.resumed or "infinite_weights" not in folder.record:
@@ -219,9 +223,9 @@ class Runner:
         def examples(key: str) -> Sequence[Example]:
             encoded = self.datasets.encode(key, model)
             if self.ranks.is_main:
-                change = config_changes.check_data(folder, key, self.datasets, self.accept_changes)
+                change = inputs.check_data(folder, key, self.datasets, self.accept_changes)
                 if change:
-                    config_changes.record_change(folder, change)
+                    inputs.note_accepted(folder, change)
                 folder.update(data=folder.record["data"] | {key: self.datasets.describe(key)})
             return encoded
 

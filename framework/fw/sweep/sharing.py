@@ -16,7 +16,7 @@ from fw.core.runs.records import MetricsFile
 from fw.core.runs.run import StageFolder
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.resume import code_record
-from fw.experiment.resume.config_changes import changed_data
+from fw.experiment.resume.inputs import changed_inputs
 from fw.train.trainer import Trainer
 
 
@@ -49,9 +49,9 @@ def _reusable_stages(plan: Plan, run: Path) -> list[StageFolder]:
                 for key, used in stage.record["data"].items()
             )
             same = (stage.id, stage.record["settings"]) == (id_, settings)
-            if not (stage.finished and same and same_data) or changed_data(stage, plan):
+            if not (stage.finished and same and same_data):
                 break
-            if code_record.changes(stage, plan, plan.stages[len(usable)]):
+            if "accepted_changes" in stage.record or changed_inputs([stage], plan):
                 break
             usable.append(stage)
     return usable

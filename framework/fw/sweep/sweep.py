@@ -25,8 +25,7 @@ from fw.core.scores.direction import Mode, cost_sign
 from fw.experiment.check.report import check
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, check_run_name
-from fw.experiment.resume import code_record
-from fw.experiment.resume.config_changes import changed_data
+from fw.experiment.resume import inputs
 from fw.sweep import search, sharing
 from fw.sweep.axes import Axis, Point, settings, trial_name
 from fw.sweep.workers import Trial, run_trials
@@ -44,6 +43,7 @@ class Sweep:
     args: Sequence[str] = ()
     overrides: Sequence[str] = ()
     plugins: Sequence[str] = ()
+    redo: str | None = None
     accept_changes: bool = False
     devices: Sequence[str | None] = (None,)
     runs: list[Path] = attrs.field(init=False, factory=list)
@@ -138,6 +138,8 @@ class Sweep:
             }
             options |= {"config-args": args, "set": overrides, "plugin": self.plugins}
             words = [f"--{key}={value}" for key, values in options.items() for value in values]
+            if self.redo:
+                words.append(f"--redo={self.redo}")
             if self.accept_changes:
                 words.append("--accept-changes")
             trials.append(Trial(self.path / name, words, plan))
@@ -193,9 +195,24 @@ class Sweep:
     def _run(self, trials: Sequence[Trial]) -> None:
         new = {trial.path: trial for trial in trials if trial.path not in self.runs}
         self.runs += new
-        pending = [trial for trial in new.values() if not _is_finished(trial)]
+        pending = [trial for trial in new.values() if self.redo or self._has_work(trial)]
         log.info("Trials: %d to run, %d already finished.", len(pending), len(new) - len(pending))
         self.failed += [trial.path for trial in run_trials(pending, self.devices)]
+
+    def _has_work(self, trial: Trial) -> bool:
+        """Refuses one of other inputs now, before any trial is run beside it on the new ones."""
+        try:
+            run = Run(trial.path)
+            same = stands_for(run.config | {"device": None}, trial.plan.config | {"device": None})
+            status = run.info.get("status")
+        except UserError:
+            return True
+        if not same or status == "failed":  # its own `fw train` decides whether it can go on
+            return True
+        changes = inputs.changed_inputs(run.stages(), trial.plan)
+        if not self.accept_changes:
+            inputs.refuse(changes)
+        return status != "finished" or bool(changes)
 
     def _score(self, path: Path, metric: str) -> float | None:
         if path in self.failed:
@@ -205,22 +222,3 @@ class Sweep:
         if metric not in scores:
             raise UserError(f'no stage reports "{metric}". {suggest(metric, scores)}', "--metric")
         return None if scores[metric] is None else float(scores[metric])
-
-
-def _is_finished(trial: Trial) -> bool:
-    """With another config, its own `fw train` decides whether it can go on."""
-    try:
-        run = Run(trial.path)
-        same = stands_for(run.config | {"device": None}, trial.plan.config | {"device": None})
-        if not same or run.info["status"] != "finished":
-            return False
-        if any(changed_data(stage, trial.plan) for stage in run.stages()):
-            log.warning(
-                "The data has changed since %s finished, and its results are for the old data. "
-                "For the new, use another --name.",
-                trial.path.name,
-            )
-        code_record.warn_of_changes(run.stages(), trial.plan)
-        return True
-    except UserError:
-        return False

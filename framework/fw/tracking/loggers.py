@@ -3,6 +3,8 @@
 import html
 import http.client
 import logging
+import os
+import threading
 import urllib.error
 import urllib.request
 import uuid
@@ -16,6 +18,7 @@ from tabulate import tabulate
 
 from fw.base.errors import import_extra, summarize
 from fw.config import Lazy, register, with_defaults
+from fw.config.secrets import map_texts, scrub
 from fw.core import Logger, Run
 from fw.core.runs import storage
 from fw.core.runs.logged import Logged, Media, is_media, split_media
@@ -23,12 +26,17 @@ from fw.core.runtime.randomness import private_random
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_ANSWER = 10
+_SECONDS_TO_ANSWER, _SECONDS_TO_UPLOAD, _SECONDS_TO_CLOSE = 10, 60, 90
 
 
 def _values(record: Mapping[str, Any]) -> dict[str, Any]:
     """Text and tables reach a logger by `log_media`."""
     return {k: v for k, v in record.items() if k not in ("stage", "step") and not is_media(v)}
+
+
+def _scrubbed(value: Any) -> Any:
+    """It leaves this machine and is never read back, so it is searched as a message is."""
+    return map_texts(lambda _, each: scrub(str(each)), value)
 
 
 def _obstacle_to_wandb() -> str | None:
@@ -51,7 +59,8 @@ class Wandb:
     """Weights & Biases. It never prompts: without a login or a network it logs offline.
 
     Args:
-        project: The project that the run is filed under.
+        project: The project that the run is filed under. By default it is `$WANDB_PROJECT`, or else
+            `fw`.
         entity: The user or team that owns the project. By default it is that of the login.
         group: A name that ties several runs together.
         tags: Labels to search for the run by.
@@ -61,7 +70,7 @@ class Wandb:
     def __init__(
         self,
         run: Run,
-        project: str = "fw",
+        project: str | None = None,
         entity: str | None = None,
         group: str | None = None,
         tags: Sequence[str] = (),
@@ -87,15 +96,20 @@ class Wandb:
             resume="allow" if chosen == "online" else None,
             name=run.path.name,
             dir=run.path,
-            config=run.config,
-            project=project,
+            config=_scrubbed(run.config),
+            project=project or os.environ.get("WANDB_PROJECT") or "fw",
             entity=entity,
             group=group,
             tags=list(tags) or None,
             mode=chosen,
             reinit="create_new",
             # Its notes on the process hold the command line, where --set may have given a key.
-            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                x_disable_meta=True,
+                finish_timeout=wandb.setup().settings.finish_timeout or _SECONDS_TO_UPLOAD,
+            ),
         )
 
     def log(self, record: Mapping[str, Any], commit: bool = True) -> None:
@@ -119,9 +133,11 @@ class Wandb:
         elif media.kind == "table":
             cells = [[row.get(column) for column in media.columns] for row in media.value]
             columns: list[str | int] = list(map(str, media.columns))
-            value = wandb.Table(columns=columns, data=cells, allow_mixed_types=True)
+            value = wandb.Table(columns=columns, data=_scrubbed(cells), allow_mixed_types=True)
         else:
-            value = wandb.Html(f"<pre>{html.escape(media.value)}</pre>", data_is_not_path=True)
+            value = wandb.Html(
+                f"<pre>{html.escape(scrub(media.value))}</pre>", data_is_not_path=True
+            )
         self.log({"stage": stage, "step": media.step, media.name: value})
 
     def close(self, status: str) -> None:
@@ -205,7 +221,16 @@ class Loggers:
 
     def close(self, status: str) -> None:
         self._configs, self._failed = list(self._open), set()
-        self._for_each(lambda config: self._open[config].close(status))
+
+        def close(config: Lazy[Logger]) -> None:
+            self._open[config].close(status)
+
+        # In a thread that is left behind if it hangs, so that a dead server cannot hold the run.
+        closing = threading.Thread(target=self._for_each, args=[close], daemon=True)
+        closing.start()
+        closing.join(_SECONDS_TO_CLOSE)
+        if closing.is_alive():
+            log.warning("A logger does not close, and is left behind; metrics.jsonl is complete.")
 
     def _for_each(self, action: Callable[[Lazy[Logger]], None]) -> None:
         for config in self._configs:

@@ -47,10 +47,15 @@ class Checkpoint:
         """Whether it holds a stage's own state, besides the model."""
         return "state.json" in self.manifest["files"]
 
+    @property
+    def model_files(self) -> dict[str, str]:
+        """Their checksums, by name."""
+        return {name: each for name, each in self.manifest["files"].items() if name in MODEL_FILES}
+
     def damage(self, model_only: bool = False) -> str | None:
         try:
             files = self.manifest["files"]
-            for name in MODEL_FILES if model_only else files:
+            for name in self.model_files if model_only else files:
                 if not (self.path / name).is_file():
                     return f"{name} is missing"
                 if file_sha256(self.path / name) != files[name]:
@@ -74,9 +79,6 @@ class Checkpoint:
     def remove(self) -> None:
         self.spare_foreign_files()
         storage.remove_folder(self.path)
-
-    def has_model_of(self, other: "Checkpoint") -> bool:
-        return all(self.manifest["files"][n] == other.manifest["files"][n] for n in MODEL_FILES)
 
     def holds(self, model: Model) -> bool:
         present = json.loads(storage.to_json(describe_model(model)))
@@ -111,7 +113,7 @@ class Checkpoints:
             Checkpoint(path).spare_foreign_files()
             with storage.atomic_folder(path) as partial:
                 if isinstance(model, Checkpoint):
-                    for name in MODEL_FILES:
+                    for name in model.model_files:
                         storage.link(model.path / name, partial / name)
                 else:
                     write_model(partial, model)

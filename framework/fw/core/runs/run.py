@@ -196,7 +196,7 @@ def _holds_another(later: StageFolder, trained: StageFolder, wanted: Choice) -> 
         return False
     unwanted = best if wanted == "last" else saved[-1].step
     own = later.checkpoints.all()[-1]
-    return any(each.step == unwanted and each.has_model_of(own) for each in saved)
+    return any(each.step == unwanted and each.model_files == own.model_files for each in saved)
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:

@@ -20,7 +20,11 @@ FORMAT_VERSION = 2
 
 Record = dict[str, Any]
 
-_FIRST_CONVENTIONS = Conventions(
+_SECOND_CONVENTIONS = Conventions(
+    guesses_target_language=True, allows_missing_weights=True, always_pads=True
+)
+_FIRST_CONVENTIONS = attrs.evolve(
+    _SECOND_CONVENTIONS,
     text_split="apart",
     decoder_start="config",
     adapter_sites="by_name",
@@ -68,7 +72,7 @@ def stage(record: Record, folder: Path) -> Record:
         data[key] = {"examples_sha256": None} | used
         if data[key].pop("reading_rules", 1) == 1 and _packed_its_prompts(folder):
             data[key] |= {"tokens_sha256": None, "examples_sha256": None}
-    return _with_conventions(record) | {"data": data, "default_checkpoint": "last"}
+    return _with_conventions(record) | {"data": data, "default_checkpoint": "last", "sources": {}}
 
 
 def manifest(record: Record) -> Record:
@@ -106,7 +110,7 @@ def _packed_its_prompts(folder: Path) -> bool:
 
 def _with_conventions(record: Record) -> Record:
     others = dict(record)
-    conventions = _FIRST_CONVENTIONS if others.pop("rules", 1) == 1 else Conventions()
+    conventions = _FIRST_CONVENTIONS if others.pop("rules", 1) == 1 else _SECOND_CONVENTIONS
     return others | {"conventions": attrs.asdict(conventions)}
 
 

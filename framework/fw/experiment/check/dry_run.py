@@ -23,6 +23,7 @@ from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.new_models import new_model
 from fw.experiment.plan import Plan, StagePlan
+from fw.experiment.stage_start import prepare_model
 from fw.models.saved import saved, using_placeholders
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,7 @@ class DryRun:
         with located(planned.config.place):
             for key in planned.data_keys:
                 context.examples(key)
+            prepare_model(self.plan, planned, context)
             shape_known = with_defaults(Stage, planned.stage).dry_run(context)
         if shape_known:
             self.offer(planned, context.model)

@@ -1,35 +1,33 @@
 """Recording the plugin code that each stage ran, and noticing when it changes.
 
-A change is no error, since a researcher must be able to fix a crash in a method and go on.
-
 A stage's record has a list of versions, oldest first. The copies under `code/` are for people to
 read: they end in .txt, and nothing loads them.
 """
 
 import hashlib
-import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from fw.base import source_code
 from fw.config import Lazy
 from fw.config.construct import walk
-from fw.config.registry import Component, registry
+from fw.config.registry import Component, is_own_module, registry
+from fw.config.secrets import scrub_code
 from fw.core import Model
 from fw.core.runs import storage
 from fw.core.runs.run import StageFolder
 from fw.experiment.plan import Plan, StagePlan
-
-log = logging.getLogger(__name__)
 
 FOLDER = "code"
 
 Version = dict[str, Any]
 
 
-def record(folder: StageFolder, plan: Plan, planned: StagePlan, model: Model) -> list[Version]:
+def record(
+    folder: StageFolder, plan: Plan, planned: StagePlan, model: Model | None = None
+) -> list[Version]:
     """The stage's versions, of which the last is the present one. Copies the plugins' files."""
     now = _present_version(plan, planned, model)
     copied = source_code.files_behind(*registry.named_plugins, *registry.installed_plugins)
@@ -37,38 +35,23 @@ def record(folder: StageFolder, plan: Plan, planned: StagePlan, model: Model) ->
         if module in copied:
             entry["copy"] = _copy(copied[module], entry["sha256"], folder.path.parents[1])
     versions: list[Version] = folder.record.get("code", []) if folder.has_work else []
-    if versions and not (changed := _differences(versions[-1], now)):
+    if versions and not _differences(versions[-1], now):
         return versions
-    if versions:
-        log.warning(
-            '%s changed since stage "%s" began, so its result mixes two versions of the code. '
-            "Its stage.json records both. For a result of the new code alone, pass --redo %s.",
-            ", ".join(changed),
-            folder.id,
-            folder.id,
-        )
     return [*versions, now] if now["files"] or now["components"] else versions
 
 
 def changes(stage: StageFolder, plan: Plan, planned: StagePlan) -> list[str]:
-    """What has changed since the stage last ran."""
-    versions = stage.record.get("code")
-    return _differences(versions[-1], _present_version(plan, planned)) if versions else []
+    """What has changed since the stage last ran, apart from fw's own plugins."""
+    if not (versions := stage.record.get("code")):
+        return []
+    changed = _differences(versions[-1], _present_version(plan, planned))
+    theirs = {what for module, what in changed.items() if not is_own_module(module)}
+    return sorted(theirs | set(map(str, changed_files(stage))))
 
 
-def warn_of_changes(finished: Sequence[StageFolder], plan: Plan) -> None:
-    told: set[str] = set()
-    for stage, planned in zip(finished, plan.stages, strict=False):
-        if untold := [name for name in changes(stage, plan, planned) if name not in told]:
-            told.update(untold)
-            log.warning(
-                '%s changed since stage "%s" of %s finished, and its results are for the old '
-                "code. For the new, use another --name, or --redo %s.",
-                ", ".join(untold),
-                stage.id,
-                stage.path.parents[1].name,
-                stage.id,
-            )
+def used_by(plan: Plan, planned: StagePlan) -> set[str]:
+    """Its files and components, named as `changes` names them."""
+    return {what for _, what, _ in _entries(_present_version(plan, planned))}
 
 
 def changed_files(stage: StageFolder) -> list[Path]:
@@ -77,7 +60,8 @@ def changed_files(stage: StageFolder) -> list[Path]:
     return [
         file
         for module, entry in versions[-1]["files"].items()
-        if module.partition(".")[0] in sys.modules and (file := source_code.file_of(module))
+        if module.partition(".")[0] in sys.modules and not is_own_module(module)
+        if (file := source_code.file_of(module))
         if hashlib.sha256(source_code.read(file)).hexdigest() != entry["sha256"]
     ]
 
@@ -133,16 +117,17 @@ def _copy(file: Path, sha256: str, run: Path) -> str:
     name = f"{FOLDER}/{sha256[:12]}/{file.name}.txt"
     if not (run / name).exists():
         (run / name).parent.mkdir(parents=True, exist_ok=True)
-        storage.write_bytes(run / name, source_code.read(file))
+        storage.write_text(run / name, scrub_code(source_code.read(file).decode(errors="replace")))
     return name
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The files that have changed, or the components that have no file."""
-    changed = {
-        entry["file"] or f"The {name}"
-        for part in ("files", "components")
-        for name, entry in new[part].items()
-        if old[part].get(name, entry)["sha256"] != entry["sha256"]
-    }
-    return sorted(changed)
+def _entries(version: Version) -> list[tuple[str, str, str]]:
+    """Each module or component, with how a message names it, and its hash."""
+    files = [(module, each["file"], each["sha256"]) for module, each in version["files"].items()]
+    in_no_file = [(name, each) for name, each in version["components"].items() if not each["file"]]
+    return files + [(name, f"the {name}", each["sha256"]) for name, each in in_no_file]
+
+
+def _differences(old: Version, new: Version) -> dict[str, str]:
+    before = {key: sha256 for key, _, sha256 in _entries(old)}
+    return {key: what for key, what, sha256 in _entries(new) if before.get(key, sha256) != sha256}

@@ -1,7 +1,6 @@
 """Deciding whether a config may continue an existing run."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,11 +10,9 @@ from fw.config import UserError
 from fw.config.construct import canonical
 from fw.config.secrets import stands_for
 from fw.core.runs.run import StageFolder
-from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
-from fw.tracking.console import quiet
-
-log = logging.getLogger(__name__)
+from fw.experiment.resume import sources
+from fw.experiment.resume.inputs import InputChange, changed_inputs
 
 _DEFAULT = "(not set)"
 
@@ -43,23 +40,7 @@ class AcceptedChanges:
     notices: list[str] = attrs.field(factory=list)
     extended: bool = False
     """Whether the last stage that has begun is now to do more work."""
-    data: list["DataChange"] = attrs.field(factory=list)
-
-
-@attrs.frozen
-class DataChange:
-    """A data set that a stage has read, and that has another config now."""
-
-    stage: StageFolder
-    key: str
-    description: dict[str, Any]
-    difference: str | None
-    """None if its examples are the same."""
-
-    def record(self) -> None:
-        if self.difference:
-            record_change(self.stage, f"data.{self.key}: {self.difference}")
-        self.stage.update(data=self.stage.record["data"] | {self.key: self.description})
+    inputs: list[InputChange] = attrs.field(factory=list)
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
@@ -94,6 +75,9 @@ def review(begun: Sequence[StageFolder], plan: Plan, accept_changes: bool) -> Ac
         for line, is_growth in _review_stage(folder, planned, plan, folder is begun[-1], accepted):
             # A stage can go on from where it ended once the ones after it are set aside.
             refused.setdefault(line, position + 1 if is_growth else position)
+    if not refused:  # reading data again needs the config that the stages were begun with
+        accepted.inputs = changed_inputs(begun, plan)
+    for position, folder in enumerate(begun):
         for line in _review_data(folder, plan, accept_changes, accepted):
             refused.setdefault(line, position)
     if refused:
@@ -107,50 +91,18 @@ def review(begun: Sequence[StageFolder], plan: Plan, accept_changes: bool) -> Ac
     return accepted
 
 
-def check_data(
-    folder: StageFolder, key: str, datasets: Datasets, accept_changes: bool
-) -> str | None:
-    """Refuses other examples than the stage began with or, if those are accepted, tells of them."""
-    then = folder.record["data"].get(key)
-    difference = datasets.difference(key, then) if then else None
-    if difference and not accept_changes:
-        raise UserError(
-            f'the examples are not the ones that stage "{folder.id}" began with ({difference}). '
-            "Their files have changed, or this version of fw reads them more correctly. Restore "
-            f"the data, pass --redo {folder.id} to start that stage again, or pass "
-            "--accept-changes to go on with the new examples.",
-            f"data.{key}",
-        )
-    return difference and f"data.{key}: {difference}"
-
-
-def record_change(folder: StageFolder, change: str) -> None:
-    saved = folder.checkpoints.all()
-    entry = {"step": saved[-1].step if saved else 0, "change": change}
-    folder.update(accepted_changes=[*folder.record.get("accepted_changes", []), entry])
-    log.warning('Stage "%s" has other examples after step %d: %s.', folder.id, *entry.values())
-
-
-def changed_data(folder: StageFolder, plan: Plan) -> list[str]:
-    """The data sets whose files are no longer those that the stage read."""
-    datasets, used = Datasets(plan.data, plan.seeds.data), folder.record["data"]
-    return [k for k in used if k in plan.given_data and datasets.files_changed(k, used[k])]
-
-
 def _review_stage(
     folder: StageFolder, planned: StagePlan, plan: Plan, is_last: bool, accepted: AcceptedChanges
 ) -> Iterator[tuple[str, bool]]:
     """Yields what is refused, and whether it is just more work. The rest goes to `accepted`."""
     old, new = dict(folder.record["settings"]), plan.settings(planned)
     place = planned.config.place
-    # Naming the checkpoint that the stage took by default when it began changes nothing.
-    taken = folder.record["default_checkpoint"]
 
-    def changes(old: Any, new: Any) -> list[Change]:
-        as_before = (("checkpoint",), _DEFAULT, taken)
-        return [c for c in differences(old, new) if (c.path[-1:], c.old, c.new) != as_before]
+    def changes(old: Any, new: Any, where: str) -> list[Change]:
+        found = differences(old, new)
+        return [each for each in found if not _names_the_same(each, where, folder, planned)]
 
-    for change in changes(old.pop("stage"), new.pop("stage")):
+    for change in changes(old.pop("stage"), new.pop("stage"), place):
         if change.path[0] in planned.stage.adjustable(folder.finished):
             accepted.notices.append(f"Changed {change.at(place)}, for any steps still to come.")
             continue
@@ -165,7 +117,17 @@ def _review_stage(
     model_place = planned.model.place if planned.model else f"{place}.model"
     compared = {model_place: (old.pop("model"), new.pop("model")), "": (old, new)}
     for where, pair in compared.items():
-        yield from ((change.at(where), False) for change in changes(*pair))
+        yield from ((change.at(where), False) for change in changes(*pair, where))
+
+
+def _names_the_same(change: Change, where: str, folder: StageFolder, planned: StagePlan) -> bool:
+    """As the checkpoint that was the stage's default does, or the new path of a moved file."""
+    if (change.path[-1:], change.old) == (("checkpoint",), _DEFAULT):
+        return bool(change.new == folder.record["default_checkpoint"])
+    place = ".".join((where, *change.path))
+    then = folder.record["sources"].get(place)
+    now = then and sources.sources_of(planned).get(place)
+    return bool(now and now["hashes"] == then["hashes"])
 
 
 def _review_data(
@@ -175,22 +137,9 @@ def _review_data(
     for key, used in folder.record["data"].items():
         now = canonical(plan.data[key]) if key in plan.data else _DEFAULT
         lines = [change.at(f"data.{key}") for change in differences(used["config"], now)]
-        change = _read_again(folder, plan, key) if lines else None
-        if change and (accept_changes or not change.difference):
-            accepted.data.append(change)
-            same = "" if change.difference else ", which gives the same examples"
+        read = [each for each in accepted.inputs if each.stage is folder and key in each.data]
+        if read and (accept_changes or not read[0].what):
+            same = "" if read[0].what else ", which gives the same examples"
             accepted.notices += [f"Changed {line}{same}." for line in lines]
         else:
             yield from lines
-
-
-def _read_again(folder: StageFolder, plan: Plan, key: str) -> DataChange | None:
-    """In the tokens of the stage's newest checkpoint. None if it has none, or the set is gone."""
-    newest = folder.checkpoints.newest(model_only=True)
-    if newest is None or key not in plan.data:
-        return None
-    datasets = Datasets(plan.data, plan.seeds.data)
-    with quiet():
-        datasets.encode(key, newest.load_model())
-    difference = datasets.difference(key, folder.record["data"][key])
-    return DataChange(folder, key, datasets.describe(key), difference)

@@ -19,7 +19,7 @@ from fw.experiment import run_writing
 from fw.experiment.check.dry_run import dry_run
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
-from fw.experiment.resume import code_record, config_changes
+from fw.experiment.resume import code_record, config_changes, inputs
 from fw.tracking.console import quiet
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,9 @@ def prepare_run(
     run_writing.repair(path)
     stages = Run(path).stages() if (path / "run.json").exists() else []
     point = _find_resume_point(plan, stages, redo, accept_changes)
-    _warn_of_changes(plan, point.done)
-    code_record.warn_of_changes(point.done, plan)
+    if not accept_changes:
+        inputs.refuse(point.accepted.inputs, _crashed_code(plan, path, point))
+    _warn_of_lost_checkpoints(point.done)
     if remaining := plan.stages[len(point.done) :]:
         _read_data(plan, datasets, point.done)
         is_new_config = not stages or _stored_config(path) != plan.config
@@ -72,7 +73,7 @@ def prepare_run(
             with building(conventions=conventions_of(point.kept)):
                 _dry_run_remaining(plan, datasets, point, accept_changes)
 
-    _rearrange_stages(path, point)
+    _rearrange_stages(plan, path, point)
     run_writing.begin(path, plan, device)
     storage.write_json(path / "config.json", plan.config)
     notices = list(point.accepted.notices)
@@ -117,19 +118,19 @@ def _stored_config(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def _warn_of_changes(plan: Plan, done: Sequence[StageFolder]) -> None:
+def _crashed_code(plan: Plan, path: Path, point: _ResumePoint) -> set[str]:
+    """That of the stage in which the last attempt failed. A researcher must be able to mend it."""
+    has_failed = bool(point.kept) and Run(path).info.get("status") == "failed"
+    if not has_failed or len(point.done) == len(plan.stages):
+        return set()
+    return code_record.used_by(plan, plan.stages[len(point.done)])
+
+
+def _warn_of_lost_checkpoints(done: Sequence[StageFolder]) -> None:
     for stage in done:
         if not stage.checkpoints.all():
             log.warning(
                 'Stage "%s" has no checkpoint left. To get its model back, pass --redo %s.',
-                stage.id,
-                stage.id,
-            )
-        for key in config_changes.changed_data(stage, plan):
-            log.warning(
-                'data.%s has changed since stage "%s" finished, and its results are for '
-                "the old data. For the new, use another --name, or --redo %s.",
-                key,
                 stage.id,
                 stage.id,
             )
@@ -155,7 +156,7 @@ def _dry_run_remaining(
     def examples(planned: StagePlan, model: Model, key: str) -> Sequence[Example]:
         encoded = datasets.encode(key, model)
         if planned.id in folders:
-            config_changes.check_data(folders[planned.id], key, datasets, accept_changes)
+            inputs.check_data(folders[planned.id], key, datasets, accept_changes)
         return encoded
 
     start = _starting_checkpoint(point, remaining[0])
@@ -171,13 +172,13 @@ def _starting_checkpoint(point: _ResumePoint, first: StagePlan) -> Checkpoint | 
     return None if first.model else final_checkpoint(point.done[-1])
 
 
-def _rearrange_stages(path: Path, point: _ResumePoint) -> None:
+def _rearrange_stages(plan: Plan, path: Path, point: _ResumePoint) -> None:
     if point.replaced:
         run_writing.archive_stages(Run(path), point.replaced)
     for stage in point.empty:
         storage.remove_folder(stage.path)
-    for change in point.accepted.data:
-        change.record()
+    for change in point.accepted.inputs:
+        change.record(plan)
     if point.reopens_last:
         point.kept[-1].update(results=None)
 

@@ -1,0 +1,64 @@
+"""What a stage's config names besides data, such as a reward model or a tokenizer, by content."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fw.base.checksums import files_sha256
+from fw.config import THIS_RUN, HubName, Lazy, UserError
+from fw.config.construct import Reference, walk
+from fw.core import Run
+from fw.experiment.plan import StagePlan
+from fw.models.backbone.loading import pretrained_config
+from fw.models.saved import is_run, saved
+
+_SUFFIXES = (".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt")
+"""Of the files in a folder that a model or a tokenizer is made from."""
+
+Sources = dict[str, dict[str, Any]]
+"""By its place in the config: each one's `name`, and the `hashes` of its files."""
+
+
+def sources_of(planned: StagePlan) -> Sources:
+    """Without any that is gone. Checkpoints vouch for a stage's own model on a hub or in a run."""
+    found = {}
+    for part in walk([planned.config, planned.model]):
+        if isinstance(part, Reference) and part.annotation in (Path, HubName):
+            with suppress(UserError):
+                if isinstance(part.value, str) and (path := Path(part.resolve())).exists():
+                    found[part.place] = {"name": part.value, "hashes": _hashes(path)}
+    for part in walk(planned.config):
+        if isinstance(part, Lazy) and part.kind == "model":
+            with suppress(UserError):
+                found = _other_model(part) | found
+    return found
+
+
+def differ(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The files that have changed. One that was added or removed beside them does not count."""
+    old, new = then["hashes"], now["hashes"]
+    return [name for name in old if new.get(name, old[name]) != old[name]]
+
+
+def _hashes(path: Path) -> dict[str, str]:
+    if path.is_file():
+        return {"its content": files_sha256([path])[0]}
+    files = [each for each in sorted(path.iterdir()) if each.suffix in _SUFFIXES and each.is_file()]
+    return dict(zip((file.name for file in files), files_sha256(files), strict=True))
+
+
+def _other_model(model: Lazy[Any]) -> Sources:
+    arguments = model.call.arguments
+    if model.component.factory is saved and arguments["run"].value is not THIS_RUN:
+        run, folder = arguments["run"], arguments["run"].resolve()
+        if not is_run(folder):
+            return {run.place: {"name": run.value, "hashes": _hashes(folder)}}
+        choice = arguments.get("checkpoint")
+        chosen = Run(folder).stage(arguments.get("stage"), choice).checkpoints.choose(choice)
+        weights = chosen.model_files["model.safetensors"]
+        return {run.place: {"name": run.value, "hashes": {"its weights": weights}}}
+    name = arguments.get("pretrained")
+    if isinstance(name, Reference) and not Path(name.resolve()).exists():
+        _, commit = pretrained_config(name.value, arguments.get("revision"))
+        return {name.place: {"name": name.value, "hashes": {"its commit": commit}}}
+    return {}
