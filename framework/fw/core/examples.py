@@ -92,6 +92,11 @@ class Example:
     """Its part in the objective's means."""
     variants: Mapping[str, "Example"] = attrs.field(factory=dict, kw_only=True)
     """Examples that travel with it, such as a chosen and a rejected answer."""
+    conversation: Mapping[str, Any] | None = attrs.field(
+        default=None, kw_only=True, eq=False, repr=False
+    )
+    """What a chat template made it from, for a reward with a template of its own: `messages`,
+    `tools`, and in `replies` each turn's place among the messages. No fingerprint has it."""
     origin: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
     """Its file and line, for messages. It is no part of a fingerprint."""
 

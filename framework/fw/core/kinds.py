@@ -89,6 +89,11 @@ class Reward(Protocol):
         return
 
     @optional
+    def check_room(self, example: Example, new_tokens: int) -> None:
+        """May refuse an example before training, if it could not read so long an answer whole."""
+        return
+
+    @optional
     def to(self, device: torch.device) -> None:
         """Is told where to compute."""
         return
@@ -137,6 +142,10 @@ class Optimizer:
 
 class Objective(Protocol):
     """A loss. If it is a torch module, its parameters are trained."""
+
+    is_separable: ClassVar[bool] = False
+    """Whether this very class is known to apply `example.weight`, and to give the same loss in any
+    split. If not, the trainer tries that on a few examples, once it matters."""
 
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         """Means over the batch. "loss" is minimised; all of them are logged."""
