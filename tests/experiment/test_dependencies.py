@@ -125,7 +125,7 @@ def test_changed_plugin_code_is_named_kept_and_marked(capsys):
     def attempt(steps, *more):
         config = write_config(experiment(objective="test_scaled", max_steps=steps))
         command = [*FW, "train", "--config", config, "--logdir", "runs", "--plugin", "method.py"]
-        return subprocess.run([*command, *more], capture_output=True, text=True, check=True).stderr
+        return subprocess.run([*command, *more], capture_output=True, text=True).stderr
 
     def status():
         assert main(["report", "runs"]) == 0
@@ -137,13 +137,14 @@ def test_changed_plugin_code_is_named_kept_and_marked(capsys):
     entry = fw.Run("runs/exp").info["components"]["objective test_scaled"]
     assert entry["file"] == str(Path("method.py").resolve()) and entry["distribution"] is None
     Path("scale.py").write_text("FACTOR = 30")
-    assert 'scale.py changed since stage "train" of exp finished' in attempt(2)
+    refusal = attempt(2)
+    assert 'changed since stage "train" of runs/exp finished' in refusal and "scale.py" in refusal
     assert "code changed" not in status()
     Path("method.py").write_text(PLUGIN + "# edited")
     command = [*FW, "eval", "runs/exp", "--plugin", "method.py"]
     assert "method.py has changed" in subprocess.run(command, capture_output=True, text=True).stderr
     Path("method.py").write_text(PLUGIN)
-    assert 'scale.py changed since stage "train" began' in attempt(4)
+    assert "train: finished" in attempt(4, "--accept-changes")
     copies = {file.read_text() for file in Path("runs/exp/code").glob("*/*")}
     assert copies == {PLUGIN, "FACTOR = 1", "FACTOR = 30"} and "finished, code changed" in status()
     assert "changed" not in attempt(4, "--redo", "train") + status()
@@ -161,8 +162,11 @@ def test_a_notebook_s_changed_component_is_noticed(messages, capsys):
     interrupt(config, 6, stage="b")
     assert "changed" not in messages.text
     run_cell(2)
-    train(config)
-    assert 'The objective test_cell changed since stage "b" began' in messages.text
+    with pytest.raises(
+        fw.UserError, match=r'stage "b" of runs/run began:\n  the objective test_cell'
+    ):
+        train(config)
+    fw.Experiment(config, "run").train("runs", accept_changes=True)
     assert main(["report", "runs"]) == 0 and "code changed" in capsys.readouterr().out
 
 

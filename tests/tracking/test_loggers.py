@@ -4,6 +4,7 @@ import pty
 import random
 import struct
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -135,3 +136,36 @@ def test_wandb_with_a_login_and_no_network_logs_offline():
     assert process.returncode == 0 and "cannot be reached" in process.stderr
     [file] = Path("runs/exp/wandb").glob("offline-run-*/*.wandb")
     assert [record["train/step"] for record in wandb_history(file)] == [2, 4, 6, 8]
+
+
+def test_wandb_obeys_its_project_and_gets_no_token_and_a_time_limit(monkeypatch):
+    import wandb
+
+    runs, init = [], wandb.init
+    monkeypatch.setenv("WANDB_PROJECT", "my-lab")
+    monkeypatch.setenv("LAB_TOKEN", "sesame-of-the-environment")
+    monkeypatch.setattr(wandb, "init", lambda **options: runs.append(options) or init(**options))
+    config = experiment(top={"loggers": ["wandb"]}, max_steps=1)
+    config["data"]["train"]["defaults"] = {"answer": "sesame-of-the-environment"}
+    train(config)
+    [options] = runs
+    assert options["project"] == "my-lab" and options["settings"].finish_timeout == 60
+    assert "sesame" not in str(options["config"])
+
+
+def test_a_logger_that_never_closes_does_not_hold_a_finished_run(monkeypatch, messages):
+    released = threading.Event()
+
+    @fw.register("logger", "test_dead")
+    class Dead:
+        def __init__(self, run): ...
+
+        def log(self, record): ...
+
+        def close(self, status):
+            released.wait()
+
+    monkeypatch.setattr("fw.tracking.loggers._SECONDS_TO_CLOSE", 0.1)
+    run = train(experiment(top={"loggers": ["test_dead"]}, max_steps=1))
+    released.set()
+    assert run.info["status"] == "finished" and "does not close" in messages.text

@@ -43,6 +43,7 @@ from fw.experiment.stage_start import prepare_model
 from fw.tracking.console import copy_messages
 from fw.tracking.loggers import Loggers
 from fw.tracking.score_tables import format_results
+from fw.train.branches import note_starts
 
 log = logging.getLogger(__name__)
 
@@ -259,7 +260,7 @@ class Runner:
         if resumed:
             return resumed.load_model()
         if planned.model:
-            return new_model(self.plan, planned, self.datasets)
+            return note_starts(new_model(self.plan, planned, self.datasets), planned.model)
         if self.model is None:
             self.previous_checkpoint = final_checkpoint(earlier[-1])
             step = self.previous_checkpoint.step

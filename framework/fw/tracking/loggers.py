@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Literal
 
@@ -221,16 +222,8 @@ class Loggers:
 
     def close(self, status: str) -> None:
         self._configs, self._failed = list(self._open), set()
-
-        def close(config: Lazy[Logger]) -> None:
-            self._open[config].close(status)
-
-        # In a thread that is left behind if it hangs, so that a dead server cannot hold the run.
-        closing = threading.Thread(target=self._for_each, args=[close], daemon=True)
-        closing.start()
-        closing.join(_SECONDS_TO_CLOSE)
-        if closing.is_alive():
-            log.warning("A logger does not close, and is left behind; metrics.jsonl is complete.")
+        # With a time limit, so that a dead server cannot keep a finished run from ending.
+        self._for_each(lambda config: _within(_SECONDS_TO_CLOSE, self._open[config].close, status))
 
     def _for_each(self, action: Callable[[Lazy[Logger]], None]) -> None:
         for config in self._configs:
@@ -246,3 +239,19 @@ class Loggers:
                     config.component.name,
                     summarize(error),
                 )
+
+
+def _within(seconds: float, action: Callable[[str], None], argument: str) -> None:
+    """In a thread that is left behind if it hangs. An executor's would be waited for at exit."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(action(argument))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"it does not close within {seconds} seconds.")
+    outcome.result()

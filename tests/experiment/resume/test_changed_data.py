@@ -55,5 +55,5 @@ def test_accepted_changes_are_recorded_and_need_accepting_only_once(how):
     assert main([*words, "--accept-changes"]) == 0
     assert main([*words, "--set", "train.max_steps=10"]) == 0
     record = fw.Run("runs/run").stage().record
-    assert record["accepted_changes"] == [{"step": 3, "change": "data.train: 22 then, 20 now"}]
+    assert record["accepted_changes"] == [{"step": 3, "change": "data.train (22 then, 20 now)"}]
     assert record["data"]["train"]["examples"] == 20 and record["step"] == 10
