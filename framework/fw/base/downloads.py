@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -49,7 +50,8 @@ class PublicFile:
             log.info("Downloading %s", self.url)
         pooch.get_logger().setLevel(logging.WARNING)
         try:
-            pooch.retrieve(self.url, f"sha256:{self.sha256}", target.name, target.parent)
+            digest, is_watched = f"sha256:{self.sha256}", sys.stderr.isatty()
+            pooch.retrieve(self.url, digest, target.name, target.parent, progressbar=is_watched)
         except (OSError, ValueError) as error:
             raise UserError(
                 f"cannot download {self.url} ({summarize(error)})\n"

@@ -15,7 +15,7 @@ from fw.models.adapters import sites
 from fw.models.adapters.peft_import import import_adapter
 from fw.models.adapters.routing import Adapters
 from fw.models.backbone.added_tokens import AddedTokens, check_tables
-from fw.models.backbone.chat_templates import missing_tokens, read_template
+from fw.models.backbone.chat_templates import missing_tokens, read_template, recorded_prompting
 from fw.models.backbone.network import Backbone
 from fw.models.backbone.traits import Traits
 from fw.models.layouts.layout import Layout
@@ -46,7 +46,8 @@ class HuggingFaceModel(Model):
         labels: The names of its classes.
         adapter: If it is given, this adapter trains and the rest is frozen.
         fast_path: Whether a batch's examples may be joined into one row, which saves their padding.
-        prompt_prefix: A text to put before every prompt that is not empty.
+        prompt_prefix: A text to put before every prompt that is not empty. By default it is the
+            one that an export of fw's records.
         dtype: The type that frozen weights are held in.
         chat_template: A Jinja file, or another tokenizer, that gives it a chat template.
     """
@@ -74,6 +75,7 @@ class HuggingFaceModel(Model):
         self.network, self.training = backbone.network, backbone.network.training
         if text:
             self.text = text
+        self.prompting = recorded_prompting(backbone)
         self.changed_settings = dict(backbone.changed_settings)
         self.hub_kernels = backbone.hub_kernels
         self.frozen_dtype, self.was_rounded = backbone.frozen_dtype, backbone.was_rounded

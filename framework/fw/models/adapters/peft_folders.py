@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from fw.config import UserError
-from fw.models.backbone import loading
+from fw.models.backbone import hub_files, loading
 
 CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 
@@ -42,22 +42,22 @@ class PeftFolder:
 
     @staticmethod
     def exists(name: str, revision: str | None = None) -> bool:
-        return loading.fetch(name, revision, CONFIG) is not None
+        return _fetch(name, revision, CONFIG) is not None
 
     @classmethod
     def read(
         cls, name: str, revision: str | None = None, tokenizer: str | None = None
     ) -> "PeftFolder":
-        if (file := loading.fetch(name, revision, CONFIG)) is None:
+        if (file := _fetch(name, revision, CONFIG)) is None:
             raise UserError(f'"{name}" has no {CONFIG}. Name a folder or hub name that peft saved.')
         config = _read_json(file)
         _refuse_other_methods(name, config)
         own = None
         if tokenizer:
             own = loading.load_tokenizer(tokenizer, None, ".tokenizer", needs_end=False)
-        elif loading.fetch(name, revision, "tokenizer_config.json"):
+        elif _fetch(name, revision, "tokenizer_config.json"):
             own = loading.load_tokenizer(name, revision, "", needs_end=False)
-        settings = loading.fetch(name, revision, "config.json")
+        settings = _fetch(name, revision, "config.json")
         by_id = _read_json(settings).get("id2label", {}) if settings else {}
         labels = [by_id[key] for key in sorted(by_id, key=int)]
         saved = _tensors(name, revision)
@@ -89,6 +89,11 @@ class PeftFolder:
         return module.endswith(saved)
 
 
+def _fetch(name: str, revision: str | None, file: str) -> Path | None:
+    with loading.explaining_load_errors("model", name, ""):
+        return hub_files.fetch(name, revision, file)
+
+
 def _read_json(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
@@ -98,9 +103,9 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 def _tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
     with loading.explaining_load_errors("adapter", name, ""):
-        if file := loading.fetch(name, revision, _WEIGHTS):
+        if file := _fetch(name, revision, _WEIGHTS):
             return safetensors.torch.load_file(file)
-        if file := loading.fetch(name, revision, _PICKLED):
+        if file := _fetch(name, revision, _PICKLED):
             loading.require_trust(name, "only pickled weights", "")
             return dict(torch.load(file, map_location="cpu", weights_only=True))
     raise UserError(f'"{name}" has no {_WEIGHTS}. Restore it.')

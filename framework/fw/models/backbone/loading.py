@@ -1,6 +1,5 @@
 """Reading configs, tokenizers and weights from a folder or the hub, with errors to act on."""
 
-import functools
 import hashlib
 import importlib.util
 import inspect
@@ -8,7 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -28,26 +27,35 @@ from fw.base.process import TRUST, trusts_model
 from fw.config import UserError
 from fw.core import TextFormat
 from fw.core.runs.weights import HALF_TYPES
+from fw.models.backbone.hub_files import cached_folder, fetch, has_file, only_cached, source
 from fw.models.backbone.weight_types import Stored
 
 log = logging.getLogger(__name__)
 
 BYTES = "bytes"
 _BACKEND = "tokenizer.json"
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    _BACKEND,
+)
+_GENERATION = "generation_config.json"
 _SAFE = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """Without the progress bars of `transformers`, which would fill a log file."""
-    was_enabled = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
+    """Without the bars of `transformers`, which would fill a log file. Those of downloads stay."""
+    before = transformers.logging.set_tqdm_hook(
+        lambda bar, arguments, keywords: bar(*arguments, **keywords | {"disable": True})
+    )
     try:
         yield
     finally:
-        if was_enabled:
-            transformers.logging.enable_progress_bar()
+        transformers.logging.set_tqdm_hook(before)
 
 
 @contextmanager
@@ -78,8 +86,8 @@ def allowing_hub_kernels(allowed: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        for owner, fetch in originals:
-            owner.get_kernel = fetch
+        for owner, original in originals:
+            owner.get_kernel = original
 
 
 def _trust_error(name: str, what: str, place: str) -> UserError:
@@ -90,41 +98,6 @@ def _trust_error(name: str, what: str, place: str) -> UserError:
 def require_trust(name: str, what: str, place: str) -> None:
     if not trusts_model():
         raise _trust_error(name, what, place)
-
-
-@functools.cache
-def _only_cached(name: str) -> bool:
-    """Asks the hub once. Without it, `transformers` retries each file, and fails on some errors."""
-    cached = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    if Path(name).is_dir() or not cached.is_dir():
-        return False
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
-    except Exception as error:  # of whichever HTTP library the hub's client uses
-        if getattr(getattr(error, "response", None), "status_code", 500) >= 500:
-            log.info('The hub cannot be reached, so "%s" comes from its cache.', name)
-            return True
-    return False
-
-
-def _source(name: str, revision: str | None) -> dict[str, Any]:
-    return {"revision": revision, "local_files_only": _only_cached(name)}
-
-
-def _cached_folder(name: str, revision: str | None) -> Path:
-    return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
-
-
-def _has_file(name: str, revision: str | None, *files: str) -> bool:
-    return any(fetch(name, revision, file) for file in files)
-
-
-def fetch(name: str, revision: str | None, file: str) -> Path | None:
-    """That file of a folder or of a model on the hub, if it has one."""
-    with suppress(OSError, ValueError):
-        if path := cached_file(name, file, **_source(name, revision)):
-            return Path(path)
-    return None
 
 
 @contextmanager
@@ -166,13 +139,17 @@ def load_tokenizer(
         if settings:
             raise UserError(f"the tokenizer {BYTES} has no settings.", ".tokenizer_config")
         return byte_tokenizer()
-    is_folder = Path(name).is_dir()
+    kept = revisions.kept(name)
+    is_folder = Path(kept).is_dir()
     if not is_folder:
         revision = revision or next(iter(revisions.required(name)), None)
     with explaining_load_errors("tokenizer", name, place):
+        for file in _TOKENIZER_FILES:  # transformers would go on without one that failed to come
+            fetch(kept, revision, file)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, **_source(name, revision), **settings or {}, trust_remote_code=trusts_model()
+            kept, **source(kept, revision), **settings or {}, trust_remote_code=trusts_model()
         )
+    tokenizer.name_or_path = name
     known = {*dir(tokenizer), *inspect.signature(type(tokenizer).__init__).parameters}
     if unknown := set(settings or ()) - known - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
         key = min(unknown)
@@ -187,7 +164,7 @@ def load_tokenizer(
         )
         raise UserError(f'the tokenizer of "{name}" has no end-of-text token. {advice}', place)
     if is_folder:
-        _pin_vocabulary(Path(name), tokenizer, place)
+        _pin_vocabulary(Path(kept), tokenizer, place)
     elif commit := _tokenizer_commit(name, revision):
         revisions.note(name, commit)
     return tokenizer
@@ -226,7 +203,11 @@ def _pin_vocabulary(folder: Path, tokenizer: Any, place: str) -> None:
 
 def text_format(tokenizer: str) -> TextFormat:
     """For a model of your own: a tokenizer by hub name or folder, or `bytes`."""
-    return TextFormat(load_tokenizer(tokenizer, None, ".tokenizer"))
+    loaded = load_tokenizer(tokenizer, None, ".tokenizer", needs_end=False)
+    if loaded.eos_token_id is None and loaded.sep_token_id is None:
+        problem = f'"{tokenizer}" has neither an end-of-text token nor a separator. Name another.'
+        raise UserError(problem, ".tokenizer")
+    return TextFormat(loaded)
 
 
 def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]:
@@ -235,8 +216,9 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
         problem = f"{name} is in fw's own format. Use model: {{ name: 'saved', run: '{name}' }}."
         raise UserError(problem, ".pretrained")
     with explaining_load_errors("model", name, ".pretrained"):
+        kept = revisions.kept(name)
         config = transformers.AutoConfig.from_pretrained(
-            name, **_source(name, revision), trust_remote_code=trusts_model()
+            kept, **source(kept, revision), trust_remote_code=trusts_model()
         )
         if "/" in str(config._attn_implementation) and not trusts_model():
             raise _trust_error(name, "an attention kernel from a hub", ".pretrained")
@@ -246,19 +228,21 @@ def pretrained_config(name: str, revision: str | None) -> tuple[Any, str | None]
                 "the model that it was made from. To save memory, give that an adapter.",
                 ".pretrained",
             )
-        return config, None if Path(name).is_dir() else _cached_folder(name, revision).name
+        return config, None if Path(kept).is_dir() else cached_folder(name, revision).name
 
 
 def stored_weights(name: str, revision: str | None, config: Any, may_download: bool) -> Stored:
     """By its safetensors, which are downloaded now. Its config may name another type."""
-    if not (may_download or (Path(name).is_dir() and _has_file(name, None, *_SAFE))):
+    if not (may_download or (Path(name).is_dir() and has_file(name, None, *_SAFE))):
         return Stored(config.dtype if config.dtype in HALF_TYPES else torch.float32)
     with explaining_load_errors("model", name, ".pretrained"):
-        files = [_SAFE[0]] if _has_file(name, revision, _SAFE[0]) else []
-        if not files and _has_file(name, revision, _SAFE[1]):
-            index = Path(cached_file(name, _SAFE[1], **_source(name, revision)))
+        # transformers would go on without it. It comes first, so cached weights vouch for it.
+        fetch(name, revision, _GENERATION)
+        files = [_SAFE[0]] if has_file(name, revision, _SAFE[0]) else []
+        if not files and has_file(name, revision, _SAFE[1]):
+            index = Path(cached_file(name, _SAFE[1], **source(name, revision)))
             files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        return Stored.in_files(cached_file(name, each, **_source(name, revision)) for each in files)
+        return Stored.in_files(cached_file(name, each, **source(name, revision)) for each in files)
 
 
 def read_network(
@@ -268,14 +252,20 @@ def read_network(
     if hub_kernels:
         require_trust(name, "kernels from a hub", ".hub_kernels")
     with explaining_load_errors("model", name, ".pretrained"), allowing_hub_kernels(hub_kernels):
-        is_pickle = not _has_file(name, revision, *_SAFE) and _has_file(name, revision, *_PICKLED)
+        if revisions.is_copy(name):  # the checkpoint that is being rebuilt has every weight
+            trusted = trusts_model()
+            network = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+            if has_file(name, None, _GENERATION):
+                network.generation_config = transformers.GenerationConfig.from_pretrained(name)
+            return network.eval(), set()
+        is_pickle = not has_file(name, revision, *_SAFE) and has_file(name, revision, *_PICKLED)
         if is_pickle:
             require_trust(name, "only pickled weights", ".pretrained")
         try:
             network, report = auto_class.from_pretrained(
                 # By name, it would still ask the hub for an adapter's config, again and again.
-                str(_cached_folder(name, revision)) if _only_cached(name) else name,
-                **_source(name, revision),
+                str(cached_folder(name, revision)) if only_cached(name) else name,
+                **source(name, revision),
                 config=config,
                 dtype=torch.float32,
                 trust_remote_code=trusts_model(),

@@ -87,9 +87,10 @@ def load_backbone(
     if hub_kernels and not pretrained:
         raise UserError("it is only for a pretrained model. Remove it.", ".hub_kernels")
     peft = commit = None
-    if pretrained and PeftFolder.exists(pretrained, revision):
-        with located(".pretrained"):
+    with located(".pretrained"):
+        if pretrained and PeftFolder.exists(pretrained, revision):
             peft = PeftFolder.read(pretrained, revision, tokenizer)
+    if peft:
         pretrained, revision, tokenizer = peft.base, peft.config.get("revision"), None
 
     with nullcontext() if task.predicts_next else loading.without_warnings():
