@@ -20,7 +20,7 @@ FIRST = trainer(
     id="first",
     eval_every_n=2,
     max_steps=6,
-    evaluators=[{"name": "toy_scripted", "values": [1, 2, 3]}],
+    evaluators=[{"name": "toy_scripted", "values": [2, 3, 1]}],
     best={"metric": "toy/score", "mode": "min"},
 )
 TEST = {"id": "test", "name": "evaluate", "evaluators": ["loss"]}

@@ -153,19 +153,17 @@ def test_wandb_obeys_its_project_and_gets_no_token_and_a_time_limit(monkeypatch)
     assert "sesame" not in str(options["config"])
 
 
-def test_a_logger_that_never_closes_does_not_hold_a_finished_run(monkeypatch, messages):
-    released = threading.Event()
-
-    @fw.register("logger", "test_dead")
+@pytest.mark.parametrize("method", ["log", "close"])
+def test_a_logger_that_hangs_does_not_hold_a_run(method, monkeypatch, messages):
     class Dead:
         def __init__(self, run): ...
 
         def log(self, record): ...
 
-        def close(self, status):
-            released.wait()
+        def close(self, status): ...
 
-    monkeypatch.setattr("fw.tracking.loggers._SECONDS_TO_CLOSE", 0.1)
+    setattr(Dead, method, lambda *_: threading.Event().wait())
+    fw.register("logger", "test_dead")(Dead)
+    monkeypatch.setattr("fw.tracking.loggers._SECONDS_FOR_A_CALL", 0.1)
     run = train(experiment(top={"loggers": ["test_dead"]}, max_steps=1))
-    released.set()
-    assert run.info["status"] == "finished" and "does not close" in messages.text
+    assert run.info["status"] == "finished" and "has not answered" in messages.text

@@ -4,12 +4,10 @@ import html
 import http.client
 import logging
 import os
-import threading
 import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,10 +22,11 @@ from fw.core import Logger, Run
 from fw.core.runs import storage
 from fw.core.runs.logged import Logged, Media, is_media, split_media
 from fw.core.runtime.randomness import private_random
+from fw.core.runtime.signals import time_limit
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_ANSWER, _SECONDS_TO_UPLOAD, _SECONDS_TO_CLOSE = 10, 60, 90
+_SECONDS_TO_ANSWER, _SECONDS_TO_UPLOAD, _SECONDS_FOR_A_CALL = 10, 60, 120
 
 
 def _values(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,7 +188,7 @@ class TensorBoard:
 
 
 class Loggers:
-    """All of a run's loggers. One that fails is reported and switched off; the run goes on."""
+    """All of a run's loggers. One that fails or hangs is switched off, and the run goes on."""
 
     def __init__(self, configs: Sequence[Lazy[Logger]], run: Run) -> None:
         self._waiting, self._run = list(configs), run
@@ -222,15 +221,14 @@ class Loggers:
 
     def close(self, status: str) -> None:
         self._configs, self._failed = list(self._open), set()
-        # With a time limit, so that a dead server cannot keep a finished run from ending.
-        self._for_each(lambda config: _within(_SECONDS_TO_CLOSE, self._open[config].close, status))
+        self._for_each(lambda config: self._open[config].close(status))
 
     def _for_each(self, action: Callable[[Lazy[Logger]], None]) -> None:
         for config in self._configs:
             if config in self._failed:
                 continue
             try:
-                with private_random(torch.device("cpu")):
+                with private_random(torch.device("cpu")), time_limit(_SECONDS_FOR_A_CALL):
                     action(config)
             except (Exception, SystemExit) as error:
                 self._failed.add(config)
@@ -239,19 +237,3 @@ class Loggers:
                     config.component.name,
                     summarize(error),
                 )
-
-
-def _within(seconds: float, action: Callable[[str], None], argument: str) -> None:
-    """In a thread that is left behind if it hangs. An executor's would be waited for at exit."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(action(argument))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    if not wait([outcome], seconds).done:
-        raise TimeoutError(f"it does not close within {seconds} seconds.")
-    outcome.result()

@@ -127,7 +127,7 @@ def _names_the_same(change: Change, where: str, folder: StageFolder, planned: St
     place = ".".join((where, *change.path))
     then = folder.record["sources"].get(place)
     now = then and sources.sources_of(planned).get(place)
-    return bool(now and now["hashes"] == then["hashes"])
+    return bool(now and then["hashes"] and then["hashes"].items() <= now["hashes"].items())
 
 
 def _review_data(
