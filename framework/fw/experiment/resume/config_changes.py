@@ -142,4 +142,5 @@ def _review_data(
             same = "" if read[0].what else ", which gives the same examples"
             accepted.notices += [f"Changed {line}{same}." for line in lines]
         else:
-            yield from lines
+            note = " (other examples; to go on with them, pass --accept-changes)" if read else ""
+            yield from (line + note for line in lines)
