@@ -35,7 +35,7 @@ class TaskData:
     def examples(self, model: Model) -> list[Example]:
         model = continual(model)
         with model.asking(self.question), located(".data"):
-            examples, closing = self.data.examples(model), model.text.closing
+            examples, closing = list(self.data.examples(model)), model.text.closing
         if any(example.prompt[-len(closing) :] != closing for example in examples):
             raise UserError("a task needs prompts and answers, as a table gives them.", ".data")
         # Not drawn from torch's generator, so that the sample is the same inside a concat.
@@ -58,7 +58,7 @@ class Rnnlg:
         path: One of the published files.
         templates: Whether each act's rule-based utterance is a second example.
         limit: Only this many of the first rows are kept.
-        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        max_length: A longer example is cut. By default, one over the model's limit is an error.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 

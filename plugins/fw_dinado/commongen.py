@@ -38,7 +38,7 @@ class CommonGen:
         quotes: Whether double quotes enclose cells, or are text. By default the file tells.
         hub: The name of a data set that the `datasets` library loads, in the place of files.
         split: The split of that data set. By default it is `train`.
-        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        max_length: A longer example is cut. By default, one over the model's limit is an error.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 

@@ -31,13 +31,15 @@ class Cogs(Pairs):
         limit: Count | None = None,
         encoding: str | None = None,
         quotes: bool | None = None,
+        max_length: Count | None = None,
     ) -> None:
         columns = ["sentence", "form", "category"]
         rows = _skip_header(read_tsv(path, columns, quotes, encoding))
-        super().__init__(
+        pairs = (
             Pair(text_of(r, "sentence"), text_of(r, "form"), extra={"case": text_of(r, "category")})
             for r in islice(rows, limit)
         )
+        super().__init__(pairs, max_length)
 
 
 def _skip_header(rows: Iterable[Row]) -> Iterator[Row]:

@@ -25,17 +25,18 @@ class Pairs:
 
     Args:
         limit: Only this many of the first rows are kept.
+        max_length: A longer example is cut. By default, one over the model's limit is an error.
         quotes: Whether double quotes enclose cells, or are text. By default the file tells.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 
-    def __init__(self, pairs: Iterable[Pair]) -> None:
-        self.pairs = list(pairs)
+    def __init__(self, pairs: Iterable[Pair], max_length: int | None) -> None:
+        self.pairs, self.max_length = list(pairs), max_length
         if not self.pairs:
             raise UserError("there are no rows to read.")
 
     def examples(self, model: Model) -> list[Example]:
-        return encode_pairs(model, self.pairs)
+        return encode_pairs(model, self.pairs, self.max_length)
 
 
 def marked(model: Model, prompt: str) -> str:
@@ -43,10 +44,12 @@ def marked(model: Model, prompt: str) -> str:
     return f"{prompt} =>" if model.text.joined else prompt
 
 
-def encode_pairs(model: Model, pairs: Sequence[Pair]) -> list[Example]:
+def encode_pairs(model: Model, pairs: Sequence[Pair], max_length: int | None) -> list[Example]:
     space = " " if model.text.joined else ""
     encoded = model.text.encode(
-        [marked(model, pair.prompt) for pair in pairs], [space + pair.target for pair in pairs]
+        [marked(model, pair.prompt) for pair in pairs],
+        [space + pair.target for pair in pairs],
+        max_length,
     )
     return [
         attrs.evolve(example, domain=pair.domain, extra={**example.extra, **pair.extra})

@@ -30,10 +30,11 @@ class Overnight(Pairs):
         skip: Natural = 0,
         encoding: str | None = None,
         quotes: bool | None = None,
+        max_length: Count | None = None,
     ) -> None:
         columns = ["question", "form", "domain"]
         files = (read_tsv(path, columns, quotes, encoding) for path in paths)
-        super().__init__(
+        pairs = (
             Pair(
                 text_of(row, "question"),
                 text_of(row, "form"),
@@ -41,6 +42,7 @@ class Overnight(Pairs):
             )
             for row in chain(*(islice(islice(rows, skip, None), limit) for rows in files))
         )
+        super().__init__(pairs, max_length)
 
 
 def _normalize_spaces(form: str) -> str:

@@ -41,7 +41,7 @@ def _examples(
         with located(act.origin):
             [example] = formatter.examples(prefix, formatter.turns(turns), [len(act.history)])
         extra = {"action": act.action, "stand_in": stand_in}
-        examples.append(attrs.evolve(example, extra=extra, domain=act.action))
+        examples.append(attrs.evolve(example, extra=extra, domain=act.action, origin=act.origin))
     return examples
 
 
@@ -54,7 +54,8 @@ class Actions:
     Args:
         path: The table's file.
         limit: Only this many of the first rows are kept.
-        max_length: A longer history loses its oldest turns. By default it is the model's limit.
+        max_length: A longer history loses its oldest turns. By default, one over the model's limit
+            is an error.
         format: The files' format. By default their content and their names tell.
         quotes: Whether double quotes enclose cells, or are text. By default the file tells.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
@@ -118,7 +119,8 @@ class StandInActions:
             on.
         limit: Only this many of the first dialogues are read.
         skip: This many of the first dialogues are left out.
-        max_length: A longer history loses its oldest turns. By default it is the model's limit.
+        max_length: A longer history loses its oldest turns. By default, one over the model's limit
+            is an error.
         max_turns: Only this many of each dialogue's first turns are kept.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """

@@ -28,11 +28,12 @@ class Dialogues:
         format: The form of that file. By default its extension tells.
         limit: Only this many of the first dialogues are read.
         skip: This many of the first dialogues are left out.
-        max_length: A longer context loses its oldest turns. By default it is the model's limit.
+        max_length: A longer context loses its oldest turns. By default, one over the model's limit
+            is an error.
         joined: Whether a speaker's turns are scored in one sequence, which is faster and has the
             same loss.
         also_second: Whether to add each dialogue without its opening, so that the persona also
-            speaks second.
+            speaks second. By default it is done if no second speaker has a persona.
         shuffle_personas: Whether each speaker gets someone else's persona, as a control.
         max_turns: Only this many of each dialogue's first turns are kept.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
@@ -46,7 +47,7 @@ class Dialogues:
         max_turns: Count | None = 20,
         max_length: Count | None = None,
         joined: bool = True,
-        also_second: bool = False,
+        also_second: bool | None = None,
         shuffle_personas: bool = False,
         encoding: str | None = None,
         skip: Natural = 0,
@@ -55,6 +56,8 @@ class Dialogues:
         if shuffle_personas:
             dialogues = _with_other_personas(dialogues)
         self.dialogues = dialogues = after_skipping(dialogues, skip)[:limit]
+        if also_second is None:  # the bot of a chat speaks second
+            also_second = not any(each.personas[1] for each in dialogues)
         if also_second:
             alone = [each for each in dialogues if each.personas[0] and not each.personas[1]]
             self.dialogues = dialogues + [each.without_opening() for each in alone]
@@ -62,12 +65,6 @@ class Dialogues:
             raise UserError(
                 f'no speaker in {path} has a persona. Give it as lines of "your persona:", '
                 'a list named "persona", or a system message.'
-            )
-        if not any(each.personas[1] for each in self.dialogues):
-            log.warning(
-                "%s: only first speakers have a persona, and the bot of fw chat speaks second. "
-                "To train one on this file, set also_second: true.",
-                path.name,
             )
         self.path, self.joined = path, joined
         self.max_turns, self.max_length = max_turns, max_length
@@ -81,7 +78,10 @@ class Dialogues:
                 prefix = formatter.persona_prefix(speaker, facts)
                 with located(dialogue.origin):
                     own = formatter.examples(prefix, turns, scored, self.joined)
-                examples += [attrs.evolve(each, domain=" ".join(sorted(facts))) for each in own]
+                domain = " ".join(sorted(facts))
+                examples += [
+                    attrs.evolve(each, domain=domain, origin=dialogue.origin) for each in own
+                ]
                 used += len(scored)
         total = sum(len(each.turns) for each in self.dialogues)
         kept = sum(len(each.turns[: self.max_turns]) for each in self.dialogues)

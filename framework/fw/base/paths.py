@@ -1,19 +1,17 @@
 """Finding the files that an experiment names."""
 
+import filecmp
 import functools
 import glob as globbing
 import hashlib
-import logging
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import attrs
 
 from fw.base.errors import UserError, suggest
-
-log = logging.getLogger(__name__)
 
 IN_MEMORY = "in-memory"
 """The folder of a run for the tables that its experiment was given as Python objects."""
@@ -21,21 +19,22 @@ IN_MEMORY = "in-memory"
 
 @attrs.frozen
 class SearchPath:
-    """Where relative paths are looked for: the working directory, `folders`, then $FW_DATA."""
+    """Where relative paths are looked for: `folders`, the working directory, then $FW_DATA."""
 
     folders: tuple[Path, ...] = ()
     run: Path | None = None
     """What `THIS_RUN` stands for, once that is known."""
-    folders_first: bool = False
+    is_recorded: bool = False
+    """Then the run has chosen already, and files of the same name elsewhere do not matter."""
 
     @classmethod
     def recorded(cls, roots: Iterable[str], run: Path | None) -> "SearchPath":
         """For reading a run: where it looked comes before the reader's working directory."""
-        return cls(tuple(map(Path, roots)), run, folders_first=True)
+        return cls(tuple(map(Path, roots)), run, is_recorded=True)
 
     def roots(self) -> list[Path]:
         shared = [Path(os.environ["FW_DATA"])] if os.environ.get("FW_DATA") else []
-        roots = [*(self.folders if self.folders_first else ()), Path.cwd(), *self.folders, *shared]
+        roots = [*self.folders, Path.cwd(), *shared]
         return list(dict.fromkeys(root.expanduser().resolve() for root in roots))
 
     def candidates(self, name: str) -> list[Path]:
@@ -49,15 +48,12 @@ class SearchPath:
         """A `glob` stays one, below the first root where it matches. `matches` expands it."""
         candidates = self.candidates(name)
         if found := [candidate for candidate in candidates if candidate.exists()]:
-            _warn_of_shadowed(*found)
-            return found[0]
+            return self._choose(name, found)
         looked = ", ".join(str(candidate) for candidate in candidates)
         if glob and is_glob(name):
             if not (found := list(filter(matches, candidates))):
                 raise UserError(f'"{name}" matches no file. Correct it.\nLooked for: {looked}')
-            if found[1:] and not matches(found[0])[0].samefile(matches(found[1])[0]):
-                log.warning("Using %s, and not %s. A full path would choose.", *found[:2])
-            return found[0]
+            return self._choose(name, found)
         siblings = [
             str(Path(name).with_name(sibling.name))
             for candidate in candidates
@@ -72,8 +68,36 @@ class SearchPath:
     def find_folder_or_name(self, name: str) -> str:
         if name.startswith((".", "/", "~")) or is_glob(name):
             return str(self.find(name, glob=True))
-        local = (p for p in self.candidates(name) if p.is_dir() or (p.suffix and p.is_file()))
-        return str(next(local, name))
+        local = [p for p in self.candidates(name) if p.is_dir() or (p.suffix and p.is_file())]
+        return str(self._choose(name, local)) if local else name
+
+    def _choose(self, name: str, found: Sequence[Path]) -> Path:
+        first, *others = found
+        for other in others:
+            if not self.is_recorded and not _are_alike(first, other):
+                raise UserError(
+                    f'"{name}" may mean {first} or {other}, and they differ. Give the full path '
+                    "of the one that you mean."
+                )
+        return first
+
+
+def _are_alike(first: Path, second: Path) -> bool:
+    """Whether two files, folders or globs hold the same bytes."""
+    if first.resolve() == second.resolve():
+        return True
+    ours, theirs = files_at(first), files_at(second)
+    return len(ours) == len(theirs) and all(
+        a.resolve() == b.resolve() or (a.is_file() and b.is_file() and filecmp.cmp(a, b, False))
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def files_at(path: Path) -> list[Path]:
+    """Those of a folder or a glob, or else the file itself."""
+    if path.is_dir():
+        return files_in(path)
+    return [path] if path.exists() else matches(path)
 
 
 def is_glob(name: str) -> bool:
@@ -122,13 +146,6 @@ def cache_folder() -> Path:
     import pooch
 
     return Path(os.environ.get("FW_CACHE") or pooch.os_cache("fw")).expanduser()
-
-
-@functools.cache
-def _warn_of_shadowed(used: Path, *others: Path) -> None:
-    for other in others:
-        if not other.samefile(used):
-            log.warning("Using %s, and not %s. A full path would choose.", used, other)
 
 
 def file_sha256(path: Path) -> str:

@@ -19,8 +19,10 @@ from fw.config.construct import Reference, canonical, walk
 from fw.config.secrets import stands_for
 from fw.core import Dataset, Example, Model
 from fw.core.runtime.randomness import private_random
+from fw.data.datasets.concat import examples_of
 from fw.data.datasets.summary import Summary, summarize
 from fw.data.disk_cache import cache_key
+from fw.experiment.length_limit import refuse_unasked_cuts
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class Datasets:
         self.configs, self._seed = configs, seed
         self._read: dict[str, Dataset] = {}
         self._summaries: dict[str, Summary] = {}
+        self.encoded: dict[str, Sequence[Example]] = {}
+        """Each set as it was last encoded."""
 
     def read(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -43,15 +47,20 @@ class Datasets:
     def examples(self, key: str, model: Model) -> Sequence[Example]:
         self.read([key])
         with located(f"data.{key}"), private_random(torch.device("cpu"), self._seed):
-            examples = self._read[key].examples(model)
+            examples = examples_of(self._read[key], model)
             if not examples:
                 raise UserError("it has no examples.")
         return examples
 
-    def encode(self, key: str, model: Model) -> Sequence[Example]:
-        """Its examples, which are counted, reported on, and remembered for `describe`."""
-        examples = self.examples(key, model)
+    def encode(self, key: str, model: Model, may_cut: bool = False) -> Sequence[Example]:
+        """Its examples, which are counted, reported on, and remembered for `describe`.
+
+        Rows over the model's limit are an error, unless the config asks for the cut, or `may_cut`.
+        """
+        examples = self.encoded[key] = self.examples(key, model)
         summary = self._summaries[key] = summarize(examples, model)
+        if summary.cut_examples and not may_cut:
+            refuse_unasked_cuts(self.configs[key], summary, model)
         log.info(
             "data.%s: %s examples, %s tokens (%s scored), the longest %d.",
             key,
@@ -61,9 +70,8 @@ class Datasets:
             summary.longest,
         )
         if summary.cut_examples:
-            log.warning(
-                "data.%s: %d of %d examples were over the length limit, and lost %d tokens in all. "
-                "Raise max_length to keep them whole.",
+            log.info(
+                "data.%s: %d of %d examples were over the length limit, and lost %d tokens in all.",
                 key,
                 summary.cut_examples,
                 summary.examples,
@@ -91,21 +99,25 @@ class Datasets:
         summary = self._summaries[key]
         return {
             "config": canonical(self.configs[key]),
-            "files": [_describe(each) for each in self._references(key)],
+            "files": self.describe_files(key),
             "examples": summary.examples,
             "cut": summary.cut_examples,
             "tokens_sha256": summary.sha256,
             "examples_sha256": summary.whole_sha256,
         }
 
+    def describe_files(self, key: str) -> list[dict[str, Any]]:
+        return [_describe(each) for each in self._references(key)]
+
     def difference(self, key: str, then: Mapping[str, Any]) -> str | None:
         """How it differs, as it was last encoded, from an earlier description."""
         now = self._summaries[key]
         if then["tokens_sha256"] not in (None, now.sha256) or then["examples"] != now.examples:
             return f"{then['examples']} then, {now.examples} now"
-        if then["examples_sha256"] is not None:
-            differs = then["examples_sha256"] != now.whole_sha256
-            return "their tokens are, but not their texts, tasks or extras" if differs else None
+        if then["examples_sha256"] not in (None, now.whole_sha256):
+            return "their tokens are, but not their texts, tasks or extras"
+        if then["examples_sha256"] is not None and not now.has_opaque_objects:
+            return None
         if then["tokens_sha256"] is not None and not now.has_further_fields:
             return None
         # No hash covers all that they hold, so their sources must vouch for the rest.

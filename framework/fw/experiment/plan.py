@@ -16,8 +16,12 @@ from fw.core import Dataset, Logger, Model, Stage
 from fw.core.kinds import AnyComponent
 from fw.core.runtime.devices import Parallel, Precision
 from fw.core.runtime.randomness import Seeds
+from fw.train.trainer import Trainer
 
 _SAFE_NAME = re.compile(r"\w[\w-]*")
+_MEANT_AS_VAL = re.compile(
+    r"(val(id(ation)?)?|dev(el(opment)?)?|eval(uation)?)([_-]?(set|data(set)?))?"
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +65,11 @@ class StagePlan:
 
 def data_references(config: Any) -> list[Reference]:
     return [p for p in walk(config) if isinstance(p, Reference) and p.annotation is DataKey]
+
+
+def data_parts(config: Any) -> list[Lazy[Dataset]]:
+    """Each data set in it, and those that they are made of, as `concat` is."""
+    return [part for part in walk(config) if isinstance(part, Lazy) and part.kind == "dataset"]
 
 
 def stage_configs(config: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -114,6 +123,7 @@ class Plan:
             self.stages.append(planned)
             self._offer_output(planned)
         self._check_earlier_stages(list(self.data.values()))
+        self._check_name_of_val()
         for planned in self.stages:
             self._ask_components(planned)
         # Last, since checking the arguments shows which of them are secrets.
@@ -154,6 +164,20 @@ class Plan:
         self._check_earlier_stages([planned.config, planned.model, self.data_of(planned)])
         with located(planned.config.place):
             planned.stage.validate(self.data.keys())
+
+    def _check_name_of_val(self) -> None:
+        """Any other set that no stage names may be there for `fw eval`."""
+        stages = [planned.stage for planned in self.stages]
+        if "val" in self.data or all(s.val_data for s in stages if isinstance(s, Trainer)):
+            return
+        named = {key for planned in self.stages for key in (planned.id, *planned.data_keys)}
+        for key in self.data:
+            if key not in named and _MEANT_AS_VAL.fullmatch(key.lower()):
+                raise UserError(
+                    "no stage reads it, so it would never be scored. Name it val, or give the "
+                    f"trainer val_data: '{key}'.",
+                    f"data.{key}",
+                )
 
     def _ask_components(self, planned: StagePlan) -> None:
         for part in walk(planned.config):

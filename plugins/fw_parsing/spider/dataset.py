@@ -56,6 +56,7 @@ class Spider(Pairs):
         types: bool = False,
         keys: bool = False,
         databases: Path | None = None,
+        max_length: Count | None = None,
     ) -> None:
         self._links, self._databases = links, databases
         schemas = read_schemas(tables, encoding)
@@ -86,7 +87,7 @@ class Spider(Pairs):
             extra = {"query": query, "schema": schema, "origin": row.origin}
             extra["question"] = asked
             pairs.append(Pair(prompt, targets[query], schema.database, extra))
-        super().__init__(pairs)
+        super().__init__(pairs, max_length)
 
     def examples(self, model: Model) -> list[Example]:
         if not has_grammar(model):
@@ -101,7 +102,7 @@ class Spider(Pairs):
             attrs.evolve(pair, prompt=prompt, target=pair.extra["query"])
             for pair, prompt in zip(self.pairs, self._parser_prompts(), strict=True)
         ]
-        examples = encode_pairs(model, pairs)
+        examples = encode_pairs(model, pairs, self.max_length)
         if lacking := [each.extra for each in examples if "inexpressible" in each.extra]:
             log.warning(
                 "The grammar cannot express %d of %d queries, so those are not trained on. "
@@ -130,13 +131,12 @@ class Spider(Pairs):
             return {}
         files = {name: execution.database_path(self._databases, name) for name in names}
         if missing := [name for name, file in files.items() if not file.is_file()]:
-            log.warning(
-                "%d of %d databases are missing, such as %s, so their values are not linked.",
-                len(missing),
-                len(names),
-                files[missing[0]],
+            raise UserError(
+                f"{len(missing)} of {len(names)} databases are missing, such as {files[missing[0]]}. "
+                "Add them, list them in without, or remove this key to link no values.",
+                ".databases",
             )
-        return {name: file for name, file in files.items() if name not in missing}
+        return files
 
 
 def _chosen_databases(

@@ -29,8 +29,8 @@ class Chat(RowDataset):
     Args:
         score: Which of the assistant's turns are scored. With `none`, the conversations are
             prompts.
-        max_length: A conversation with more tokens loses whole turns. By default it is the model's
-            limit.
+        max_length: A conversation with more tokens loses whole turns. By default, one over the
+            model's limit is an error.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ import attrs
 from fw.base.text_files import log
 from fw.config import UserError
 from fw.core import Example, TextProtocol
-from fw.core.text.chat_template import Turn
+from fw.core.text.chat_template import Tools, Turn
 from fw.core.text.format import chat_template
 from fw.data.readers.conversations import Conversation, Message
 
@@ -18,9 +18,7 @@ Score = Literal["all", "last", "none"]
 
 _NOTICES = {
     "unanswered": "end in messages that no scored turn follows, and those are not read",
-    "cut": "were over the length limit, and were cut between turns",
     "too long": "were left out, since none of their turns fits within max_length",
-    "empty": "have an empty reply, which teaches the model to say nothing",
     "rewritten": "have a reply of which the chat template leaves a part out, such as its reasoning",
 }
 
@@ -34,7 +32,24 @@ def scored_turns(conversation: Conversation, score: Score) -> list[int]:
             f"{conversation.origin} has no assistant turn{' of weight 1' if own else ''} to learn "
             "from. Add one or remove the row. For prompts alone, give score: 'none'."
         )
-    return scored if score == "all" else scored[-1:]
+    scored = scored if score == "all" else scored[-1:]
+    for number in scored if score != "none" else ():
+        reply = conversation.messages[number]
+        if not (reply["content"].strip() or reply.get("tool_calls")):
+            raise UserError(
+                f"{conversation.origin} has an empty reply, which would teach the model to say "
+                "nothing. Fill it in, remove the row, or give that message weight: 0."
+            )
+    return scored
+
+
+def ended_turn(text: TextProtocol, messages: Sequence[Message], number: int, tools: Tools) -> Turn:
+    """Where the template ends a turn in plain text, end-of-text follows, so that the model stops."""
+    template = chat_template(text)
+    turn = template.turn(messages, number, tools)
+    if template.end is None and turn.reply[-1:] != (text.end,):
+        return turn._replace(reply=(*turn.reply, text.end))
+    return turn
 
 
 def without_last_reply(messages: Sequence[Message]) -> Sequence[Message]:
@@ -50,6 +65,7 @@ def without_oldest_exchange(messages: Sequence[Message]) -> list[Message] | None
 class ChatEncoder:
     def __init__(self, text: TextProtocol, score: Score, max_length: int | None) -> None:
         self.text, self.score, self.limit = text, score, text.limit(max_length)
+        self._may_leave_out = max_length is not None
         self._counts, self._firsts = Counter[str](), dict[str, str]()
 
     def __call__(self, conversations: Iterable[Conversation]) -> Iterator[Example]:
@@ -69,11 +85,6 @@ class ChatEncoder:
                 count,
                 total,
                 self._firsts[kind],
-            )
-        if chat_template(self.text).end is None:
-            log.warning(
-                "The chat template ends a turn with no special token, so the model will not stop "
-                "by itself. Give its decoder stop strings."
             )
 
     def _answered_messages(self, conversation: Conversation) -> dict[str, Any]:
@@ -98,26 +109,20 @@ class ChatEncoder:
             shortened = (self._shortened(messages[: n + 1], conversation) for n in numbers)
             kept = list(islice(filter(None, shortened), 1))
             cut -= sum(map(_length, kept))
-        if any(
-            not (messages[n]["content"].strip() or messages[n].get("tool_calls"))
-            for n in numbers
-            if self.score != "none"
-        ):
-            self._note("empty", conversation)
-        if cut:
-            self._note("cut" if kept else "too long", conversation)
+        if not kept and not self._may_leave_out:  # it has to be counted with those that are cut
+            return [self.text.fit(each, self.limit) for each in self._joined(turns[:1])]
+        if not kept:
+            self._note("too long", conversation)
         if any(turn.loses_text for turn in kept):
             self._note("rewritten", conversation)
         examples = self._joined(kept)
         return [*examples[:-1], *(attrs.evolve(each, cut=cut) for each in examples[-1:])]
 
     def _turn(self, messages: Sequence[Message], number: int, conversation: Conversation) -> Turn:
-        template = chat_template(self.text)
-        if self.score == "none":
-            return Turn(
-                template.prompt(messages[:number], conversation.tools), (self.text.end,), False
-            )
-        return template.turn(messages, number, conversation.tools)
+        if self.score != "none":
+            return ended_turn(self.text, messages, number, conversation.tools)
+        prompt = chat_template(self.text).prompt(messages[:number], conversation.tools)
+        return Turn(prompt, (self.text.end,), False)
 
     def _shortened(self, messages: Sequence[Message], conversation: Conversation) -> Turn | None:
         """The last turn, after as many exchanges as fit."""

@@ -31,6 +31,12 @@ def pack(example: Example) -> bytes:
     return array("i", [example.cut, *map(len, parts)]).tobytes() + b"".join(parts)
 
 
+def packed_tokens(record: bytes) -> bytes:
+    """The ids of its prompt and its target."""
+    _, prompt, target, *_ = array("i", record[:_HEADER_BYTES])
+    return record[_HEADER_BYTES : _HEADER_BYTES + prompt + target]
+
+
 def unpack(record: bytes) -> Example:
     cut, *sizes = array("i", record[:_HEADER_BYTES])
     parts = [record[a:b] for a, b in pairwise(accumulate(sizes, initial=_HEADER_BYTES))]

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import logging
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
@@ -16,12 +15,9 @@ import torch
 from fw.core import Example
 from fw.data.readers.values import Origin
 
-log = logging.getLogger(__name__)
-
 BASIC_FIELDS = ("prompt", "target", "prompt_text", "target_text", "cut", "uncut_prompt", "domain")
 
 _MAX_REMEMBERED = 1000
-_warn_once = functools.cache(log.warning)
 
 
 @functools.cache
@@ -47,6 +43,8 @@ class Fingerprints:
     def __init__(self) -> None:
         self._remembered: dict[int, tuple[Any, str]] = {}
         self._open: list[int] = []
+        self.has_met_opaque = False
+        """Whether some object has given only its type, as an open file does."""
 
     def __call__(self, value: Any) -> str:
         if isinstance(value, Origin):
@@ -84,7 +82,9 @@ class Fingerprints:
             return ["sequence", *map(self, value)]
         if inspect.isclass(value) or inspect.isroutine(value):
             return ["code", value.__qualname__]
-        return [type(value).__qualname__, self(_state_of(value))]
+        state = _state_of(value)
+        self.has_met_opaque |= state is None
+        return [type(value).__qualname__, self(state)]
 
 
 def _state_of(value: Any) -> Any:
@@ -97,6 +97,4 @@ def _state_of(value: Any) -> Any:
         reducer = copyreg.dispatch_table.get(type(value))
         return (reducer(value) if reducer else value.__reduce_ex__(4))[1:3]
     except TypeError:
-        name = type(value).__qualname__
-        _warn_once(f"An example holds a {name}, whose changes a resumed run cannot notice.")
         return None

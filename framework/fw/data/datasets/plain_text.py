@@ -40,10 +40,8 @@ def _is_text(path: Path) -> bool:
 def _refuse_table(file: TextFile) -> None:
     """Its syntax would be learned along with its text."""
     advice = "To read one of its columns, give it as in column: 'text'. For all, format: 'text'."
-    if format_of(file) not in ("csv", "tsv"):
+    if is_table(file.path) or format_of(file) not in ("csv", "tsv"):
         raise UserError(f"{file.path} holds rows, and not plain text. {advice}")
-    if is_table(file.path):
-        log.warning("%s is read as plain text, with its header. %s", file.path, advice)
 
 
 def _cells(path: Path, column: str, format: Format | None, encoding: str | None) -> Iterator[str]:
@@ -68,7 +66,7 @@ class Text:
         max_length: A longer document is split into pieces. By default it is the model's limit.
         limit: Only this many of the first documents are kept.
         column: If it is given, the files are tables, and each cell of this column is a document.
-        format: The files' format. `text` reads even a file of JSON rows as text.
+        format: The files' format. `text` reads even a table as text.
         path: A file, a folder, a glob, or a list of those.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """

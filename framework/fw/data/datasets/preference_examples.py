@@ -1,6 +1,5 @@
 """From preferences to examples, whose two variants have one prompt."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -10,18 +9,15 @@ from fw.config import UserError
 from fw.core import Example, Model, TextProtocol
 from fw.core.labels import LabelModel
 from fw.core.text.answers import Answered, encode_answered
-from fw.core.text.format import chat_template, encode_targets
+from fw.core.text.format import encode_targets
 from fw.core.text.prefixes import common_length
-from fw.data.datasets.chat_examples import without_oldest_exchange
+from fw.data.datasets.chat_examples import ended_turn, without_oldest_exchange
 from fw.data.readers.conversations import Message
 from fw.data.readers.preferences import SIDES, Preference
 
-_IDENTICAL = "have two identical answers"
-_IDENTICAL_AFTER_CUT = "have answers that differ only beyond max_length"
-
 
 def encode(model: Model, pairs: Iterable[Preference], max_length: int | None) -> Iterator[Example]:
-    counts, firsts, total = Counter[str](), dict[str, str](), 0
+    identical, alike_after_cut, total = list[str](), list[str](), 0
     for pair in pairs:
         total += 1
         try:
@@ -31,9 +27,7 @@ def encode(model: Model, pairs: Iterable[Preference], max_length: int | None) ->
         chosen, rejected = (attrs.evolve(each, origin=pair.origin) for each in sides)
         if chosen.tokens == rejected.tokens:
             is_by_cut = chosen.cut and pair.answers[0] != pair.answers[1]
-            kind = _IDENTICAL_AFTER_CUT if is_by_cut else _IDENTICAL
-            counts[kind] += 1
-            firsts.setdefault(kind, pair.origin)
+            (alike_after_cut if is_by_cut else identical).append(pair.origin)
         asked = {} if isinstance(pair.prompt, str) else {"prompt_messages": pair.prompt}
         yield attrs.evolve(
             chosen,
@@ -42,13 +36,18 @@ def encode(model: Model, pairs: Iterable[Preference], max_length: int | None) ->
             weight=pair.weight,
             extra=asked | (pair.extra or {}),
         )
-    for kind, count in counts.items():
+    if alike_after_cut and max_length:  # without it, any cut is refused
+        raise UserError(
+            f"{len(alike_after_cut)} of {total} pairs have answers that differ only beyond "
+            f"max_length, and so would teach nothing. The first is {alike_after_cut[0]}. Raise "
+            "max_length, or remove them."
+        )
+    if identical:
         log.warning(
-            "%d of %d pairs %s, and so teach nothing. The first is %s.",
-            count,
+            "%d of %d pairs have two identical answers, and so teach nothing. The first is %s.",
+            len(identical),
             total,
-            kind,
-            firsts[kind],
+            identical[0],
         )
 
 
@@ -74,7 +73,7 @@ def _conversations(
     """The oldest exchanges go first. Only if the last alone is too long is any text cut."""
 
     def turn(asked: Sequence[Message], reply: Message) -> Example:
-        prompt, target, _ = chat_template(text).turn([*asked, reply], len(asked), pair.tools)
+        prompt, target, _ = ended_turn(text, [*asked, reply], len(asked), pair.tools)
         return Example(prompt, target, text.decode(prompt), reply["content"])
 
     sides = whole = [turn(messages, reply) for reply in pair.answers]

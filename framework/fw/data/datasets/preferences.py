@@ -1,7 +1,6 @@
 """Prompts with a chosen and a rejected answer."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,7 +14,7 @@ from fw.data.datasets.chat import rows_of
 from fw.data.datasets.preference_examples import encode
 from fw.data.datasets.row_texts import read_weight
 from fw.data.datasets.table import MaxLength, RowDataset, Selection
-from fw.data.datasets.template import cell_value, columns_in, fill, has_cell
+from fw.data.datasets.template import cell_value, checking_defaults, columns_in, fill, has_cell
 from fw.data.readers.conversations import COLUMNS, is_message_list
 from fw.data.readers.preferences import SIDES, Preference, has_messages, read_conversations
 from fw.data.readers.rows import Row
@@ -64,7 +63,7 @@ class Preferences(RowDataset):
         selection = Selection(shuffle_seed, skip, limit)
         suffixes = [each.suffixes for each in files]
         super().__init__(
-            lambda: selection.choose(rows(), partial(map, reader), Preference),
+            lambda: selection.choose(rows(), reader.pairs, Preference),
             files,
             ["preferences", suffixes, split, encoding, attrs.asdict(reader)],
             selection,
@@ -99,7 +98,10 @@ class _Reader:
     def columns(self) -> list[str]:
         return [*columns_in("".join([self.prompt, *self.answers])), *self.keep, *COLUMNS]
 
-    def __call__(self, row: Row) -> Preference:
+    def pairs(self, rows: Iterable[Row]) -> Iterator[Preference]:
+        return map(self._read, checking_defaults(rows, self.defaults, self.columns))
+
+    def _read(self, row: Row) -> Preference:
         with located(".weight"):
             weight = 1.0 if self.weight is None else read_weight(self.weight, row, self.defaults)
         with located(".keep"):

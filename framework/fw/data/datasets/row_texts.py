@@ -8,20 +8,18 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from fw.base.text_files import log
 from fw.config import UserError, suggest
 from fw.core import Example, Model
 from fw.core.labels import Labelled, LabelModel, can_generate
 from fw.data.datasets.template import (
     cell_text,
     cell_value,
+    checking_defaults,
     columns_in,
     fill,
-    foreign_syntax,
     has_cell,
     listed_texts,
 )
-from fw.data.readers.conversations import is_message_list
 from fw.data.readers.rows import Row
 
 _ADVICE = "Write a column as {name}."
@@ -82,14 +80,10 @@ class Templates:
         return [*(name for template in self._all for name in columns_in(template)), *self.keep]
 
     def texts(self, rows: Iterable[Row]) -> Iterator[Texts]:
-        never_present, number = list(self.defaults), 0
-        for number, row in enumerate(rows, 1):
-            if number == 1:
-                self._check_syntax(row)
-            never_present = [name for name in never_present if not has_cell(row, name)]
+        for number, row in enumerate(checking_defaults(rows, self.defaults, self.names)):
+            if number == 0:
+                self._check_label(row)
             yield self._texts(row)
-        for name in never_present:
-            log.warning('None of the %d rows has "%s", so all take its default.', number, name)
 
     def _texts(self, row: Row) -> Texts:
         try:  # `located` would cost a second for each million cells
@@ -123,28 +117,10 @@ class Templates:
         listed = listed_texts(template, row)
         return self._nonempty(template, row, "label").strip() if listed is None else listed
 
-    def _check_syntax(self, row: Row) -> None:
+    def _check_label(self, row: Row) -> None:
         if self.label and not columns_in(self.label) and has_cell(row, self.label):
             problem = f"{self.label!r} would be the label of every row."
             raise UserError(f"{problem} For the column, write '{{{self.label}}}'.", ".label")
-        for name in columns_in(self.prompt + self.target):
-            if is_message_list(row.cells.get(name)):
-                log.warning(
-                    '%s: "%s" holds messages, and a template writes them as raw JSON. To train on '
-                    "conversations, use name: 'chat'.",
-                    row.origin,
-                    name,
-                )
-        for template in self._all:
-            for part, column in foreign_syntax(template, row):
-                log.warning(
-                    'The template %r names the column "%s" in %s, whose braces stay as text. '
-                    "A template knows only {%s}.",
-                    template,
-                    column,
-                    part,
-                    column,
-                )
 
 
 def read_weight(template: str | float, row: Row, defaults: Mapping[str, str]) -> float:

@@ -22,6 +22,8 @@ class Summary:
     longest: int = 0
     cut_examples: int = 0
     cut_tokens: int = 0
+    first_cut: str = ""
+    """Where the first example that was cut came from."""
     unwritable: Counter[str] = attrs.field(factory=Counter)
     lost: Counter[str] = attrs.field(factory=Counter)
     """For each character that the tokenizer cannot keep, how many examples have it."""
@@ -29,6 +31,8 @@ class Summary:
     """Of the tokens and domains alone."""
     whole_sha256: str = ""
     has_further_fields: bool = False
+    has_opaque_objects: bool = False
+    """Whether the examples hold something whose content no hash covers."""
 
 
 @runtime_checkable
@@ -54,6 +58,7 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
         if each.cut:
             summary.cut_examples += 1
             summary.cut_tokens += each.cut
+            summary.first_cut = summary.first_cut or each.origin or f"example {summary.examples}"
         if text and (words := text.unwritable(each)):
             summary.unwritable.update(words)
         if writes and isinstance(text, TextFormat) and (characters := text.lost_characters(each)):
@@ -66,6 +71,7 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
         if further := further_fields(each):
             summary.has_further_fields = True
             rest.update(fingerprint(further).encode())
+    summary.has_opaque_objects = fingerprint.has_met_opaque
     summary.sha256 = digest.hexdigest()
     summary.whole_sha256 = hashlib.sha256(digest.digest() + rest.digest()).hexdigest()
     return summary
@@ -76,6 +82,8 @@ def combine(parts: Sequence[Summary]) -> Summary:
     return Summary(
         **{name: sum(getattr(part, name) for part in parts) for name in counts},
         longest=max(part.longest for part in parts),
+        first_cut=next((part.first_cut for part in parts if part.first_cut), ""),
+        has_opaque_objects=any(part.has_opaque_objects for part in parts),
         unwritable=sum((part.unwritable for part in parts), Counter()),
         lost=sum((part.lost for part in parts), Counter()),
         sha256=hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),

@@ -55,13 +55,13 @@ class RowDataset:
         path: A file, a folder, a glob, or a list of those.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
         hub: The name of a data set that the `datasets` library loads, in the place of files.
-        split: The split of that data set. By default it is `train`.
+        split: The split of that data set. By default it is `train`, but held-out data must say.
         subset: The configuration of that data set, if it has several.
         revision: The branch, tag or commit of that data set.
         shuffle_seed: If it is given, the rows are shuffled with this seed first.
         skip: This many of the first rows are left out, after any shuffling.
         limit: Only this many of the first rows are kept, after any shuffling and skipping.
-        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        max_length: A longer example is cut. By default, one over the model's limit is an error.
         domain: The template of the name that groups rows for meta-learning.
         weight: A template or a number. An example of weight 2 counts as two copies would.
         keep: The columns that go into each example's `extra`.

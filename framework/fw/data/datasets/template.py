@@ -1,46 +1,91 @@
 """Templates that substitute `{column}` or `{column.field}`, and nothing more."""
 
+import difflib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from fw.config import UserError, suggest
 from fw.data.readers.conversations import is_message_list
-from fw.data.readers.rows import Row
+from fw.data.readers.rows import Row, normalized
 from fw.data.readers.values import ClassLabel, Float32, Verbatim, decoded
 
 _BRACED = re.compile(r"\{([^{}]+)\}")
 # Other braces are text unless a column has that name, so a template can hold JSON or code.
 _NAME = re.compile(r'(?=.*\w)(?!\s)[^"!:;,=+*<>|\\^\n\t]+(?<!\s)')
-_OTHER_SYNTAX = re.compile(r"\{\{[^{}]+\}\}|\{[^{}]+\}")
+_ESCAPES = {"lbrace": "{", "rbrace": "}"}
 _FIRST_NAME = re.compile(r"\{+\s*([^{}!:|.\[]*[^{}!:|.\[\s])")
 
 Defaults = Mapping[str, str]
 
 
 def columns_in(template: str) -> list[str]:
-    return list(filter(_NAME.fullmatch, _BRACED.findall(template)))
+    return [n for n in _BRACED.findall(template) if _NAME.fullmatch(n) and n not in _ESCAPES]
+
+
+def braced(template: str) -> list[str]:
+    """Whatever in it could be a column's name, in any syntax."""
+    return [*_BRACED.findall(template), *_FIRST_NAME.findall(template)]
 
 
 def fill(template: str, row: Row, defaults: Defaults | None = None) -> str:
     def substitute(match: re.Match[str]) -> str:
+        if match[1] in _ESCAPES:
+            return _ESCAPES[match[1]]
         is_column = _NAME.fullmatch(match[1]) or match[1] in list(row.cells)
-        return cell_text(row, match[1], defaults) if is_column else match[0]
+        if not is_column:
+            _refuse_other_syntax(match[0], row)
+            return match[0]
+        if template.endswith("{", 0, match.start()) and template.startswith("}", match.end()):
+            _refuse_other_syntax(f"{{{match[0]}}}", row)
+        return cell_text(row, match[1], defaults)
 
     return _BRACED.sub(substitute, template)
 
 
-def foreign_syntax(template: str, row: Row) -> list[tuple[str, str]]:
-    """Each part that names a column as Jinja or `str.format` would, with that column."""
-    found = []
-    for part in _OTHER_SYNTAX.findall(template):
-        is_ours = part[1] != "{" and (_NAME.fullmatch(part[1:-1]) or part[1:-1] in list(row.cells))
-        if not is_ours and (name := _FIRST_NAME.match(part)) and name[1] in row.cells:
-            inner = part.strip("{} ")
-            found.append((part, inner if has_cell(row, inner) else name[1]))
-    return found
+def _refuse_other_syntax(part: str, row: Row) -> None:
+    """If it names a column as Jinja or `str.format` would."""
+    if (name := _FIRST_NAME.match(part)) and name[1] in row.cells:
+        inner = part.strip("{} ")
+        raise UserError(
+            f"{part} names a column, but a template knows only "
+            f"{{{inner if has_cell(row, inner) else name[1]}}}. Write that or, for braces that are "
+            "text, {lbrace} and {rbrace}."
+        )
+
+
+def checking_defaults(
+    rows: Iterable[Row], defaults: Defaults, names: Collection[str]
+) -> Iterator[Row]:
+    """A misspelt column would take its default in every row. `names` are all that are read."""
+    absent, present = list(defaults), set[str]()
+    for row in rows:
+        if absent := [name for name in absent if not has_cell(row, name)]:
+            for column, cell in row.cells.items():
+                fields = cell if isinstance(cell, dict) else ()
+                present.update([column], (f"{column}.{field}" for field in fields))
+        yield row
+    for name in absent:
+        if near := near_miss(name, present, names):
+            raise UserError(
+                f'no row has "{name}", so all would take its default. Did you mean "{near}"? If '
+                "not, write the default into the template.",
+                ".defaults",
+            )
+
+
+def near_miss(name: str, columns: Iterable[str], names: Collection[str]) -> str | None:
+    """The column that `name` may be a slip for, of those that are not among the `names`."""
+    taken = set(map(normalized, names))
+    parent, _, field = normalized(name).rpartition(".")
+    for column in sorted(columns):
+        own_parent, _, own_field = normalized(column).rpartition(".")
+        is_near = own_parent == parent and difflib.get_close_matches(field, [own_field], 1, 0.8)
+        if is_near and normalized(column) not in taken:
+            return column
+    return None
 
 
 def has_cell(row: Row, name: str) -> bool:
@@ -56,6 +101,11 @@ def cell_text(row: Row, name: str, defaults: Defaults | None = None) -> str:
     value = None if has_default and not has_cell(row, name) else _find(row, name)
     if isinstance(value, str):
         return value
+    if is_message_list(value):
+        raise UserError(
+            f'{row.origin}: "{name}" holds messages, which would be written as raw JSON. For '
+            f"conversations, use name: 'chat'. For one text, name it as in {{{name}.0.content}}."
+        )
     try:
         value = _plain(value)
     except UserError as error:

@@ -25,7 +25,7 @@ from fw.core import Example, Model, ReadsText, TextFormat
 from fw.core.labels import LabelModel, can_generate
 from fw.core.runs import storage
 from fw.data.datasets import notes
-from fw.data.datasets.example_records import pack, unpack
+from fw.data.datasets.example_records import pack, packed_tokens, unpack
 from fw.data.datasets.summary import Summary, summarize
 from fw.data.disk_cache import cache_key, mark_used
 
@@ -40,7 +40,7 @@ IN_MEMORY, IN_MEMORY_CHARACTERS = 10_000, 2**22
 """Up to this many rows or documents, and to this size, a data set is simply a list."""
 
 _AT_ONCE, _CHARACTERS_AT_ONCE = 1000, 2**20
-_VERSION = 3
+_VERSION = 4
 """Raise it when the layout changes, or the examples that a file gives."""
 _FILES = ("records", "ends")
 _READS_BETWEEN_RELEASES = 256
@@ -67,10 +67,17 @@ class Stored(Sequence[Example]):
         rows = range(len(self))[index]
         if isinstance(rows, range):
             return [self[row] for row in rows]
+        return unpack(self._record(rows))
+
+    def token_bytes(self) -> Iterator[bytes]:
+        """Of each example's prompt and target, much faster than making the examples."""
+        return (packed_tokens(self._record(row)) for row in range(len(self)))
+
+    def _record(self, row: int) -> bytes:
         self._reads += 1
         if sys.platform != "win32" and self._reads % _READS_BETWEEN_RELEASES == 0:
             self._records.madvise(mmap.MADV_DONTNEED)  # or all that was read counts as our memory
-        return unpack(self._records[self._ends[rows] : self._ends[rows + 1]])
+        return self._records[self._ends[row] : self._ends[row + 1]]
 
 
 def _mapped(path: Path) -> mmap.mmap:

@@ -15,6 +15,8 @@ _ASKING = ("instruction", "input", "context")
 _REPLIES = ("output", "completion", "response", "target")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 COLUMNS = (*_LISTS, *_ASKING, "prompt", *_REPLIES)
+FURTHER_COLUMNS = ("system", "system_prompt", "tools", "functions", "history", *_MEDIA)
+"""Those that are read if a row has them."""
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},

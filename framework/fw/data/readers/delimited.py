@@ -14,7 +14,7 @@ from typing import Literal
 import attrs
 
 from fw.base.limits import MAX_CHARACTERS, too_long
-from fw.base.text_files import TextFile, log
+from fw.base.text_files import TextFile
 from fw.config import UserError
 from fw.data.readers.rows import (
     HEAD_RECORDS,
@@ -114,19 +114,21 @@ class Delimited:
         return self._grid.rows(self._minding_last_delimiters(records) if is_text else records)
 
     def _minding_last_delimiters(self, records: Iterator[Record]) -> Iterator[Record]:
-        """One at the end of a line makes an empty cell, which is dropped. But it may be text."""
+        """One that ends every row makes an empty cell, which is dropped. Else it may be text."""
         width = max(len(self._grid.names), self._header_width)
-        has_told = False
-        for line, cells in records:
-            is_surplus = len(cells) > width and not "".join(cells[width:]).strip()
-            if is_surplus and line > self._grid.header_line and any(cells) and not has_told:
-                has_told = True
-                problem = f'{self._grid.file}:{line} ends with a "{self._dialect.delimiter}"'
-                advice = "If it belongs to the text, put the cell in double quotes."
-                if width > 1:
-                    log.warning("%s, which is dropped, there and below. %s", problem, advice)
-                else:
-                    raise UserError(f"{problem}, but there is one column. {advice}")
+        first_with = first_without = 0
+        for line, cells in non_blank(records):
+            is_row = line > self._grid.header_line and cells != list(self._grid.names)
+            if is_row and len(cells) == width:
+                first_without = first_without or line
+            elif is_row and len(cells) > width and not "".join(cells[width:]).strip():
+                first_with = first_with or line
+            if first_with and (first_without or width == 1):
+                doubt = f"line {first_without} does not" if width > 1 else "there is one column"
+                raise UserError(
+                    f'{self._grid.file}:{first_with} ends with a "{self._dialect.delimiter}", but '
+                    f"{doubt}. Remove it or, if it belongs to the text, put the cell in double quotes."
+                )
             yield line, cells
 
     def _header(self, head: Sequence[Record]) -> Record:

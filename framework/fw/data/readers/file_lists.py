@@ -1,5 +1,6 @@
 """From what a user names, such as a folder, a glob or a list, to the files that are read."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from fw.config import UserError
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
 _NAMED = 5
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev|eval)(?![a-z])"
+)
 
 
 def list_files(
@@ -19,12 +23,29 @@ def list_files(
     files = []
     for path in [paths] if isinstance(paths, Path) else paths:
         if path.is_dir():
-            files += _in_folder(path, is_wanted, wanted)
+            own = _in_folder(path, is_wanted, wanted)
         else:
-            files += (not path.exists() and is_glob(str(path)) and matches(path)) or [path]
+            own = (not path.exists() and is_glob(str(path)) and matches(path)) or [path]
+        refuse_mixed_splits(own, path)
+        files += own
     if not files:
         raise UserError("give at least one file.", ".path")
     return files
+
+
+def refuse_mixed_splits(files: Sequence[Path], named: Path) -> None:
+    """A folder or a glob that gives both x_train.csv and x_test.csv, or train/ and test/."""
+    training: dict[str, Path] = {}
+    held_out: dict[str, Path] = {}
+    for file in files:
+        for word in _SPLIT.finditer(str(file.absolute()).lower()):
+            (training if word[1] else held_out).setdefault(word.string[: word.start()], file)
+    if start := min(training.keys() & held_out.keys(), default=None):
+        raise UserError(
+            f"{named} takes in both {training[start]} and {held_out[start]}, which is held out by "
+            "its name. Name the files that you mean, or give a narrower glob. A list reads both.",
+            ".path",
+        )
 
 
 def _in_folder(folder: Path, is_wanted: Callable[[Path], bool], wanted: str) -> list[Path]:

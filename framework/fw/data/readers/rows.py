@@ -91,15 +91,18 @@ class Grid:
             names.pop()
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UserError(f'{file}:{line} has two columns named "{repeated[0]}". Rename one.')
-        above = [cells for at, cells in head if line - 2 <= at < line]
-        if len(above) == 2 and all(sum(map(bool, cells)) == len(names) > 1 for cells in above):
-            raise UserError(
-                f"{file}:{line} has the columns' names, but there are rows above it. Move the "
-                "header to the top, or put a blank line between a title and the header."
-            )
-        if head and head[0][0] < line:
-            title = " ".join(filter(None, head[0][1]))[:60]
-            log.warning("%s: the header is on line %d. Above it, %r is no row.", file, line, title)
+        above = [(at, cells) for at, cells in head if at < line]
+        # A title that holds the delimiter looks like a row, but for the blank line after it.
+        is_title = len(above) == 1 and above[0][0] < line - 1
+        for at, cells in above:
+            if not is_title and sum(bool(cell.strip()) for cell in cells) == len(names) > 1:
+                raise UserError(
+                    f"{file}:{line} has the columns' names, but there are rows above it, as on line "
+                    f"{at}. Move the header to the top, or remove what is above it."
+                )
+        if above:
+            title = " ".join(filter(None, above[0][1]))[:60]
+            log.info("%s: the header is on line %d. Above it, %r is no row.", file, line, title)
         return cls(file, names, line, advice)
 
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
