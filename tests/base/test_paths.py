@@ -1,5 +1,6 @@
 import functools
 import http.server
+import os
 import threading
 from pathlib import Path
 
@@ -25,14 +26,29 @@ def server(tmp_path):
         httpd.shutdown()
 
 
-def test_search_order(tmp_path, monkeypatch, messages):
-    folders = [tmp_path, tmp_path / "beside", tmp_path / "shared"]
+def test_search_order(tmp_path, monkeypatch):
+    folders = [tmp_path / "beside", tmp_path, tmp_path / "shared"]
     monkeypatch.setenv("FW_DATA", str(folders[2]))
     for folder in reversed(folders):
         folder.mkdir(exist_ok=True)
-        (folder / "x").touch()
-        assert SearchPath((folders[1],)).find("x") == folder / "x"
-    assert f"Using {tmp_path / 'x'}, and not" in messages.text
+        (folder / "x").write_text("the same")
+        assert SearchPath((folders[0],)).find("x") == folder / "x"
+
+
+@pytest.mark.parametrize("name", ["base/a.bin", "base/*.bin", "base"])
+def test_a_name_with_two_meanings_is_refused_unless_a_run_has_chosen(tmp_path, name):
+    beside = tmp_path / "beside"
+    for folder in (tmp_path, beside):
+        (folder / "base").mkdir(parents=True)
+        (folder / "base/a.bin").write_text("12")
+    search = SearchPath((beside,))
+    assert search.find_folder_or_name(name) == str(beside / name)
+    (tmp_path / "base/a.bin").write_text("21")
+    os.utime(tmp_path / "base/a.bin", (0, 0))
+    for find in (search.find_folder_or_name, functools.partial(search.find, glob=True)):
+        with pytest.raises(fw.UserError, match=r"they differ\. Give the full path"):
+            find(name)
+    assert SearchPath.recorded([str(beside)], None).find(name, glob=True) == beside / name
 
 
 def test_a_public_file_is_downloaded_once(server):

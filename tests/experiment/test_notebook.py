@@ -14,6 +14,7 @@ import pytest
 import fw
 from fw.base.paths import scratch_folder
 from fw.core.runs.plain_values import plain_rows
+from fw.data import read_rows
 from tests.support.helpers import GPT2, assert_same_run, experiment, train, write_config
 
 
@@ -119,3 +120,24 @@ def test_rows_read_as_their_user_sees_them():
 def test_redo_takes_a_stage():
     with pytest.raises(fw.UserError, match="redo: give the id of the first stage to do again: tr"):
         fw.Experiment(experiment()).train("runs", redo=True)
+
+
+@pytest.mark.parametrize("convert", [list, pd.DataFrame, datasets.Dataset.from_list])
+@pytest.mark.parametrize("is_override", [False, True])
+def test_a_run_copies_only_the_columns_that_are_used(convert, is_override):
+    table = convert([row | {"Topic": "sums", "patient": "Jane Roe"} for row in rows()])
+    config = with_rows("train.csv" if is_override else table, max_steps=1)
+    config["data"]["train"]["keep"] = ["topic"]
+    if is_override:
+        loaded = fw.Experiment.load(write_config(config), overrides={"data.train.path": table})
+    run = loaded.train("runs") if is_override else train(config)
+    [file] = (run.path / "in-memory").iterdir()
+    assert [set(row.cells) for row in read_rows(file)] == [{"question", "answer", "Topic"}] * 22
+
+
+def test_a_conversation_keeps_its_system_prompt_and_a_slip_finds_its_column():
+    row = {"messages": [{"role": "user", "content": "a"}], "system": "b", "patient": "Jane Roe"}
+    kept = fw.Experiment(experiment() | {"data": {"train": [row]}}).config["data"]["train"]["path"]
+    assert set(json.loads(Path(scratch_folder().name, kept).read_text())) == {"messages", "system"}
+    with pytest.raises(fw.UserError, match='Did you mean "questions"'):
+        train(with_rows([{"questions": "a", "answer": "b"}]))

@@ -5,7 +5,6 @@ arguments and no member of a union is guessed, so that each argument has one ori
 """
 
 import json
-import logging
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -18,9 +17,9 @@ from fw.base.downloads import PublicFile
 from fw.base.errors import UserError, located, suggest
 from fw.base.paths import SearchPath
 from fw.config.annotations import THIS_RUN, DataKey, HubName, PathPattern, Range, RunFolder, Secret
-from fw.config.members import required_members, warn_of_near_misses
+from fw.config.members import check_near_misses, required_members
 from fw.config.registry import Component, registry
-from fw.config.secrets import declare, redact
+from fw.config.secrets import declare, redact, refuse_missing
 from fw.config.signature import (
     LISTS,
     MAPS,
@@ -30,8 +29,6 @@ from fw.config.signature import (
     describe,
     parameters,
 )
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -104,9 +101,7 @@ class Lazy(Generic[T]):
             if member not in dir(built):
                 problem = f"{self.component.provider} lacks {member}, which each {self.kind} needs."
                 raise UserError(problem, self.place)
-        if log.isEnabledFor(logging.WARNING):  # it warns only once, so not in a quiet dry run
-            built_class: type = type(built)
-            warn_of_near_misses(built_class, kind.protocol, kind.abilities)
+        check_near_misses(type(built), kind.protocol, kind.abilities)
         return typing.cast(T, built)
 
     def replace(self, **changes: Any) -> "Lazy[T]":
@@ -131,6 +126,7 @@ class Call:
     def build(self, *runtime_arguments: Any) -> Any:
         arguments = _resolve(self.arguments)
         with located(self.place):
+            refuse_missing(arguments)
             try:
                 return self.factory(*runtime_arguments, **arguments)
             except ValueError as error:  # how most constructors reject an argument

@@ -19,6 +19,7 @@ from fw.config.construct import Reference, canonical, walk
 from fw.config.secrets import stands_for
 from fw.core import Dataset, Example, Model
 from fw.core.runtime.randomness import private_random
+from fw.data.datasets.chat import Chat
 from fw.data.datasets.concat import examples_of
 from fw.data.datasets.summary import Summary, summarize
 from fw.data.disk_cache import cache_key
@@ -57,10 +58,16 @@ class Datasets:
 
         Rows over the model's limit are an error, unless the config asks for the cut, or `may_cut`.
         """
-        examples = self.encoded[key] = self.examples(key, model)
-        summary = self._summaries[key] = summarize(examples, model)
+        examples = self.examples(key, model)
+        summary, config = summarize(examples, model), self.configs[key]
         if summary.cut_examples and not may_cut:
-            refuse_unasked_cuts(self.configs[key], summary, model)
+            refuse_unasked_cuts(config, summary, model)
+        elif summary.cut_examples and config.component.factory is Chat:
+            # Only if it is asked to does it leave a conversation out.
+            limit = config.config.get("max_length") or model.text.max_length
+            examples = config.replace(max_length=limit).build().examples(model)
+            summary = summarize(examples, model)
+        self.encoded[key], self._summaries[key] = examples, summary
         log.info(
             "data.%s: %s examples, %s tokens (%s scored), the longest %d.",
             key,

@@ -132,8 +132,8 @@ class Spider(Pairs):
         files = {name: execution.database_path(self._databases, name) for name in names}
         if missing := [name for name, file in files.items() if not file.is_file()]:
             raise UserError(
-                f"{len(missing)} of {len(names)} databases are missing, such as {files[missing[0]]}. "
-                "Add them, list them in without, or remove this key to link no values.",
+                f"{len(missing)} of {len(names)} databases are missing, such as "
+                f"{files[missing[0]]}. Add them, list them in without, or remove this key.",
                 ".databases",
             )
         return files

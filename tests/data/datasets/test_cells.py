@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from pathlib import Path
 
 import datasets
@@ -15,6 +16,8 @@ from fw.cli import main
 from fw.data import read_rows
 from tests.support import toys  # noqa: F401 (registers its components)
 from tests.support.helpers import experiment, train
+
+PAIRS = {"name": "preferences", "chosen": "{a}", "rejected": "{q}"}
 
 
 def read(path, prompt="{q}", target="{a}", name="table", **more):
@@ -73,12 +76,18 @@ def test_classes_give_their_names(name, path, classes):
     assert [row["a"] for row in read_rows(Path("x.parquet"))] == [1, 0, -1]
 
 
-@pytest.mark.parametrize("part", ["{{ c }}", "{c:.2f}", "{c!r}", "{ c }", "{{ c | upper }}"])
-def test_another_language_s_braces_stay_with_a_warning(part, messages):
+@pytest.mark.parametrize(
+    "part", ["{{ c }}", "{{c}}", "{c:.2f}", "{c!r}", "{ c }", "{{ c | upper }}"]
+)
+def test_another_language_s_braces_are_refused_unless_they_are_escaped(part):
     path = write_jsonl({"q": "x", "c": 1.5, "a": "y"})
-    assert read(path, '{q} {"c": {c}} {d: 1}') and not messages.text
-    assert read(path, "{q} " + part) == [(f"x {part}", "y")]
-    assert f'names the column "c" in {part}' in messages.text
+    assert read(path, '{q} {"c": {c}} {d: 1}') == [('x {"c": 1.5} {d: 1}', "y")]
+    with pytest.raises(fw.UserError, match=re.escape(f"prompt: {part} names a column")):
+        read(path, "{q} " + part)
+    with pytest.raises(fw.UserError, match=re.escape(f"prompt: {part} names a column")):
+        fw.build("dataset", PAIRS | {"path": path, "prompt": "{q} " + part})
+    escaped = part.translate({ord("{"): "{lbrace}", ord("}"): "{rbrace}"})
+    assert read(path, "{q} " + escaped, "{lbrace}{a}{rbrace}") == [(f"x {part}", "{y}")]
 
 
 def test_nested_fields():
@@ -97,15 +106,44 @@ def test_defaults_stand_for_absent_and_null_cells(messages):
     with pytest.raises(fw.UserError, match='defaults: no template names "qq"'):
         read(path, defaults={"qq": ""})
     assert not messages.text and read(path, "{t.x}", defaults={"t.x": "-"})[0] == ("-", "y")
-    assert 'None of the 4 rows has "t.x"' in messages.text
 
 
-def test_a_comma_at_the_end_of_a_line_is_never_dropped_in_silence(messages):
+@pytest.mark.parametrize(("slip", "right"), [("contxt", "context"), ("t.titel", "t.title")])
+def test_a_default_does_not_hide_a_misspelt_column(slip, right):
+    path = write_jsonl({"q": "x", "a": "y", "context": "c", "t": {"title": "t", "id": 1}})
+    config = {"path": path, "prompt": f"{{{slip}}}", "defaults": {slip: ""}}
+    for kind in (PAIRS, {"name": "table"}):
+        with pytest.raises(fw.UserError, match=f'no row has "{slip}".*Did you mean "{right}"'):
+            fw.build("dataset", kind | config)
+    assert read(path, "{context}{contexts}{t.year}", defaults={"contexts": "", "t.year": ""})
+
+
+def test_a_comma_at_the_end_of_a_line_is_dropped_only_if_every_row_has_one(messages):
     Path("x.csv").write_text("a\nRoses are red,\nSugar is sweet\n")
     with pytest.raises(fw.UserError, match=r'x\.csv:2 ends with a ","'):
         read("x.csv", "")
     Path("x.csv").write_text("q,a\n1,Sugar is sweet\n2,Roses are red,\n")
-    assert read("x.csv")[1] == ("2", "Roses are red") and "x.csv:3 ends with" in messages.text
+    with pytest.raises(fw.UserError, match=r'x\.csv:3 ends with a ",", but line 2 does not'):
+        read("x.csv")
+    Path("x.csv").write_text("q,a\n1,Sugar is sweet,\n\n2,Roses are red,\n")
+    assert read("x.csv") == [("1", "Sugar is sweet"), ("2", "Roses are red")] and not messages.text
+
+
+def test_a_title_above_the_header_is_skipped_and_a_row_is_refused():
+    for title in ("Poems\n", "Poems,\nof 2024,\n", "Poems, old and new\n\n"):
+        Path("x.csv").write_text(f"{title}q,a\n1,one\n")
+        assert read("x.csv") == [("1", "one")]
+    for rows in ("0,none\n", "Poems\n0,none\n\n", "0,none\n9,nine\n\n"):
+        Path("x.csv").write_text(f"{rows}q,a\n1,one\n")
+        with pytest.raises(fw.UserError, match="there are rows above it"):
+            read("x.csv")
+
+
+def test_a_table_is_plain_text_only_on_request():
+    with pytest.raises(fw.UserError, match=r"train.csv holds rows.*format: 'text'"):
+        fw.build("dataset", {"name": "text", "path": "train.csv"})
+    lines = fw.build("dataset", {"name": "text", "path": "train.csv", "format": "text"})
+    assert lines.source.first[0] == "question,answer"
 
 
 @pytest.mark.parametrize("line", ['"A cat ."\t"cat ( x , y )"\t"a"', 'A cat .\t"cat ( x , y )"\ta'])

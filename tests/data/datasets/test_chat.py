@@ -135,7 +135,6 @@ def test_an_overlong_conversation_is_cut_between_turns_and_counted(messages):
     [whole], [first] = read([TALK], model), read([TALK[:3]], model)
     [cut] = read([TALK, said("x" * 99, "y", system="a")], model, max_length=len(whole) - 1)
     assert cut.tokens == first.tokens and cut.cut == len(whole) - len(first)
-    assert "1 of 2 conversations were over the length limit" in messages.text
     assert "1 of 2 conversations were left out" in messages.text and "chat.jsonl:2" in messages.text
     [last] = read([TALK], model, score="last", max_length=len(whole) - 1)
     assert last.tokens == read([[TALK[0], *TALK[3:]]], model)[0].tokens
@@ -168,11 +167,38 @@ def test_a_bad_conversation_is_named_with_its_line(row, family, message):
         read([TALK, row], chat_model(family))
 
 
-def test_a_model_without_a_template_and_a_table_of_messages(messages):
+def test_a_model_without_a_template_and_a_table_of_messages():
     with pytest.raises(fw.UserError, match=r"chat.jsonl:1.*no chat template.*chat_template"):
         read([TALK, TALK], chat_model(chat_template=None))
-    fw.build("dataset", {"name": "table", "path": "chat.jsonl", "target": "{messages}"})
-    assert "use name: 'chat'" in messages.text
+    with pytest.raises(fw.UserError, match=r"chat.jsonl:1.*raw JSON.*use name: 'chat'"):
+        fw.build("dataset", {"name": "table", "path": "chat.jsonl", "target": "{messages}"})
+
+
+def test_an_empty_reply_is_refused_unless_it_is_not_scored():
+    rows = [TALK, said("Hi", " ", "Well?", "Hello")]
+    with pytest.raises(fw.UserError, match=r"chat.jsonl:2 has an empty reply"):
+        read(rows, None)
+    assert len(read(rows, chat_model(), score="last")) == 2
+
+
+def test_a_turn_that_ends_in_plain_text_is_followed_by_end_of_text():
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+    Path("plain.jinja").write_text(turns + "{% if add_generation_prompt %}assistant:{% endif %}")
+    model = chat_model(chat_template="plain.jinja")
+    first, second = read([said("a", "b", "c", "d")], model)
+    assert second.prompt_text == "user: a;assistant: b;user: c;assistant:"
+    row = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    pairs = fw.build("dataset", {"name": "preferences", "path": write([row]), "chat": True})
+    expected = (*model.text.tokenize([" b;"])[0], model.text.end)
+    assert first.target == expected == pairs.examples(model)[0].target
+
+
+def test_an_example_knows_which_messages_its_turns_are():
+    model = chat_model()
+    [whole] = read([TALK], model)
+    assert whole.conversation == {"messages": TALK, "tools": None, "replies": [2, 4]}
+    [last] = read([TALK], model, score="last", max_length=len(whole) - 1)
+    assert last.conversation == {"messages": [TALK[0], *TALK[3:]], "tools": None, "replies": [2]}
 
 
 def test_a_template_that_writes_the_date_keeps_that_of_its_run():

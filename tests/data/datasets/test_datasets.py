@@ -45,8 +45,8 @@ def test_every_format_gives_the_same_rows(name):
 
 def test_a_template_substitutes_columns_and_nothing_more():
     Path("x.jsonl").write_text('{"q": 1.50, "a b": [1.50, true]}')
-    read = table("x.jsonl", prompt='{"v": {q}} {} {q!r} %s')
-    assert texts(read) == [['{"v": 1.50} {} {q!r} %s'], ["[1.50, true]"]]
+    read = table("x.jsonl", prompt='{"v": {q}} {} {z!r} %s')
+    assert texts(read) == [['{"v": 1.50} {} {z!r} %s'], ["[1.50, true]"]]
 
 
 def test_quotes_can_be_ordinary_text():
@@ -158,7 +158,7 @@ def test_hub_reads_local_folders(monkeypatch):
         fw.build("dataset", config | {"path": "saved/test", "split": "validation"})
 
 
-def test_hub_never_passes_over_a_split_or_a_file(monkeypatch, messages):
+def test_hub_never_passes_over_a_split_or_a_file(monkeypatch):
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path(".cache").resolve())
@@ -167,11 +167,13 @@ def test_hub_never_passes_over_a_split_or_a_file(monkeypatch, messages):
     write("files/train.jsonl")
     write("files/test.jsonl")
     config = {"name": "hub", "path": "files", "prompt": "{q}", "target": "{a b}"}
+    Path("files/LICENSE.txt").write_text("Free to use.")
     fw.build("dataset", config)
-    assert "no split holds" not in messages.text
+    with pytest.raises(fw.UserError, match=r"takes in both .*train.jsonl and .*test.jsonl"):
+        fw.build("dataset", config | {"path": "files/*.jsonl"})
     write("files/extra[1].jsonl")
-    fw.build("dataset", config)
-    assert "no split holds extra[1].jsonl" in messages.text
+    with pytest.raises(fw.UserError, match=r"no split holds extra\[1\].jsonl, .* glob"):
+        fw.build("dataset", config)
     assert texts(fw.build("dataset", config | {"path": "files/extra[1].jsonl"}))[1][1] == "007"
     with pytest.raises(fw.UserError, match='files have no split "test"'):
         fw.build("dataset", config | {"path": "files/*.jsonl", "split": "test"})

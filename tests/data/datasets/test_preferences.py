@@ -88,11 +88,12 @@ def test_cut_pairs_keep_one_prompt_and_identical_ones_are_counted(messages):
         {"prompt": "p", "chosen": "same", "rejected": "same"},
         {"prompt": "p", "chosen": "x" * 20 + "a", "rejected": "x" * 20 + "b"},
     ]
-    cut, *_ = pairs = read(rows, tiny_model(), max_length=12)
-    assert len(pairs) == 3 and all(len(side) <= 12 for pair in pairs for side in sides(pair))
+    with pytest.raises(fw.UserError, match=r"1 of 3 pairs .* only beyond max_length.*jsonl:3"):
+        read(rows, tiny_model(), max_length=12)
+    cut, *_ = pairs = read(rows[:2], tiny_model(), max_length=12)
+    assert len(pairs) == 2 and all(len(side) <= 12 for pair in pairs for side in sides(pair))
     assert sides(cut)[0].prompt == sides(cut)[1].prompt and cut.cut == 3 + 7
-    assert "1 of 3 pairs have two identical answers" in messages.text
-    assert "differ only beyond max_length, and so teach nothing. The first is" in messages.text
+    assert "1 of 2 pairs have two identical answers" in messages.text
 
 
 def test_a_long_conversation_loses_its_oldest_exchange():

@@ -30,7 +30,7 @@ from tests.support.helpers import (
 TABLE = {"name": "table", "path": "train.csv", "prompt": "{question} é", "target": " {answer}"}
 DATA = [
     TABLE | {"max_length": 12, "domain": "{answer}"},
-    {"name": "text", "path": "train.csv", "max_length": 8},
+    {"name": "text", "path": "train.csv", "format": "text", "max_length": 8},
     {"name": "concat", "parts": [TABLE, TABLE | {"limit": 3}]},
 ]
 
@@ -99,17 +99,17 @@ def test_a_run_resumes_from_the_cache(request):
 
 
 def test_a_few_long_documents_are_cached_and_not_read_again(monkeypatch, messages):
-    Path("x.csv").write_text(("café " * 100 + "\n") * 3, encoding="utf-8")
-    config, model = {"name": "text", "path": "x.csv"}, tiny_model()
+    Path("x.csv").write_text("Poems\ntext\n" + ("café " * 100 + "\n") * 3, encoding="utf-8")
+    config, model = {"name": "text", "path": "x.csv", "column": "text"}, tiny_model()
     expected = examples(config, model)
     monkeypatch.setattr(token_cache, "IN_MEMORY_CHARACTERS", 600)
     messages.clear()
     assert list(examples(config, model)) == expected and len(entries()) == 1
-    assert messages.text.count("read as plain text") == 1
+    assert messages.text.count("is no row") == 1
     messages.clear()
     monkeypatch.delattr(TextFile, "binary")
     assert list(examples(config, model)) == expected
-    assert "read as plain text" in messages.text and "3 of 3 documents" in messages.text
+    assert "is no row" in messages.text and "3 of 3 documents" in messages.text
 
 
 def test_a_remembered_checksum_does_not_outlive_a_change(monkeypatch):

@@ -268,7 +268,8 @@ def test_a_folder_is_read_through_links_and_without_hidden_copies():
 def test_another_code_page_is_read_by_its_name_which_the_error_asks_for(encoding, text, messages):
     Path("x.csv").write_bytes(delimited([[text, "a"]]).encode(encoding))
     assert read("x.csv", encoding=encoding) == [[text, "a"]] and not messages.text
-    lines = fw.build("dataset", {"name": "text", "path": "x.csv", "encoding": encoding})
+    config = {"name": "text", "path": "x.csv", "format": "text", "encoding": encoding}
+    lines = fw.build("dataset", config)
     assert text in lines.source.first[1]
     with pytest.raises(fw.UserError, match=r"x.csv:2 is not utf-8: .* encoding: 'cp1252'"):
         read("x.csv")

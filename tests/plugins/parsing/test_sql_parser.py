@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import sqlite3
@@ -191,12 +192,15 @@ def test_values_are_linked_where_a_database_is_given(messages):
             "INSERT INTO pet VALUES (1, 'A Rare cat')"
         )
     model = sql_parser()
-    pairs = zip(examples_for(model), examples_for(model, databases="databases"), strict=True)
-    assert [n for n, (plain, linked) in enumerate(pairs) if plain.prompt != linked.prompt] == [3]
-    assert "2 of 3 databases are missing" in messages.text
+    with pytest.raises(fw.UserError, match="2 of 3 databases are missing"):
+        examples_for(model, databases="databases")
+    town = functools.partial(examples_for, model, only=["town"])
+    pairs = zip(town(), town(databases="databases"), strict=True)
+    changed = [linked for plain, linked in pairs if plain.prompt != linked.prompt]
+    assert [each.target for each in changed] == [examples_for(model)[3].target]
     shutil.copy(music(), "databases/town/town.sqlite")
     with pytest.raises(fw.UserError, match=r"town.sqlite.*no such table: person"):
-        examples_for(model, databases="databases")
+        town(databases="databases")
 
 
 def test_fw_generate_answers_about_a_sqlite_file_and_runs_only_on_request(capsys):

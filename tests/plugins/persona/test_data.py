@@ -49,8 +49,8 @@ def test_every_format_gives_the_same_examples():
 
 def test_after_silence_the_owner_speaks_first_and_can_also_be_second():
     row = {"persona": ["i sing."], "dialogue": [["__SILENCE__", "hi"], ["hello", "any pets ?"]]}
-    assert shown(read(json.dumps([row]), "d.json")) == EXPECTED[:2]
-    assert shown(read(json.dumps([row]), "d.json", also_second=True))[2:] == [
+    assert shown(read(json.dumps([row]), "d.json", also_second=False)) == EXPECTED[:2]
+    assert shown(read(json.dumps([row]), "d.json"))[2:] == [
         ("<|p2|>i sing.E<|sep|><|start|>helloE", "any pets ?E")
     ]
     opening = messages(("system", "i sing."), ("assistant", "hi"))

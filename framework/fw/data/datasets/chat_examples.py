@@ -44,7 +44,7 @@ def scored_turns(conversation: Conversation, score: Score) -> list[int]:
 
 
 def ended_turn(text: TextProtocol, messages: Sequence[Message], number: int, tools: Tools) -> Turn:
-    """Where the template ends a turn in plain text, end-of-text follows, so that the model stops."""
+    """If the template ends a turn in plain text, end-of-text follows, so that the model stops."""
     template = chat_template(text)
     turn = template.turn(messages, number, tools)
     if template.end is None and turn.reply[-1:] != (text.end,):
@@ -102,20 +102,24 @@ class ChatEncoder:
             numbers = [len(messages) - 1]
         elif numbers[-1] < len(messages) - 1:
             self._note("unanswered", conversation)
-        turns = [self._turn(messages, number, conversation) for number in numbers]
-        kept = list(filter(self._fits, turns))
-        cut = max(map(_length, turns)) - max(map(_length, kept), default=0) if kept != turns else 0
+        turns = {number: self._turn(messages, number, conversation) for number in numbers}
+        kept = {number: turn for number, turn in turns.items() if self._fits(turn)}
+        longest = max(map(_length, turns.values()))
         if not kept:
-            shortened = (self._shortened(messages[: n + 1], conversation) for n in numbers)
-            kept = list(islice(filter(None, shortened), 1))
-            cut -= sum(map(_length, kept))
+            messages, kept = self._shortened(messages, numbers, conversation)
+        cut = 0 if kept == turns else longest - max(map(_length, kept.values()), default=0)
         if not kept and not self._may_leave_out:  # it has to be counted with those that are cut
-            return [self.text.fit(each, self.limit) for each in self._joined(turns[:1])]
+            prompt, reply, _ = turns[numbers[0]]
+            return [self.text.fit(Example(prompt, reply), self.limit)]
         if not kept:
             self._note("too long", conversation)
-        if any(turn.loses_text for turn in kept):
+        if any(turn.loses_text for turn in kept.values()):
             self._note("rewritten", conversation)
-        examples = self._joined(kept)
+        examples, replies = [], iter(kept)
+        for example in self._joined(list(kept.values())):
+            own = list(islice(replies, 1 + len(example.between)))
+            source = {"messages": list(messages), "tools": conversation.tools, "replies": own}
+            examples.append(attrs.evolve(example, conversation=source))
         return [*examples[:-1], *(attrs.evolve(each, cut=cut) for each in examples[-1:])]
 
     def _turn(self, messages: Sequence[Message], number: int, conversation: Conversation) -> Turn:
@@ -124,13 +128,17 @@ class ChatEncoder:
         prompt = chat_template(self.text).prompt(messages[:number], conversation.tools)
         return Turn(prompt, (self.text.end,), False)
 
-    def _shortened(self, messages: Sequence[Message], conversation: Conversation) -> Turn | None:
-        """The last turn, after as many exchanges as fit."""
-        while shorter := without_oldest_exchange(messages):
-            messages = shorter
-            if self._fits(turn := self._turn(messages, len(messages) - 1, conversation)):
-                return turn
-        return None
+    def _shortened(
+        self, messages: list[Message], numbers: Sequence[int], conversation: Conversation
+    ) -> tuple[list[Message], dict[int, Turn]]:
+        """The first of those turns that can be made to fit, after as many exchanges as do."""
+        for number in numbers:
+            own = messages[: number + 1]
+            while shorter := without_oldest_exchange(own):
+                own = shorter
+                if self._fits(turn := self._turn(own, len(own) - 1, conversation)):
+                    return own, {len(own) - 1: turn}
+        return messages, {}
 
     def _fits(self, turn: Turn) -> bool:
         length = _length(turn) if self.text.joined else max(len(turn.prompt), len(turn.reply))

@@ -13,7 +13,7 @@ import torch
 
 from fw.config import UserError
 from fw.core import Example
-from fw.data.datasets.fingerprints import further_fields
+from fw.data.datasets.fingerprints import UNHASHED_FIELDS, further_fields
 from fw.data.readers.values import ClassLabel, Origin
 
 _HEADER_BYTES = 32
@@ -23,7 +23,8 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 def pack(example: Example) -> bytes:
     if type(example) is not Example:
         raise UserError(f"the cache holds plain examples, and no {type(example).__name__}.")
-    further = further_fields(example) | ({"origin": example.origin} if example.origin else {})
+    further = further_fields(example)
+    further |= {name: value for name in UNHASHED_FIELDS if (value := getattr(example, name))}
     ids = [example.prompt, example.target, example.uncut_prompt or ()]
     texts = [example.prompt_text, example.target_text, example.domain or ""]
     texts.append(json.dumps(_to_json(further)) if further else "")

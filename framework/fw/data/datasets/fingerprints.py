@@ -16,13 +16,15 @@ from fw.core import Example
 from fw.data.readers.values import Origin
 
 BASIC_FIELDS = ("prompt", "target", "prompt_text", "target_text", "cut", "uncut_prompt", "domain")
+UNHASHED_FIELDS = ("origin", "conversation")
 
 _MAX_REMEMBERED = 1000
 
 
 @functools.cache
 def _defaults(kind: type[Example]) -> dict[str, Any]:
-    fields = (f for f in attrs.fields(kind) if f.name not in (*BASIC_FIELDS, "carried", "origin"))
+    left_out = (*BASIC_FIELDS, *UNHASHED_FIELDS, "carried")
+    fields = (f for f in attrs.fields(kind) if f.name not in left_out)
     return {f.name: {} if f.name in ("extra", "variants") else f.default for f in fields}
 
 

@@ -28,12 +28,20 @@ def encode(model: Model, pairs: Iterable[Preference], max_length: int | None) ->
         if chosen.tokens == rejected.tokens:
             is_by_cut = chosen.cut and pair.answers[0] != pair.answers[1]
             (alike_after_cut if is_by_cut else identical).append(pair.origin)
-        asked = {} if isinstance(pair.prompt, str) else {"prompt_messages": pair.prompt}
+        asked, conversation = {}, None
+        if not isinstance(pair.prompt, str):
+            asked = {"prompt_messages": pair.prompt}
+            conversation = {
+                "messages": pair.prompt,
+                "tools": pair.tools,
+                "replies": [len(pair.prompt)],
+            }
         yield attrs.evolve(
             chosen,
             variants=dict(zip(SIDES, (chosen, rejected), strict=True)),
             cut=chosen.cut + rejected.cut,
             weight=pair.weight,
+            conversation=conversation,
             extra=asked | (pair.extra or {}),
         )
     if alike_after_cut and max_length:  # without it, any cut is refused

@@ -35,12 +35,11 @@ def fill(template: str, row: Row, defaults: Defaults | None = None) -> str:
         if match[1] in _ESCAPES:
             return _ESCAPES[match[1]]
         is_column = _NAME.fullmatch(match[1]) or match[1] in list(row.cells)
-        if not is_column:
-            _refuse_other_syntax(match[0], row)
-            return match[0]
         if template.endswith("{", 0, match.start()) and template.startswith("}", match.end()):
             _refuse_other_syntax(f"{{{match[0]}}}", row)
-        return cell_text(row, match[1], defaults)
+        elif not is_column:
+            _refuse_other_syntax(match[0], row)
+        return cell_text(row, match[1], defaults) if is_column else match[0]
 
     return _BRACED.sub(substitute, template)
 

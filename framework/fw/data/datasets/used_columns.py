@@ -1,6 +1,7 @@
 """Which columns of a table a data set reads, told from its config alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from fw.config import Lazy
@@ -8,7 +9,7 @@ from fw.data.datasets.chat import Chat
 from fw.data.datasets.plain_text import Text
 from fw.data.datasets.preferences import Preferences
 from fw.data.datasets.table import Hub, Table
-from fw.data.datasets.template import braced, near_miss
+from fw.data.datasets.template import braced, columns_in, near_miss
 from fw.data.readers.conversations import COLUMNS, FURTHER_COLUMNS
 from fw.data.readers.preferences import SIDES
 from fw.data.readers.rows import normalized
@@ -23,18 +24,23 @@ _ALWAYS: dict[Any, Sequence[str]] = {
 
 
 def used_columns(dataset: Lazy[Any], columns: Sequence[str]) -> list[str]:
-    """All of them for a data set of another kind, or if it finds none and has to say so."""
+    """All of them for a data set of another kind, or for one that will fail and offer others."""
     if dataset.component.factory not in _ALWAYS:
         return list(columns)
-    named = _named(dataset.call.arguments)
-    wanted = {*_ALWAYS[dataset.component.factory], *named, *(n.partition(".")[0] for n in named)}
-    known, present = set(map(normalized, wanted)), set(map(normalized, columns))
-    # The error for a misspelt name offers the right one.
-    slips = {near_miss(name, columns, wanted) for name in named if normalized(name) not in present}
-    return [each for each in columns if normalized(each) in known or each in slips] or list(columns)
+    given, present = dataset.call.arguments, set(map(normalized, columns))
+    templates = [each for each in given.values() if isinstance(each, str)]
+    named = [*given.get("keep", ()), *filter(None, [given.get("column")])]
+    named += chain(*map(columns_in, templates))
+    for name in named:
+        is_absent = present.isdisjoint(_columns_for(name))
+        has_default = name in (given.get("defaults") or ())
+        if is_absent and (not has_default or near_miss(name, columns, named)):
+            return list(columns)
+    wanted = [*_ALWAYS[dataset.component.factory], *named, *chain(*map(braced, templates))]
+    known = {column for name in wanted for column in _columns_for(name)}
+    return [each for each in columns if normalized(each) in known] or list(columns)
 
 
-def _named(arguments: Mapping[str, Any]) -> list[str]:
-    templates = [each for each in arguments.values() if isinstance(each, str)]
-    whole = [*arguments.get("keep", ()), *filter(None, [arguments.get("column")])]
-    return [*whole, *(name for template in templates for name in braced(template))]
+def _columns_for(name: str) -> tuple[str, str]:
+    """It may be a column's whole name, or that of a field in one."""
+    return normalized(name), normalized(name.partition(".")[0])

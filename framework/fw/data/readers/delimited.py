@@ -127,7 +127,7 @@ class Delimited:
                 doubt = f"line {first_without} does not" if width > 1 else "there is one column"
                 raise UserError(
                     f'{self._grid.file}:{first_with} ends with a "{self._dialect.delimiter}", but '
-                    f"{doubt}. Remove it or, if it belongs to the text, put the cell in double quotes."
+                    f"{doubt}. Remove it or, if it is text, put the cell in double quotes."
                 )
             yield line, cells
 

@@ -97,8 +97,8 @@ class Grid:
         for at, cells in above:
             if not is_title and sum(bool(cell.strip()) for cell in cells) == len(names) > 1:
                 raise UserError(
-                    f"{file}:{line} has the columns' names, but there are rows above it, as on line "
-                    f"{at}. Move the header to the top, or remove what is above it."
+                    f"{file}:{line} has the columns' names, but there are rows above it, as on "
+                    f"line {at}. Move the header to the top, or remove what is above it."
                 )
         if above:
             title = " ".join(filter(None, above[0][1]))[:60]
