@@ -207,6 +207,11 @@ def _suggest_key(key: str, schema: Mapping[str, Parameter]) -> str:
     return suggest(key, schema)
 
 
+def _json_type(value: Any) -> type:
+    """A hidden secret is a subclass of `str`."""
+    return str if isinstance(value, str) else type(value)
+
+
 def _json_types(annotation: Any) -> tuple[type, ...]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
@@ -236,7 +241,7 @@ def _check(annotation: Any, value: Any, place: str, search: SearchPath) -> Any:
     _check_json_type(annotation, value, place)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in UNIONS:
-        members = [member for member in arguments if type(value) in _json_types(member)]
+        members = [member for member in arguments if _json_type(value) in _json_types(member)]
         if len(members) > 1 and set(members) != {int, float}:
             raise UserError(f"the members of {annotation} must differ in JSON type.", place)
         return value if len(members) > 1 else _check(members[0], value, place, search)
@@ -270,7 +275,7 @@ def _mismatch(annotation: Any, value: Any, place: str, hint: str = "") -> UserEr
 def _check_json_type(annotation: Any, value: Any, place: str) -> None:
     with located(place):
         accepted = _json_types(annotation)
-    if type(value) in accepted:
+    if _json_type(value) in accepted:
         return
     if isinstance(value, str) and (float in accepted or bool in accepted):
         raise _mismatch(annotation, value, place, "Write the value without quotes.")

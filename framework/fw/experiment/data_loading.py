@@ -106,15 +106,12 @@ class Datasets:
         summary = self._summaries[key]
         return {
             "config": canonical(self.configs[key]),
-            "files": self.describe_files(key),
+            "files": [_describe(each) for each in self._references(key)],
             "examples": summary.examples,
             "cut": summary.cut_examples,
             "tokens_sha256": summary.sha256,
             "examples_sha256": summary.whole_sha256,
         }
-
-    def describe_files(self, key: str) -> list[dict[str, Any]]:
-        return [_describe(each) for each in self._references(key)]
 
     def difference(self, key: str, then: Mapping[str, Any]) -> str | None:
         """How it differs, as it was last encoded, from an earlier description."""
