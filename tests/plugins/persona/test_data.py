@@ -137,7 +137,8 @@ def test_the_real_files_have_their_known_counts(real_data):
     assert (len(dialogues), sum(len(each.turns) for each in dialogues)) == (1000, 15602)
     model = persona_model(max_position_embeddings=4096)
     for path, turns in [(valid, 15592), (train, 7307)]:
-        examples = fw.build("dataset", {"name": "dialogues", "path": path}).examples(model)
+        config = {"name": "dialogues", "path": path, "also_second": False}
+        examples = fw.build("dataset", config).examples(model)
         assert sum(1 + len(each.between) for each in examples) == turns
     found = Counter(action_of(t, RULES) for each in read_dialogues(train) for t in each.turns)
     counts = [60, 155, 938, 66, 126, 27, 179, 76, 132, 425, 11]

@@ -96,10 +96,14 @@ class _Reader:
 
     @property
     def columns(self) -> list[str]:
-        return [*columns_in("".join([self.prompt, *self.answers])), *self.keep, *COLUMNS]
+        return [*self._named, *COLUMNS]
+
+    @property
+    def _named(self) -> list[str]:
+        return [*columns_in("".join([self.prompt, *self.answers])), *self.keep]
 
     def pairs(self, rows: Iterable[Row]) -> Iterator[Preference]:
-        return map(self._read, checking_defaults(rows, self.defaults, self.columns))
+        return map(self._read, checking_defaults(rows, self.defaults, self._named))
 
     def _read(self, row: Row) -> Preference:
         with located(".weight"):
