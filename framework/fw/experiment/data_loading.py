@@ -85,19 +85,12 @@ class Datasets:
                 summary.cut_tokens,
             )
         if lost := summary.unwritable:
-            log.warning(
+            log.info(
                 "data.%s: the model cannot write %d words of the targets, such as %s. %s",
                 key,
                 lost.total(),
                 ", ".join(repr(word) for word, _ in lost.most_common(3)),
                 model.text.unwritable_advice,
-            )
-        if summary.lost:
-            log.warning(
-                "data.%s: the tokenizer changes or drops %s, so the model neither reads nor writes "
-                "them as they are. Replace them in the data, or use another model.",
-                key,
-                _lost_characters(summary),
             )
         return examples
 
@@ -153,16 +146,6 @@ class Datasets:
     def _references(self, key: str) -> list[Reference]:
         named = [part for part in walk(self.configs[key]) if isinstance(part, Reference)]
         return [each for each in named if each.annotation in (Path, PathPattern)]
-
-
-def _lost_characters(summary: Summary) -> str:
-    names = {"\n": "line breaks", "\t": "tabs", "  ": "runs of spaces"}
-    told = [
-        f"{names.get(part, repr(part))} in {count:,} of {summary.examples:,} examples"
-        for part, count in summary.lost.most_common(3)
-    ]
-    more = len(summary.lost) - len(told)
-    return ", ".join(told) + (f", and {more} more characters" if more else "")
 
 
 def _describe(reference: Reference) -> dict[str, Any]:

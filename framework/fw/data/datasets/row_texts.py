@@ -15,6 +15,7 @@ from fw.data.datasets.template import (
     cell_text,
     cell_value,
     checking_defaults,
+    classes_of,
     columns_in,
     fill,
     has_cell,
@@ -38,6 +39,8 @@ class Texts(NamedTuple):
     """The prompt's, if its cell is a list."""
     weight: float = 1.0
     extra: dict[str, Any] | None = None
+    classes: Sequence[str] = ()
+    """All that the label could be, if its column lists them."""
 
 
 @attrs.frozen(kw_only=True)
@@ -104,7 +107,8 @@ class Templates:
             extra = {name: cell_value(row, name, self.defaults) for name in self.keep} or None
         except UserError as error:
             raise UserError(error.message, place) from None
-        return Texts(prompt, target, row.origin, domain, pair, label, words, weight, extra)
+        classes = classes_of(self.label, row) if self.label else ()
+        return Texts(prompt, target, row.origin, domain, pair, label, words, weight, extra, classes)
 
     def _nonempty(self, template: str, row: Row, what: str) -> str:
         if not any(cell_text(row, name, self.defaults).strip() for name in columns_in(template)):
@@ -159,12 +163,15 @@ def encode(model: Model, rows: Sequence[Texts], max_length: int | None) -> Itera
         if rows[0].pair is not None:
             raise UserError("it is for a classifier. Put both texts into the prompt.", ".pair")
         encoded = model.text.encode([r.prompt for r in rows], [r.target for r in rows], max_length)
+    lacks_labels = isinstance(model, LabelModel) and not (model.labels or model.regression)
     for example, row in zip(encoded, rows, strict=True):
         changes: dict[str, Any] = {"origin": row.origin, "weight": row.weight}
         if row.domain:
             changes["domain"] = row.domain
         if row.extra:
             changes["extra"] = {**example.extra, **row.extra}
+        if row.classes and lacks_labels:
+            changes["extra"] = {"classes": row.classes}
         if row.label is not None and not isinstance(model, LabelModel):
             changes["labels"] = _number_or_name(row.label)
             if not row.target and not can_generate(model):

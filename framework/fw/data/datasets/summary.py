@@ -8,9 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from fw.core import Example, Model, ReadsText, TextFormat
-from fw.core.labels import LabelModel
-from fw.core.model import adds_noise
+from fw.core import Example, Model, ReadsText
 from fw.data.datasets.fingerprints import Fingerprints, further_fields
 
 
@@ -25,8 +23,6 @@ class Summary:
     first_cut: str = ""
     """Where the first example that was cut came from."""
     unwritable: Counter[str] = attrs.field(factory=Counter)
-    lost: Counter[str] = attrs.field(factory=Counter)
-    """For each character that the tokenizer cannot keep, how many examples have it."""
     sha256: str = ""
     """Of the tokens and domains alone."""
     whole_sha256: str = ""
@@ -48,8 +44,6 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
     summary, digest, rest = Summary(), hashlib.sha256(), hashlib.sha256()
     fingerprint = Fingerprints()
     text = model.text if isinstance(model, ReadsText) else None
-    # An encoder's tokenizer may well drop case and accents.
-    writes = not (isinstance(model, LabelModel) or adds_noise(model))
     for each in examples:
         summary.examples += 1
         summary.tokens += len(each)
@@ -61,8 +55,6 @@ def summarize(examples: Iterable[Example], model: Model) -> Summary:
             summary.first_cut = summary.first_cut or each.origin or f"example {summary.examples}"
         if text and (words := text.unwritable(each)):
             summary.unwritable.update(words)
-        if writes and isinstance(text, TextFormat) and (characters := text.lost_characters(each)):
-            summary.lost.update(sorted(characters))
         digest.update(array("q", (len(each.prompt), *each.prompt, *each.target, -1)))
         for start, read in each.between:
             digest.update(array("q", (start, *read, -2)))
@@ -85,7 +77,6 @@ def combine(parts: Sequence[Summary]) -> Summary:
         first_cut=next((part.first_cut for part in parts if part.first_cut), ""),
         has_opaque_objects=any(part.has_opaque_objects for part in parts),
         unwritable=sum((part.unwritable for part in parts), Counter()),
-        lost=sum((part.lost for part in parts), Counter()),
         sha256=hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),
         whole_sha256=hashlib.sha256("".join(p.whole_sha256 for p in parts).encode()).hexdigest(),
         has_further_fields=any(part.has_further_fields for part in parts),

@@ -4,7 +4,7 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fw.config import UserError, suggest
@@ -133,6 +133,14 @@ def listed_texts(template: str, row: Row) -> list[str] | None:
     if not isinstance(cell := _find(row, match[1]), list):
         return None
     return [each if isinstance(each, str) else _json(each) for each in _plain(cell)]
+
+
+def classes_of(template: str, row: Row) -> Sequence[str]:
+    """If the template is just a column of classes, or of lists of them: all, in their order."""
+    match = _BRACED.fullmatch(template)
+    cell = _find(row, match[1]) if match and has_cell(row, match[1]) else None
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    return first.classes if isinstance(first, ClassLabel) else ()
 
 
 def _offer(name: str) -> str:

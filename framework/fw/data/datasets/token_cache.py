@@ -40,7 +40,7 @@ IN_MEMORY, IN_MEMORY_CHARACTERS = 10_000, 2**22
 """Up to this many rows or documents, and to this size, a data set is simply a list."""
 
 _AT_ONCE, _CHARACTERS_AT_ONCE = 1000, 2**20
-_VERSION = 4
+_VERSION = 5
 """Raise it when the layout changes, or the examples that a file gives."""
 _FILES = ("records", "ends")
 _READS_BETWEEN_RELEASES = 256
@@ -54,7 +54,6 @@ class Stored(Sequence[Example]):
             raise ValueError(f"{folder} is damaged")
         self.summary = Summary(**manifest["summary"])
         self.summary.unwritable = Counter(self.summary.unwritable)
-        self.summary.lost = Counter(self.summary.lost)
         self.notes: list[notes.Note] = manifest["notes"]
         self._records, ends = (_mapped(folder / name) for name in _FILES)
         self._ends = memoryview(ends).cast("q")

@@ -62,6 +62,6 @@ def _for_type(kind: Any, feature: Any) -> Convert | None:
         labels = {-1: ClassLabel(-1)}
         for number, name in enumerate(feature["names"]):
             labels[number] = ClassLabel(number)
-            labels[number].name = name
+            labels[number].name, labels[number].classes = name, feature["names"]
         return lambda number: labels.get(number, number)
     return None

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ class ClassLabel(int):
     """A class's number, with its name. An unlabelled row's has none."""
 
     name: str | None = None
+    classes: Sequence[str] = ()
+    """All the names of its column, in their order."""
 
 
 class Origin(str):
