@@ -135,30 +135,66 @@ def test_a_trained_head_is_kept_for_its_own_classes_only(messages):
     )
     assert built("classifier", folder, labels=[0, 1, 2, 3]).network.classifier.weight.equal(head)
     assert "a new one" not in messages.text
-    built("classifier", folder, labels=["a", "b", "c", "d"]).warn_if_untrained()
-    assert "a new one takes its place" in messages.text and "never been trained" in messages.text
+    with pytest.raises(fw.UserError, match=r"never been trained in network.classifier.weight"):
+        built("classifier", folder, labels=["a", "b", "c", "d"]).export(Path("out"))
+    assert "a new one takes its place" in messages.text
 
 
-def test_numbers_count_among_named_classes(messages):
-    config = experiment(
-        {"pretrained": pretrained(auto=AUTO, id2label={0: "no", 1: "yes"})}, max_steps=1
-    )
+def test_numbers_count_among_named_classes_only_in_a_given_order():
+    folder = pretrained(auto=AUTO, id2label={0: "yes", 1: "no"})
+    config = experiment({"pretrained": folder}, max_steps=1)
     write_labelled("train.csv", ["0", "1"])
     write_labelled("val.csv", ["1.0", "no"], count=2)
-    assert [row["reference"] for row in predictions(train(config))] == ["yes", "no"]
-    assert "in its order: no, yes" in messages.text
+    scoring = config | {"train": {"name": "evaluate", "evaluators": ["classification"]}}
+    for each, origin in ((config, "train.csv:2"), (scoring, "val.csv:2")):
+        with pytest.raises(fw.UserError, match=f"{origin} has the label .* the model's labels"):
+            train(each)
+    run = train(config | {"model": config["model"] | {"labels": ["no", "yes"]}})
+    assert [row["reference"] for row in predictions(run)] == ["yes", "no"]
+    scores = fw.evaluate(fw.export(run, "out"), config["data"]["val"])
+    assert scores["val/loss"] == pytest.approx(run.results["train"]["val/loss"])
     write_labelled("train.csv", ["yes"])
     with pytest.raises(fw.UserError, match='every label is "yes"'):
         train(config, "single")
 
 
-def test_predict_reads_the_columns_of_training_and_keeps_every_cell(messages):
+def test_numbers_are_refused_among_sorted_classes_and_taken_by_an_unnamed_head():
+    config = experiment({"pretrained": pretrained()}, max_steps=1)
+    write_labelled("val.csv", ["0", "1"])
+    with pytest.raises(fw.UserError, match=r"val.csv:2 has the label 0.* city, food, pet"):
+        train(config)
+    write_labelled("train.csv", ["0", "1"])
+    pretrained(auto=AUTO)
+    assert train(config, "unnamed").load_model().labels == ["LABEL_0", "LABEL_1"]
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_trained_head_without_a_padding_token_reads_the_last_token(fast_path):
+    folder = pretrained("llama", AUTO, num_labels=1, pad_token_id=None)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, eos_token="[SEP]", pad_token=None
+    )
+    tokenizer.save_pretrained(folder)
+    model = built("classifier", folder, regression=True, fast_path=fast_path)
+    plain = AUTO.from_pretrained(folder)
+    expected = [plain(torch.tensor([tokenizer(text).input_ids])).logits for text in TEXTS]
+    torch.testing.assert_close(model(fw.Batch(labelled(model, "1234"))), torch.cat(expected))
+
+
+def test_predict_cuts_a_text_only_on_request():
+    folder, texts = pretrained(auto=AUTO), ["a", "x " * 80]
+    with pytest.raises(fw.UserError, match=r"--max-length: 1 texts .* first row 2"):
+        fw.predict(folder, texts)
+    assert [row.get("cut") for row in fw.predict(folder, texts, max_length=72)] == [None, True]
+
+
+def test_predict_reads_the_columns_of_training_and_keeps_every_cell():
     run = train(experiment({"pretrained": pretrained()}, {"pair": "{other}", "max_length": 9}))
     Path("new.jsonl").write_text(
         '{"other": "a", "text": "the cat 0", "label": 7}\n{"other": "a", "text": "xxxxxxxxx"}\n'
     )
     assert main(["predict", str(run.path), "--input", "new.jsonl", "--output", "out/p.jsonl"]) == 0
-    first, _ = map(json.loads, Path("out/p.jsonl").read_text().splitlines())
+    first, second = map(json.loads, Path("out/p.jsonl").read_text().splitlines())
     saved = predictions(run)[0]
     assert first == {
         "other": "a",
@@ -167,7 +203,7 @@ def test_predict_reads_the_columns_of_training_and_keeps_every_cell(messages):
         "label": saved["output"],
         "score": pytest.approx(saved["score"], abs=1e-6),
     }
-    assert "1 texts were over the length limit" in messages.text
+    assert second["cut"] is True
     with pytest.raises(fw.UserError, match="other"):
         fw.predict(run, ["the cat"])
 

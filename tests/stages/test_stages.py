@@ -325,10 +325,16 @@ def test_generation_gets_the_whole_prompt_whatever_the_target():
         train(config, "long")
 
 
-def test_loading_an_adapter_onto_other_weights_warns(messages):
-    train(experiment(top={"model": model_config(adapter="lora")}), "source")
-    load = {"name": "adapters", "load": {"old": {"run": "runs/source"}}}
-    train(experiment([load]), "same")
-    assert "trained beside other weights" not in messages.text
-    train(experiment([load], top={"seed": 1}), "other")
-    assert "trained beside other weights" in messages.text
+def test_a_loaded_adapter_brings_its_added_rows_and_refuses_another_base():
+    tokens = {"id": "tokens", "name": "add_tokens", "tokens": ["say"]}
+    stages = [tokens, trainer(max_steps=2, evaluators=[], optimizer={"lr": 0.1})]
+    base = pretrained_config("base")
+    source = train(experiment(stages, {"model": base | {"adapter": "lora"}}), "source").load_model()
+    load, batch = {"name": "adapters", "load": {"old": {"run": "runs/source"}}}, batch_for(source)
+    for name, before in (("bare", []), ("with_tokens", [tokens])):
+        loaded = train(experiment([*before, load], {"model": base}), name).load_model()
+        assert loaded(batch).equal(source(batch))
+    with pytest.raises(fw.UserError, match=r'another added_tokens.0.input than .*"default"'):
+        train(experiment([tokens, load], {"model": base | {"adapter": "lora"}}), "two")
+    with pytest.raises(fw.UserError, match="a base with other weights"):
+        train(experiment([load], {"model": pretrained_config("other", seed=1)}), "other")

@@ -25,11 +25,11 @@ from fw.data.datasets.token_cache import in_groups
 from fw.data.readers.conll import may_be_word, read_sentences
 from fw.data.readers.formats import format_of, read_rows
 from fw.evaluation.predicting import label_model, predict_labels
+from fw.models.random_weights import require_trained
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)
 
-_ADDED = ("label", "score")
 _LINES_LOOKED_AT = 500
 _READING = ("format", "columns", "quotes", "delimiter", "sheet")
 
@@ -41,6 +41,7 @@ def predict(
     output: str | os.PathLike[str] | None = None,
     prompt: str | None = None,
     pair: str | None = None,
+    max_length: int | None = None,
     batch_size: int = 64,
     stage: str | None = None,
     checkpoint: Choice = None,
@@ -52,6 +53,7 @@ def predict(
 
     `rows` may be the `Path` of a table, of a CoNLL file, or of a file with a text on each line.
     The templates `prompt` and `pair` default to those of training, or else to the column `text`.
+    A text over `max_length`, which defaults to that of training, is cut, and its row gets `cut`.
     Given an `output` file, the rows are written there too, as JSON Lines.
     """
     show_messages()
@@ -71,22 +73,27 @@ def predict(
     texts = list(templates.texts(table))
     with placed_model(run, stage, checkpoint, device, precision) as (loaded, runtime):
         model = label_model(loaded)
-        model.warn_if_untrained()
-        limit = None if trained.get("name") == "conll" else trained.get("max_length")
+        require_trained(model)
+        limit = max_length or (
+            None if trained.get("name") == "conll" else trained.get("max_length")
+        )
         examples = [each for group in in_groups(texts) for each in encode(model, group, limit)]
-        if cut := [example.where for example in examples if example.cut]:
-            log.warning(
-                "%d texts were over the length limit and lost their ends, first %s.",
-                len(cut),
-                cut[0],
+        if (cut := [example.where for example in examples if example.cut]) and not limit:
+            raise UserError(
+                f"{len(cut)} texts are over the model's {model.text.max_length} tokens, first "
+                f"{cut[0]}. To label them by their beginnings, give that length.",
+                "--max-length",
             )
         predictions = predict_labels(model, examples, runtime, batch_size, "predict")
-    for name in _ADDED:
+    added = ["label", "score", *(["cut"] if cut else [])]
+    for name in added:
         if any(name in row.cells for row in table):
             log.info('The input\'s own "%s" is kept as "original_%s".', name, name)
     results = [
-        _renamed(row) | {"label": each.label, "score": each.score}
-        for row, each in zip(table, predictions, strict=True)
+        _renamed(row, added)
+        | {"label": each.label, "score": each.score}
+        | ({"cut": True} if example.cut else {})
+        for row, example, each in zip(table, examples, predictions, strict=True)
     ]
     if output is not None:
         save_rows(Path(output), results)
@@ -98,13 +105,11 @@ def _with_listed_words(row: Row) -> Row:
     return Row({**row.cells, "words": words.split()}, row.origin) if isinstance(words, str) else row
 
 
-def _renamed(row: Row) -> dict[str, Any]:
-    for name in _ADDED:
+def _renamed(row: Row, added: Sequence[str]) -> dict[str, Any]:
+    for name in added:
         if name in row.cells and f"original_{name}" in row.cells:
             raise UserError(f'its "{name}" would be replaced. Rename that column.', row.origin)
-    return {
-        f"original_{name}" if name in _ADDED else name: cell for name, cell in row.cells.items()
-    }
+    return {f"original_{name}" if name in added else name: cell for name, cell in row.cells.items()}
 
 
 def _read(

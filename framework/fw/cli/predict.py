@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompt", metavar="TEMPLATE", help="for other columns, such as '{body}'")
     parser.add_argument("--pair", metavar="TEMPLATE", help="likewise, for the second text")
+    parser.add_argument("--max-length", type=int, metavar="N", help="cut texts to this many tokens")
     parser.add_argument("--encoding", metavar="NAME", help="of the input, such as cp1252")
     parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="rows at once")
     options.add_device(parser)
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         output=arguments.output,
         prompt=arguments.prompt,
         pair=arguments.pair,
+        max_length=arguments.max_length,
         batch_size=arguments.batch_size,
         stage=arguments.stage,
         checkpoint=arguments.checkpoint,

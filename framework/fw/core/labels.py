@@ -1,7 +1,7 @@
 """Texts with labels, as a data set gives them to a model that predicts labels."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -31,12 +31,18 @@ class LabelHead(Protocol):
     needs_labels: bool
     layer_name: str
     """In the model's `network`."""
+    untrained: str | None
+    """The fingerprint of that layer's weight, if it was made at random."""
+    by_name_only: bool
+    """Whether nothing says in which order the data numbers its classes."""
 
     def set_labels(self, labels: Sequence[str]) -> None: ...
 
     def read_labels(self, read: Callable[[], Iterable[Example]]) -> None: ...
 
-    def warn_if_untrained(self) -> None: ...
+    def shape(self) -> dict[str, Any]: ...
+
+    def reshape(self, shape: Mapping[str, Any]) -> None: ...
 
 
 class LabelModel(Model):
@@ -76,10 +82,6 @@ class LabelModel(Model):
         """The name of its last linear layer, which a few-shot episode replaces."""
         return f"network.{self.label_head.layer_name}"
 
-    def warn_if_untrained(self) -> None:
-        """Called before its predictions leave fw."""
-        self.label_head.warn_if_untrained()
-
     def begin(self, prompts: Sequence[Tokens]) -> Continuation:
         raise UserError(_CANNOT_GENERATE)
 
@@ -100,15 +102,26 @@ class LabelModel(Model):
     def check_labels(self, examples: Iterable[Example]) -> None:
         """Refuses an example without a label, or with one that the model does not have."""
         known = self.labels
-        allowed = {*known, *range(len(known))}
+        allowed, is_numbered = {*known, *range(len(known))}, any(map(str.isdecimal, known))
         for example in map(_with_label, examples):
             for label in () if self.regression else example.label_list:
-                if label not in allowed:
-                    raise UserError(
-                        f'{example.where} has the label "{label}", which training never saw and '
-                        f"the model does not have. {suggest(str(label), known)} Correct the row, "
-                        "or list every class in the model's labels."
-                    )
+                if label in allowed:
+                    continue
+                if str(label).isdecimal() and self.label_head.by_name_only and not is_numbered:
+                    raise unknown_order(example.where, str(label), known)
+                raise UserError(
+                    f'{example.where} has the label "{label}", which training never saw and '
+                    f"the model does not have. {suggest(str(label), known)} Correct the row, "
+                    "or list every class in the model's labels."
+                )
+
+
+def unknown_order(where: str, number: str, names: Sequence[str]) -> UserError:
+    return UserError(
+        f"{where} has the label {number}, and the model's classes have names: {', '.join(names)}. "
+        "Data sets number them in different orders. Write the names in the data, or list them "
+        "in the data's order as the model's labels."
+    )
 
 
 def _with_label(example: Example) -> Example:

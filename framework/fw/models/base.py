@@ -11,10 +11,14 @@ import torch
 from fw.base.errors import located
 from fw.config import Lazy, UserError
 from fw.core import Adapter, Model, TextFormat
+from fw.core.model import fingerprints
+from fw.core.runtime.randomness import private_random
 from fw.models.adapters import sites
 from fw.models.adapters.peft_import import import_adapter
 from fw.models.adapters.routing import Adapters
+from fw.models.adapters.trial import AdapterTrial
 from fw.models.backbone.added_tokens import AddedTokens, check_tables
+from fw.models.backbone.characters import keeping_spaces
 from fw.models.backbone.chat_templates import missing_tokens, read_template, recorded_prompting
 from fw.models.backbone.network import Backbone
 from fw.models.backbone.traits import Traits
@@ -25,12 +29,16 @@ log = logging.getLogger(__name__)
 
 @attrs.define
 class Changes:
-    """What an imported adapter or a chat template has changed. The fields are keys of `shape`."""
+    """How else than by adapters it differs from its checkpoint. The fields are keys of `shape`."""
 
     tokenizer: dict[str, Any] = attrs.field(factory=dict)
     saved_modules: dict[str, bool] = attrs.field(factory=dict)
     """Those that came with a `peft` adapter, and whether each trains along with adapters."""
     untied: bool = False
+    characters: list[str] = attrs.field(factory=list)
+    """The added tokens that stand for characters of its targets."""
+    random: dict[str, str] = attrs.field(factory=dict)
+    """The fingerprints of the weights that began at random in place of trained ones."""
 
 
 class HuggingFaceModel(Model):
@@ -83,13 +91,15 @@ class HuggingFaceModel(Model):
         self.pretrained_fingerprints = {f"network.{n}": v for n, v in backbone.fingerprints.items()}
         # Long names, since users' subclasses have a `backbone` of their own.
         self.loaded_backbone = attrs.evolve(backbone, peft=None)
-        self.backbone_changes = Changes()
+        random = {f"network.{name}": backbone.missing[name] for name in traits.random_weights}
+        self.backbone_changes = Changes(random=random)
         commit = backbone.peft.commit if backbone.peft else backbone.commit
         self._pinned: dict[str, Any] = {"revision": commit} if commit else {}
 
         self.added_tokens = AddedTokens.after(self.network, backbone.tokenizer)
         self._layout = Layout(self.network, traits, self.added_tokens)
-        self.adapters = Adapters(self.network)
+        trial = AdapterTrial(self._layout, backbone.task.predicts_next)
+        self.adapters = Adapters(self.network, trial)
         if adapter and backbone.peft:
             problem = "pretrained names an adapter already. An adapters stage can add a second."
             raise UserError(problem, ".adapter")
@@ -140,6 +150,26 @@ class HuggingFaceModel(Model):
         )
         self._renew_format()
 
+    def add_characters(self, characters: Sequence[str]) -> None:
+        """As tokens that leave the spaces round them alone. Their rows depend on no seed."""
+        self.keep_spaces(characters)
+        with private_random(torch.device("cpu"), 0):
+            self.add_tokens(characters, special=False)
+        self.mark_rows_random()
+
+    def keep_spaces(self, characters: Sequence[str]) -> None:
+        """Readies the tokenizer for those characters."""
+        if not self.backbone_changes.characters:
+            self.text = attrs.evolve(self.text, tokenizer=keeping_spaces(self.text.tokenizer))
+        self.backbone_changes.characters += characters
+
+    def mark_rows_random(self) -> None:
+        """Nothing may use the model until the rows of the tokens that it got last have trained."""
+        # Every step moves the output rows, but an input row only if its token comes up.
+        side = list(dict(self.added_tokens[-1].named_parameters()))[-1]
+        name = f"added_tokens.{len(self.added_tokens) - 1}.{side}"
+        self.backbone_changes.random |= fingerprints(self, {name})
+
     def change_tokenizer(self, settings: Mapping[str, Any]) -> None:
         """Sets attributes of the tokenizer, so that checkpoints keep them."""
         for key, value in settings.items():
@@ -183,8 +213,6 @@ class HuggingFaceModel(Model):
     def default_trainable(self) -> list[str]:
         """The adapters in use, if there are any, or else the network; added tokens; a new head."""
         chosen = set(self.adapters.parameters(active_only=True))
-        if self.adapters.names and not chosen:
-            log.warning("No adapter is in use, so by default the whole network trains.")
         chosen = chosen or set(self.network.parameters()) - set(self.adapters.parameters())
         chosen |= set(self.added_tokens.parameters())
         saved = [name for name, trains in self.backbone_changes.saved_modules.items() if trains]
@@ -202,10 +230,13 @@ class HuggingFaceModel(Model):
     def reshape(self, shape: dict[str, Any]) -> None:
         if shape.get("untied") and not self.backbone_changes.untied:
             self.untie_embeddings()
+        if characters := shape.get("characters", [])[len(self.backbone_changes.characters) :]:
+            self.keep_spaces(characters)
         for group in shape["tokens"][len(self.added_tokens) :]:
             self.add_tokens(group["tokens"], group["special"])
         self.adapters.reshape(shape["adapters"])
         self.backbone_changes.saved_modules = dict(shape.get("saved_modules", {}))
+        self.backbone_changes.random = dict(shape.get("random", {}))
         if "tokenizer" in shape:
             self.change_tokenizer(shape["tokenizer"])
         if "today" in shape:

@@ -204,7 +204,8 @@ class MaskedLM(HuggingFaceModel):
         super().add_tokens(*arguments, **keywords)
 
     def shape(self) -> dict[str, Any]:
-        return super().shape() if self.adapters.names or self.added_tokens else {}
+        is_changed = self.adapters.names or self.added_tokens or self.backbone_changes.random
+        return super().shape() if is_changed else {}
 
     def reshape(self, shape: dict[str, Any]) -> None:
         super().reshape(shape or {"tokens": [], "adapters": {"named": [], "route": None}})

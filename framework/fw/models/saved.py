@@ -13,6 +13,7 @@ from fw.core.runs.stored_models import build_model, read_model
 from fw.core.runs.weights import structural_copy
 from fw.models.adapters.peft_folders import PeftFolder
 from fw.models.backbone import configs, loading
+from fw.models.random_weights import require_trained
 
 _MODEL_FILES = ("model.json", "adapter_config.json", "model*.safetensors", "pytorch_model*.bin")
 
@@ -26,6 +27,13 @@ def load_model(
     path: str | os.PathLike[str], stage: str | None = None, checkpoint: Choice = None
 ) -> Model:
     """From a run, any export, or a name on the hub. On the CPU, with dropout off."""
+    model = _load(path, stage, checkpoint)
+    if not (is_run(path) or (Path(path) / "model.json").is_file()):
+        require_trained(model)  # fw's own files hold their random weights, and these do not
+    return model
+
+
+def _load(path: str | os.PathLike[str], stage: str | None, checkpoint: Choice) -> Model:
     if is_run(path):
         return Run(path).load_model(stage, checkpoint)
     if stage is not None or checkpoint not in (None, "last"):
@@ -77,7 +85,7 @@ def saved(run: RunFolder = THIS_RUN, stage: str | None = None, checkpoint: Choic
     """
     if (placeholder := _placeholders.get({}).get((run, stage))) is not None:
         return structural_copy(placeholder)
-    return load_model(run, stage, checkpoint)
+    return _load(run, stage, checkpoint)
 
 
 @contextmanager

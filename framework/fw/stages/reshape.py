@@ -10,10 +10,10 @@ import attrs
 from fw.base.errors import located
 from fw.config import THIS_RUN, HubName, Lazy, NonNegative, RunFolder, UserError, register
 from fw.core import Adapter, Model, QuickStage, StageContext
-from fw.core.model import fingerprints
 from fw.core.runs.checkpoints import Choice
 from fw.models import load_model
 from fw.models.adapters import peft_folders
+from fw.models.adapters.copying import copy_adapter
 from fw.models.adapters.peft_import import import_adapter
 from fw.models.base import HuggingFaceModel
 
@@ -55,19 +55,6 @@ class AddTokens(QuickStage):
         return {"vocabulary": len(model.text.tokenizer)}
 
 
-def _warn_of_another_base(name: str, source: Model, model: Model) -> None:
-    theirs, ours = fingerprints(source), fingerprints(model)
-    for key in theirs:
-        if ".adapters." not in key and ours.get(key) != theirs[key]:
-            log.warning(
-                'The adapter "%s" was trained beside other weights than this model has, such as '
-                "%s, and only the adapter is loaded. model: { name: 'saved' } loads everything.",
-                name,
-                key,
-            )
-            return
-
-
 @attrs.frozen
 class SavedAdapter:
     run: RunFolder = THIS_RUN
@@ -83,14 +70,13 @@ class SavedAdapter:
 def _load(model: HuggingFaceModel, name: str, saved: SavedAdapter | str) -> None:
     if isinstance(saved, SavedAdapter) and not (saved.run / peft_folders.CONFIG).is_file():
         source = _hugging_face(load_model(saved.run, saved.stage, saved.checkpoint))
-        model.adapters.copy(name, source.adapters, saved.adapter)
-        _warn_of_another_base(name, source, model)
+        copy_adapter(model, name, source, saved.adapter)
         return
     folder = peft_folders.PeftFolder.read(saved if isinstance(saved, str) else str(saved.run))
     import_adapter(model, name, folder)
     base, own = folder.config.get("base_model_name_or_path"), model.network.name_or_path
     if Path(base or "").name != Path(own).name:
-        log.warning(
+        log.info(
             'The adapter "%s" was trained on %s, and this is %s.',
             name,
             base,

@@ -11,6 +11,7 @@ from fw.core.labels import LabelModel
 from fw.core.runs.stored_models import build_model
 from fw.core.text.answers import Answered, encode_answered
 from fw.data import micro_batches
+from fw.models.random_weights import require_trained
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class RewardModel:
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
         if not self._is_checked:  # only now: in a dry run, an earlier stage has yet to train it
-            self.model.warn_if_untrained()
+            require_trained(self.model)
             self._is_checked = True
         encoded = [self._encode(*each) for each in zip(examples, texts, strict=True)]
         device = next(self.model.parameters()).device

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,9 @@ _VARIANTS = {
     "target_parameters": "LoRA on bare parameters",
     "lora_bias": "LoRA with a bias of its own",
 }
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The others, such as PiSSA, change the base."""
+_PLAIN_KEYS = ("eva_config", "use_rslora")
 
 
 @attrs.frozen
@@ -83,10 +86,26 @@ class PeftFolder:
         alpha = float(next(own, self.config.get("lora_alpha", 8)))
         return alpha * math.sqrt(rank) if self.config.get("use_rslora") else alpha
 
+    def is_target(self, module: str) -> bool:
+        """Whether the config asks for LoRA on that module."""
+        targets, layers = self.config.get("target_modules"), self.config.get("layers_to_transform")
+        if _matches(self.config.get("exclude_modules") or (), module):
+            return False
+        if not targets or targets == "all-linear" or module in targets:
+            return True
+        wanted = {str(each) for each in ([layers] if isinstance(layers, int) else layers or ())}
+        return _matches(targets, module) and not (wanted and wanted.isdisjoint(module.split(".")))
+
     def is_copy(self, module: str) -> bool:
         """Whether `peft` trained a copy of that module, which no longer shares its weight."""
         saved = tuple(self.config.get("modules_to_save") or ())
         return module.endswith(saved)
+
+
+def _matches(patterns: str | Sequence[str], module: str) -> bool:
+    if isinstance(patterns, str):
+        return bool(re.fullmatch(patterns, module))
+    return any(f".{module}".endswith(f".{each}") for each in patterns)
 
 
 def _fetch(name: str, revision: str | None, file: str) -> Path | None:
@@ -113,16 +132,15 @@ def _tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
 
 def _refuse_other_methods(name: str, config: dict[str, Any]) -> None:
     others = [method for key, method in _VARIANTS.items() if config.get(key)]
-    # Newer variants each come with a key of this form.
-    others += [
-        key for key in config if key.endswith("_config") and config[key] and key != "eva_config"
-    ]
+    # Newer variants each come with a key of one of these forms.
+    switches = (key for key in config if key.endswith("_config") or key.startswith("use_"))
+    others += [key for key in switches if config[key] and key not in _PLAIN_KEYS]
     if config.get("peft_type") != "LORA":
         others.insert(0, str(config.get("peft_type")))
     if config.get("bias", "none") != "none":
         others.append(f'LoRA with bias="{config["bias"]}"')
-    if str(start := config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
-        others.append(f"LoRA that starts by {start}, and so changes its base")
+    if str(start := config.get("init_lora_weights") or True).lower() not in _PLAIN_STARTS:
+        others.append(f"LoRA that starts by {start}, and so may change its base")
     if others:
         raise UserError(
             f'"{name}" is {others[0]}, and of peft\'s methods fw loads only plain LoRA. If peft '

@@ -7,10 +7,13 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from fw.config import UserError
 from fw.models.adapters import sites
 from fw.models.adapters.peft_folders import PeftFolder
+from fw.models.backbone.added_tokens import embeddings
 
 if TYPE_CHECKING:
     from fw.models.base import HuggingFaceModel
@@ -55,17 +58,25 @@ def import_adapter(model: "HuggingFaceModel", name: str, folder: PeftFolder) -> 
 
 def _by_module(network: Any, folder: PeftFolder) -> dict[str, Tensors]:
     modules, found = dict(network.named_modules()), defaultdict[str, Tensors](dict)
+    renamings = [e for e in get_model_conversion_mapping(network) if isinstance(e, WeightRenaming)]
     for key, tensor in folder.tensors.items():
         if {"modules_to_save", "original_module"}.intersection(key.split(".")):
             continue  # when the vocabulary has grown, peft saves such a module a second time
         ending = next((each for each in _PARTS if key.endswith(each)), "." + key.rpartition(".")[2])
         own = key.removesuffix(ending)
-        # It may have been trained on the model without its head.
-        site = next((s for s in (own, f"{network.base_model_prefix}.{own}") if s in modules), None)
+        # It may have been trained on the model without its head, or with an older transformers.
+        renamed = rename_source_key(f"{own}.weight", renamings, [])[0].removesuffix(".weight")
+        names = (own, f"{network.base_model_prefix}.{own}", renamed)
+        site = next((name for name in names if name in modules), None)
         if site is None:
             raise UserError(
                 f'"{folder.name}" has {key}, and this model has no such module. Load it on the '
                 f"model that it was made for, {folder.config.get('base_model_name_or_path')}."
+            )
+        if _PARTS.get(ending) == "down" and not any(map(folder.is_target, (own, site))):
+            raise UserError(
+                f'"{folder.name}" has weights for {site}, which its config does not target, and '
+                "which peft would leave out. Correct its target_modules, or remove them."
             )
         found[site][_PARTS.get(ending, ending[1:])] = tensor
     return found
@@ -107,11 +118,22 @@ class _Replacing:
 
     def apply(self) -> None:
         embedding, head = self.network.get_input_embeddings(), self.network.get_output_embeddings()
+        self._refuse_parting()
         self._replace_vocabulary(embedding, head)
         for site, parts in self.by_module.items():
             if (module := self.network.get_submodule(site)) not in (embedding, head):
                 for key in {*parts, "weight"} - {"down", "up"}:
                     self._set(module, key, self._value(module, key))
+
+    def _refuse_parting(self) -> None:
+        """An encoder and a decoder share one table, and peft changes it for one module alone."""
+        names = [self.names[each] for each in embeddings(self.network)]
+        for name in names if names[1:] else ():
+            if "down" in self.by_module.get(name, ()) or self.folder.is_copy(name):
+                raise UserError(
+                    f'"{self.folder.name}" changes {name} apart from the modules that share its '
+                    "weight, which fw cannot. Train it without that module."
+                )
 
     def _replace_vocabulary(self, embedding: Any, head: Any) -> None:
         inputs = self._value(embedding, "weight")
@@ -203,14 +225,14 @@ class _Replacing:
         special = {token.content for token in theirs.added_tokens_decoder.values() if token.special}
         for is_special, tokens in groupby(new, special.__contains__):
             self.model.add_tokens(list(tokens), is_special)
+            if len(ours) > rows:
+                self.model.mark_rows_random()
+        if (probe := " a".join(new)) and ours.tokenize(probe) != theirs.tokenize(probe):
+            self.model.keep_spaces(new)  # as the model that fw exported it from did
         if not wanted.items() <= ours.get_vocab().items():
             raise UserError(
                 f'the tokenizer of "{self.folder.name}" numbers its tokens otherwise than this '
                 "model's. Load it on its own base model, before other tokens are added."
-            )
-        if new and rows < len(theirs):
-            log.warning(
-                '"%s" has no rows for its new tokens, so they start at random.', self.folder.name
             )
         settings = {key: getattr(theirs, key) for key in _TOKENIZER_SETTINGS}
         changed = {key: new for key, new in settings.items() if new and new != getattr(ours, key)}

@@ -4,7 +4,7 @@ They are hooks, so pretrained weights keep their names, and a route can change f
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,8 +64,10 @@ def _adapt(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], re
 class Adapters:
     """`model.adapters`. A layer adds up its adapters' changes, each times its weight."""
 
-    def __init__(self, network: torch.nn.Module) -> None:
-        self._network = network
+    def __init__(
+        self, network: torch.nn.Module, changed: Callable[["Adapters"], None] = lambda _: None
+    ) -> None:
+        self._network, self._changed = network, changed
         self.blocks = list(sites.layers(network))
         """The name of each layer."""
         self._configs: dict[str, dict[str, Any]] = {}
@@ -123,6 +125,7 @@ class Adapters:
                 use_casting_layers(module)
                 self._slot(site, first_layers.get(site))[name] = module
         self._configs[name] = adapter.config
+        self._changed(self)
 
     def copy(self, name: str, source: "Adapters", source_name: str) -> None:
         """An adapter that starts as another one, of this model or of one with the same layout."""
@@ -150,6 +153,7 @@ class Adapters:
         for layer in set(range(len(route))) - set(remaining):
             route[layer].pop(name, None)
         self._follow(route)
+        self._changed(self)
 
     def use(self, route: Route) -> None:
         """Weights may be tensors, and then receive gradients."""

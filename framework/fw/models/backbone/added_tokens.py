@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import tokenizers
 import torch
 
 from fw.config import UserError
 from fw.core.runtime.devices import set_autocast
+from fw.models.backbone.characters import BREAKS
 
 
 class _Rows(torch.nn.Module):
@@ -63,7 +65,7 @@ class AddedTokens(torch.nn.ModuleList):
     ) -> None:
         known = tokenizer.get_vocab()
         for index, token in enumerate(tokens):
-            if token in known or token in tokens[:index] or not token.strip():
+            if token in known or token in tokens[:index] or not (token.strip() or token in BREAKS):
                 raise UserError(f"{token!r} is blank, or is a token already. Remove it.", ".tokens")
         embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
         has_own_rows = head is not None and head.weight is not embedding.weight
@@ -76,7 +78,7 @@ class AddedTokens(torch.nn.ModuleList):
             group.register_parameter(side, torch.nn.Parameter(noise + mean if center else noise))
 
         if not len(self):
-            for module in _embeddings(network):
+            for module in embeddings(network):
                 module.forward = partial(self._embed, module)
             if head is not None:
                 head.forward = partial(self._predict, head)
@@ -84,7 +86,9 @@ class AddedTokens(torch.nn.ModuleList):
         if (bias := getattr(network, "final_logits_bias", None)) is not None:
             missing = max(0, self.ids.stop - bias.shape[1])
             network.final_logits_bias = torch.nn.functional.pad(bias, (0, missing))
-        tokenizer.add_tokens(list(tokens), special_tokens=special)
+        # A normaliser may turn a line break into a space, so it is looked for before that.
+        added = [tokenizers.AddedToken(t, normalized=False) if t in BREAKS else t for t in tokens]
+        tokenizer.add_tokens(added, special_tokens=special)
         if tokenizer.convert_tokens_to_ids(list(tokens)) != list(self.ids[-len(tokens) :]):
             raise UserError("this tokenizer does not put new tokens at the end of its vocabulary.")
 
@@ -124,7 +128,7 @@ class AddedTokens(torch.nn.ModuleList):
 
 
 def check_tables(network: Any, token_tables: Iterable[str]) -> None:
-    extended = _embeddings(network)
+    extended = embeddings(network)
     for name in sorted(token_tables):
         if network.get_submodule(name) not in extended:
             raise UserError(
@@ -133,7 +137,7 @@ def check_tables(network: Any, token_tables: Iterable[str]) -> None:
             )
 
 
-def _embeddings(network: Any) -> list[Any]:
+def embeddings(network: Any) -> list[Any]:
     """Every module that looks tokens up. An encoder and a decoder each have their own."""
     tables = (each for each in network.modules() if isinstance(each, torch.nn.Embedding))
     return [each for each in tables if each.weight is network.get_input_embeddings().weight]

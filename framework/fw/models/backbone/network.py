@@ -1,6 +1,6 @@
 """`load_backbone`. Of all of `models/`, only this file asks what a model is being built for."""
 
-import logging
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -13,12 +13,11 @@ from fw.config import UserError
 from fw.core import TextFormat
 from fw.core.building import Conventions, conditions
 from fw.core.runs.weights import HALF_TYPES, fingerprint, weights, widen
+from fw.core.runtime import paging
 from fw.models.adapters.peft_folders import PeftFolder
 from fw.models.backbone import casting, configs, loading, tasks, weight_types
 from fw.models.backbone.tasks import Task
 from fw.models.backbone.weight_types import DType, Stored
-
-log = logging.getLogger(__name__)
 
 
 @attrs.frozen(eq=False)
@@ -32,8 +31,10 @@ class Backbone:
     """As a `Model`'s, and so is `was_rounded`."""
     was_rounded: bool
     stored: Stored
-    missing: Collection[str]
-    """The weights that its checkpoint did not have."""
+    missing: Mapping[str, str] = attrs.field(factory=dict)
+    """The weights that its checkpoint did not have, with the fingerprints that they got."""
+    lost: Collection[str] = ()
+    """Those of them that are of no new head, and of no layer that `config` added."""
     tokenizer: Any = None
     commit: str | None = None
     peft: PeftFolder | None = None
@@ -56,6 +57,9 @@ class Backbone:
             split=self.conventions.text_split,
             stops_at_turn_end=self.conventions.stops_at_turn_end,
         )
+
+    def refuse_lost(self, used: Collection[str]) -> None:
+        _refuse_lost(self.network.name_or_path, [name for name in used if name in self.lost])
 
     @property
     def head_modules(self) -> list[str]:
@@ -102,8 +106,10 @@ def load_backbone(
         vocabulary = loading.load_tokenizer(name, pin, place, task.predicts_next, tokenizer_config)
         with loading.allowing_hub_kernels(hub_kernels):
             if pretrained:
+                original = copy.deepcopy(settings)
                 configs.change_config(settings, changed)
                 backbone = _pretrained(task, pretrained, revision, settings, dtype, hub_kernels)
+                backbone = attrs.evolve(backbone, lost=_lost_weights(backbone, original))
             else:
                 backbone = fresh_backbone(task, configs.fresh_config(changed, vocabulary), dtype)
 
@@ -111,10 +117,46 @@ def load_backbone(
     if not set(vocabulary.all_special_ids).issuperset(range(rows, tokens)):
         problem = f"it has {tokens} tokens, but the model has rows for only {rows}."
         raise UserError(problem, ".tokenizer")
-    if task.has_labels:
+    if task.has_labels and (backbone.conventions.always_pads or not _reads_last(backbone, peft)):
         configs.give_padding_token(backbone.network.config, vocabulary)
     return attrs.evolve(
         backbone, tokenizer=vocabulary, commit=commit, peft=peft, changed_settings=changed
+    )
+
+
+def _lost_weights(backbone: Backbone, original: Any) -> set[str]:
+    network, names = backbone.network, {part: n for n, part in backbone.network.named_modules()}
+    if network.base_model is network:
+        head = f"{names.get(network.get_output_embeddings())}."
+        lost = {key for key in backbone.missing if not key.startswith(head)}
+    else:
+        body = f"{names[network.base_model]}."
+        lost = {key for key in backbone.missing if key.startswith(body) and ".pooler." not in key}
+    if not lost or backbone.conventions.allows_missing_weights:
+        return set()
+    with torch.device("meta"), paging.enabled(False):
+        return lost & type(network)(original).state_dict().keys()
+
+
+def _refuse_lost(name: str, lost: Collection[str]) -> None:
+    if lost:
+        raise UserError(
+            f'"{name}" lacks {len(lost)} weights of the model that its config describes, such as '
+            f"{min(lost)}. They would be random. Restore them, or save the model anew without any "
+            "wrapper, such as torch.compile's or DDP's, which changes their names.",
+            ".pretrained",
+        )
+
+
+def _reads_last(backbone: Backbone, peft: PeftFolder | None) -> bool:
+    """Whether a trained head reads a text's last token, which a padding token might then hide."""
+    config = backbone.network.config
+    is_trained = any(n.endswith("ForSequenceClassification") for n in config.architectures or ())
+    # An adapter that fw exported has its labels, and was trained with a padding token.
+    is_trained |= bool(peft and peft.config.get("task_type") == "SEQ_CLS" and not peft.labels)
+    has_none = config.get_text_config().pad_token_id is None
+    return (
+        backbone.task == tasks.CLASSIFIER and is_trained and has_none and configs.is_causal(config)
     )
 
 
@@ -125,7 +167,7 @@ def fresh_backbone(task: Task, config: Any, dtype: DType, stored: Stored | None 
     with configs.rejecting_settings(), place:
         network = tasks.auto_class(task, config).from_config(config, dtype=torch.float32)
     weight_types.narrow(network, _weight_types(dtype, stored)[0])
-    return _with_casts(network, task, dtype, stored, missing=())
+    return _with_casts(network, task, dtype, stored)
 
 
 def _pretrained(
@@ -137,14 +179,12 @@ def _pretrained(
         return fresh_backbone(task, config, dtype, stored)
     with weight_types.making_parameters_in(_weight_types(dtype, stored)[0], stored):
         network, missing = loading.read_network(auto_class, name, revision, config, hub_kernels)
-    body = f"{network.base_model_prefix}."
-    of_head = {key for key in missing if not key.startswith(body) or ".pooler." in key}
-    _warn_of_missing(name, missing - of_head if task.has_labels else missing)
     widen(each for key, each in network.named_parameters() if key in missing)
-    backbone = _with_casts(network, task, dtype, stored, missing)
-    loaded = {key: each for key, each in weights(network).items() if key not in missing}
-    digests = {key: fingerprint(each, bool(backbone.frozen_dtype)) for key, each in loaded.items()}
-    return attrs.evolve(backbone, fingerprints=digests, hub_kernels=hub_kernels)
+    backbone = _with_casts(network, task, dtype, stored)
+    as_fp32 = bool(backbone.frozen_dtype)
+    digests = {key: fingerprint(each, as_fp32) for key, each in weights(network).items()}
+    absent = {key: digests.pop(key) for key in sorted(missing) if key in digests}
+    return attrs.evolve(backbone, fingerprints=digests, missing=absent, hub_kernels=hub_kernels)
 
 
 def load_network(
@@ -160,14 +200,12 @@ def load_network(
         if hasattr(network, part):
             setattr(network, part, None)
     missing = {key for key in missing if key.split(".")[0] not in unused}
-    _warn_of_missing(name, missing)
+    if not conditions().conventions.allows_missing_weights:
+        body = "" if network.base_model is network else f"{network.base_model_prefix}."
+        _refuse_lost(
+            name, [key for key in missing if key.startswith(body) and "pooler." not in key]
+        )
     return network, missing
-
-
-def _warn_of_missing(name: str, missing: Collection[str]) -> None:
-    if missing:
-        message = '"%s" lacks %d weights, such as %s; they start at random.'
-        log.warning(message, name, len(missing), min(missing))
 
 
 def _weight_types(dtype: DType, stored: Stored) -> tuple[torch.dtype, torch.dtype]:
@@ -177,9 +215,7 @@ def _weight_types(dtype: DType, stored: Stored) -> tuple[torch.dtype, torch.dtyp
     return stored.dtype if frozen == torch.float32 and conditions().as_stored else frozen, frozen
 
 
-def _with_casts(
-    network: Any, task: Task, dtype: DType, stored: Stored, missing: Collection[str]
-) -> Backbone:
+def _with_casts(network: Any, task: Task, dtype: DType, stored: Stored) -> Backbone:
     casting.use_casting_layers(network)
     if isinstance(head := network.get_output_embeddings(), casting.CastingLinear):
         head.is_output_layer = True
@@ -190,4 +226,4 @@ def _with_casts(
         weight_types.check_range(network.named_parameters(), ".dtype")
     frozen_dtype, was_rounded = frozen if is_half else None, is_cast and bool(network.name_or_path)
     conventions = conditions().conventions
-    return Backbone(network, task, conventions, frozen_dtype, was_rounded, stored, missing)
+    return Backbone(network, task, conventions, frozen_dtype, was_rounded, stored)

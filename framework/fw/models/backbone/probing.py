@@ -83,7 +83,26 @@ def _with_head(backbone: Backbone, traits: Traits) -> Traits:
         _, loss = auxiliary_loss.logits_and_loss(network, *layout.for_targets(batch), batch.targets)
         has_loss = abs(float(loss)) > 1e-5
     trace = tracing.trace_of(network)
+    traits = _with_random_weights(backbone, traits, last_logits)
     return attrs.evolve(traits, logit_change=change, has_auxiliary_loss=has_loss, trace=trace)
+
+
+def _with_random_weights(
+    backbone: Backbone, traits: Traits, run: Callable[[], torch.Tensor]
+) -> Traits:
+    """A checkpoint may well lack a part that nothing reads, such as a tagger's pooler."""
+    missing = {
+        name: weight
+        for name, weight in backbone.network.named_parameters()
+        if name in backbone.missing and name not in traits.fixed_weights and weight.requires_grad
+    }
+    if missing and not torch.is_inference_mode_enabled():
+        with torch.enable_grad():
+            found = torch.autograd.grad(run().sum(), list(missing.values()), allow_unused=True)
+        missing = {n: w for (n, w), g in zip(missing.items(), found, strict=True) if g is not None}
+    backbone.refuse_lost(missing)
+    # Biases and norms start at constants, and a short training may leave them so.
+    return attrs.evolve(traits, random_weights=[n for n, w in missing.items() if w.ndim > 1])
 
 
 def _with_packing(network: Any, traits: Traits) -> Traits:
@@ -128,6 +147,7 @@ def probe_reader(backbone: Backbone, fast_path: bool, outputs: Outputs) -> Trait
     with _refusing_if_it_fails(family), loading.without_warnings():
         with _tracing(backbone, alone[0]):
             alone[0]()
+        traits = _with_random_weights(backbone, traits, alone[0])
         expected = torch.cat([run() for run in alone])
         can_pad = _gives(expected, outputs, padded, batch)
         verdict = Verdict("fast_path is off")

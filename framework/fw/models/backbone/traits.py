@@ -35,6 +35,8 @@ class Traits:
     trace: Trace | None = None
     """Which of its modules run, and so where adapters and new tokens can go."""
     fixed_weights: Collection[str] = ()
+    random_weights: Collection[str] = ()
+    """Those that its checkpoint lacks, and that its results depend on."""
     training_settings: Mapping[tuple[str, str], Any] = attrs.field(factory=dict)
     """Those that a pass in evaluation mode overwrites, as NLLB-MoE's capacity of an expert."""
 

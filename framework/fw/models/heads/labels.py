@@ -13,14 +13,16 @@ import torch
 
 from fw.config import UserError
 from fw.core import Example
+from fw.core.labels import unknown_order
 from fw.core.runs.weights import fingerprint
 from fw.models.backbone.network import Backbone
-from fw.models.backbone.tasks import TAGGER
 
 log = logging.getLogger(__name__)
 
 _WHOLE = re.compile(r"(\d+)\.0")
 """As pandas writes a class."""
+_NUMBERED = "fw_labels_in_data_order"
+"""In the network's config, so that an export has it too."""
 _INTEGER, _FRACTION = re.compile(r"-?\d+"), re.compile(r"-?\d*\.\d*[1-9]\d*")
 
 
@@ -33,10 +35,11 @@ class LinearLabelHead:
         self._network, self._task = backbone.network, backbone.task
         self.layer_name = _output_layer(self._network)
         self.regression, self.needs_labels = regression, False
-        self._order_is_unconfirmed = labels is None
-        self._untrained: str | None = None
-        """The fingerprint of its output layer, if that was made at random."""
         trained = self._labels_of_adapter(backbone) or self._trained_labels(backbone)
+        is_random = not (trained or self.layer.weight.is_meta)
+        self.untrained = fingerprint(self.layer.weight) if is_random else None
+        is_in_order = getattr(self._network.config, _NUMBERED, False) or _are_unnamed(trained)
+        self._set_order(labels is not None or is_in_order)
         self.labels: Sequence[str] = trained
         self._names = self.labels
         """What the rows of the output layer stand for, if it has been trained or made for that."""
@@ -57,7 +60,9 @@ class LinearLabelHead:
     def read_labels(self, read: Callable[[], Iterable[Example]]) -> None:
         trained, self.labels, self.regression = self.labels, (), False  # so that names are kept
         origins: dict[str, str] = {}
+        orders = set[tuple[str, ...]]()
         for example in read():
+            orders.add(tuple(example.extra.get("classes", ())))
             for label in example.label_list:
                 origins.setdefault(str(label), example.where)
         if len(origins) == 1:
@@ -73,27 +78,26 @@ class LinearLabelHead:
                     "regression: true. For classes, list them in its labels."
                 )
         is_numbered = set(origins) == set(map(str, range(len(trained))))
-        if is_numbered and set(origins) != set(trained):
-            log.warning(
-                "The labels are numbers, so they are taken for the model's classes in its order: "
-                "%s. If the data has another, list the names in that order as the model's labels.",
-                ", ".join(trained),
-            )
+        if is_numbered and set(origins) != set(trained) and self.by_name_only:
+            raise unknown_order(origins["0"], "0", trained)
         if is_numbered or set(origins) <= set(trained):
             self.set_labels(trained)
             return
-        self.set_labels(sorted(origins, key=int if all(map(_INTEGER.fullmatch, origins)) else str))
+        declared = orders.pop() if len(orders) == 1 else ()  # as by a ClassLabel
+        is_declared = set(origins) <= set(declared) and len(set(declared)) == len(declared)
+        by_value = sorted(origins, key=int if all(map(_INTEGER.fullmatch, origins)) else str)
+        self.set_labels(declared if is_declared else by_value)
+        self._set_order(is_declared)
         log.info("The training data has %d classes.", len(self.labels))
-        if self._task == TAGGER and all(map(_INTEGER.fullmatch, origins)):
-            log.warning(
-                "The tags are numbers, so F1 is over words, and not over entities. To name them, "
-                "list the model's labels in their order, as in labels: ['O', 'B-PER', ...]."
-            )
+
+    def _set_order(self, is_known: bool) -> None:
+        self.by_name_only = not is_known
+        setattr(self._network.config, _NUMBERED, is_known)
 
     def set_labels(self, labels: Sequence[str]) -> None:
-        old, untrained = self._names, self._untrained
+        old, untrained = self._names, self.untrained
         self._fit(labels)
-        if old and untrained != self._untrained:
+        if old and untrained != self.untrained:
             purpose = f"other classes, such as {old[0]}" if old[1:] else "a regression"
             log.warning("The model's head is for %s, so a new one takes its place.", purpose)
 
@@ -116,45 +120,28 @@ class LinearLabelHead:
         config.label2id = {name: number for number, name in enumerate(names)}
         config.problem_type = "regression" if self.regression else "single_label_classification"
 
-    def warn_if_untrained(self) -> None:
-        if not self._names:
-            raise UserError("this model has no classes yet. Train it, or give it labels.")
-        if self._untrained == fingerprint(self.layer.weight):
-            log.warning(
-                "This model's output layer has never been trained, so its labels are random. "
-                "After few-shot episodes, a trainer stage can fit it to the classes that you need."
-            )
-
     def shape(self) -> dict[str, Any]:
         labels = list(self.labels)
-        return {"labels": labels, "regression": self.regression, "untrained": self._untrained}
+        shape = {"labels": labels, "regression": self.regression, "untrained": self.untrained}
+        return shape | ({"by_name_only": True} if self.by_name_only else {})
 
     def reshape(self, shape: Mapping[str, Any]) -> None:
         self.regression = shape["regression"]
         if shape["labels"] or self.regression:
             self._fit(shape["labels"])
-        self.needs_labels, self._untrained = not self._names, shape["untrained"]
+        self.needs_labels, self.untrained = not self._names, shape["untrained"]
+        self._set_order(not shape.get("by_name_only"))
 
     def label_of(self, name: str) -> int | str:
-        """A number counts among classes that have names. Any other label stays as it is."""
+        """A number counts among named classes, if their order is known. Any other label stays."""
         numbers = self._network.config.label2id if self.labels else {}
         if name not in numbers and (whole := _WHOLE.fullmatch(name)):
             name = whole[1]
         if name in numbers:
             return int(numbers[name])
         is_index = name.isdecimal() and int(name) < len(numbers)
-        if not is_index or any(map(_INTEGER.fullmatch, numbers)):
-            return name
-        if self._order_is_unconfirmed and list(self.labels) == sorted(self.labels):
-            self._order_is_unconfirmed = False
-            log.warning(
-                "Some labels are numbers, and count among the classes in sorted order: %s is "
-                '"%s". If the data numbers them otherwise, give their names in it, or list them '
-                "in its order as the model's labels.",
-                name,
-                self.labels[int(name)],
-            )
-        return int(name)
+        is_name = self.by_name_only or any(map(_INTEGER.fullmatch, numbers))
+        return int(name) if is_index and not is_name else name
 
     def _labels_of_adapter(self, backbone: Backbone) -> list[str]:
         """If a `peft` adapter brings an output layer, that takes the place of the network's."""
@@ -182,7 +169,11 @@ class LinearLabelHead:
                 new.normal_(0, spread)
             setattr(layer, key, torch.nn.Parameter(new))
         if not layer.get_parameter("weight").is_meta:
-            self._untrained = fingerprint(layer.get_parameter("weight"))
+            self.untrained = fingerprint(layer.get_parameter("weight"))
+
+
+def _are_unnamed(labels: Sequence[str]) -> bool:
+    return bool(labels) and list(labels) == [f"LABEL_{number}" for number in range(len(labels))]
 
 
 def _checked(labels: list[str]) -> list[str]:

@@ -32,7 +32,7 @@ class Layout:
 
     def in_passes(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
         """The `outputs` of a whole batch, from one pass if the network can take that."""
-        if self.traits.can_pack or self.traits.can_pad:
+        if self.traits.can_pad or self.traits.packs(max(len(e.prompt) for e in batch.examples)):
             return outputs(self, batch)
         return torch.cat([outputs(self, Batch([each], batch.device)) for each in batch.examples])
 

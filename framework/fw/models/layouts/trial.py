@@ -80,6 +80,16 @@ def enable_packing(network: Any, traits: Traits, predicts_next: bool) -> Verdict
     return Verdict("joining examples would change its results")
 
 
+def joins_alike(network: Any, traits: Traits) -> bool:
+    """Whether a network on the fast path, which has changed since its trial, still passes it."""
+    ids, mask = pad_rows(_ROWS, network.device)
+    tree = PrefixTree.of(_ROWS) if traits.is_causal else PrefixTree.unshared(_ROWS)
+    inputs = packed_inputs(tree, network.device, traits.is_causal, traits.first_position)
+    expected = network.base_model(input_ids=ids, attention_mask=mask, use_cache=False)[0]
+    found = network.base_model(**inputs, use_cache=False)[0][0, list(chain(*tree.paths))]
+    return bool(found.allclose(expected[mask.bool()], 0, 1e-4 * float(expected.abs().max())))
+
+
 def _longest(config: Any, windows: list[int | None], causal: bool) -> int | None:
     """A window is too long to try, so the layers must report the very ones that the config has."""
     window = getattr(config, "sliding_window", None) or None
