@@ -80,11 +80,15 @@ def evaluate(
         log.warning('%s has changed since stage "%s" ran, and so may the scores.', file, folder.id)
     seeds = Seeds(**folder.record["settings"]["seed"])
     datasets = _read_datasets(run, evaluators, search, seeds, given)
+    stages_run = run.stages()
 
     def examples(key: str) -> Sequence[Example]:
-        encoded = datasets.encode(key, model)
-        then = folder.record["data"].get(key)
-        if then and key not in given and datasets.difference(key, then):
+        then = None if key in given else folder.record["data"].get(key)
+        # Rows that the run has scored in their cut form may be cut again.
+        used = [each.record["data"][key] for each in stages_run if key in each.record["data"]]
+        is_as_then = key not in given and any(not datasets.files_changed(key, u) for u in used)
+        encoded = datasets.encode(key, model, may_cut=is_as_then)
+        if then and datasets.difference(key, then):
             log.warning("data.%s has changed since this run used it.", key)
         return encoded
 

@@ -30,7 +30,7 @@ from fw.core.runtime.hangs import naming_hung_rank
 from fw.core.runtime.randomness import GlobalRandom, private_random
 from fw.core.runtime.ranks import noting_failure
 from fw.evaluation.batch_decoding import remove_journals
-from fw.experiment import divergence, in_memory, run_writing
+from fw.experiment import divergence, held_out, in_memory, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.new_models import new_model
@@ -189,7 +189,8 @@ class Runner:
         )
         if not context.resumed or "infinite_weights" not in folder.record:
             folder.update(infinite_weights=divergence.infinite_weights(context.model))
-        for key in planned.data_keys:
+        held_out.refuse_leaks(self.plan, planned, self.datasets, context.model)
+        for key in [*held_out.trained_keys(planned), *planned.data_keys]:
             context.examples(key)
         ends = {each.id: (each.record["step"], each.record["records"]) for each in earlier}
         self.metrics.keep(ends | {planned.id: (context.step, context.records)})
@@ -227,7 +228,10 @@ class Runner:
                 change = inputs.check_data(folder, key, self.datasets, self.accept_changes)
                 if change:
                     inputs.note_accepted(folder, change)
-                folder.update(data=folder.record["data"] | {key: self.datasets.describe(key)})
+                described = self.datasets.describe(key)
+                if overlap := held_out.count_overlap(self.plan, key, self.datasets):
+                    described["overlap"] = overlap
+                folder.update(data=folder.record["data"] | {key: described})
             return encoded
 
         return StageContext(

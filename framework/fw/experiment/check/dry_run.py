@@ -19,6 +19,7 @@ from fw.core.runs.weights import structural_copy
 from fw.core.runtime import paging
 from fw.core.runtime.devices import HALF_PRECISIONS, deterministic_kernels
 from fw.core.runtime.randomness import private_random
+from fw.experiment import held_out
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
 from fw.experiment.new_models import new_model
@@ -115,6 +116,7 @@ class DryRun:
         if self.purpose == "check_step":
             model.to(self.runtime.device)
         with located(planned.config.place):
+            held_out.refuse_leaks(self.plan, planned, self.datasets, model)
             for key in planned.data_keys:
                 context.examples(key)
             prepare_model(self.plan, planned, context)

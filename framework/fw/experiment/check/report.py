@@ -32,9 +32,6 @@ def check(plan: Plan, shown: int, step: bool = False) -> str:
         for key in plan.given_data:
             if model and key not in reports:
                 examples(plan.stages[-1], model, key)
-        for planned in plan.stages:
-            if model:
-                held_out.refuse_leaks(plan, planned, datasets, model)
     finally:
         text_files.log.setLevel(logging.NOTSET)
     for key in sorted(reports):
