@@ -1,20 +1,32 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
 import seqeval.metrics
+import sklearn.metrics
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fw
-from fw.evaluation.metrics.entities import entity_f1
+from fw.evaluation.metrics.entities import entity_counts, entity_scheme
 from tests.models.encoders import built, labelled, pretrained
 from tests.support.helpers import ROOT, gradients, train
 
 AUTO = transformers.AutoModelForTokenClassification
-TAGS = st.sampled_from(["O", *(f"{part}-{kind}" for part in "BIES" for kind in ("A", "B-C"))])
+SCHEMES = {
+    "IO": ("I", "{part}-{kind}"),
+    "IOB": ("BI", "{part}-{kind}"),
+    "IOE": ("IE", "{part}-{kind}"),
+    "BIOES": ("BIES", "{part}-{kind}"),
+    "BILOU": ("BILU", "{part}-{kind}"),
+    "BMES": ("BMES", "{part}-{kind}"),
+    "BMEWO": ("BMEW", "{part}_{kind}"),
+    "suffixes": ("BI", "{kind}-{part}"),
+    "lower case": ("bi", "{part}-{kind}"),
+    "no types": ("BMES", "{part}"),
+}
+AS_SEQEVAL = str.maketrans("LUMWbi", "ESISBI")
 
 
 def experiment(path, **data):
@@ -28,10 +40,76 @@ def experiment(path, **data):
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.lists(st.lists(st.tuples(TAGS, TAGS), min_size=1, max_size=8), min_size=1, max_size=5))
-def test_entity_f1_is_that_of_seqeval(sentences):
-    truth, ours = ([[pair[side] for pair in each] for each in sentences] for side in (0, 1))
-    assert entity_f1(ours, truth) == pytest.approx(seqeval.metrics.f1_score(truth, ours))
+@pytest.mark.parametrize("name", SCHEMES)
+def test_entity_f1_is_that_of_seqeval(name):
+    parts, form = SCHEMES[name]
+    kinds = ("A", "X-C") if "kind" in form else ("A",)
+    usual = {"O": "O"} | {
+        form.format(part=part, kind=kind): f"{part.translate(AS_SEQEVAL)}-{kind}"
+        for part in parts
+        for kind in kinds
+    }
+    scheme, draw = entity_scheme([*usual, "X"]), random.Random(0)
+    for _ in range(200):
+        truth, ours = ([draw.choices([*usual], k=size) for size in (1, 4, 9)] for _ in range(2))
+        right, both = map(sum, zip(*entity_counts(ours, truth, scheme), strict=True))
+        renamed = ([[usual[tag] for tag in row] for row in each] for each in (truth, ours))
+        assert 2 * right / both == pytest.approx(seqeval.metrics.f1_score(*renamed))
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "NN VB -LRB- IN",
+        "0 1 2",
+        "N O S L M E U V A R D P",
+        "L U O",
+        "O COMMA PERIOD",
+        "NOUN-S NOUN-P VERB-S VERB-P",
+        "n-s-- v3s-- l-s-- i---- a-p-- d----",
+    ],
+)
+def test_other_tags_mark_no_entities(tags):
+    assert not entity_scheme(tags.split())
+
+
+def tagged(name, *sentences):
+    Path(name).write_text("\n".join("".join(f"a {t}\n" for t in s.split()) for s in sentences))
+    return name
+
+
+@pytest.mark.parametrize("key", ["train", "val"])
+@pytest.mark.parametrize("stray", ["PER", "b-PER", "0"])
+def test_a_stray_tag_is_refused_before_training(key, stray):
+    config = experiment(tagged("good.iob2", "O B-PER I-PER"))
+    config["model"]["labels"] = ["O", "B-PER", "I-PER", stray]
+    config["data"][key] = {"name": "conll", "path": tagged("bad.iob2", "O B-PER", f"O {stray}")}
+    with pytest.raises(fw.UserError, match=f'bad.iob2:4 has the tag "{stray}".*entities: false'):
+        train(config)
+    assert not list(Path().glob("runs/*/stages/*/checkpoints/*"))
+
+
+@pytest.mark.parametrize(
+    ("tags", "entities", "name"),
+    [
+        ("NOUN VERB VERB", None, "word_f1"),
+        ("O B-PER PER", False, "word_f1"),
+        ("PER O LOC LOC", True, "f1"),
+    ],
+)
+def test_the_score_over_words_has_a_name_of_its_own(tags, entities, name):
+    config = experiment(tagged("a.iob2", tags))
+    config["train"]["evaluators"] = [{"name": "classification", "entities": entities}]
+    run = train(config)
+    [saved] = run.path.glob("stages/train/predictions/*")
+    truth, ours = (json.loads(saved.read_text())[key] for key in ("reference", "output"))
+    if entities:
+        as_io = ([[tag if tag == "O" else f"I-{tag}" for tag in row]] for row in (truth, ours))
+        expected = seqeval.metrics.f1_score(*as_io)
+    else:
+        expected = sklearn.metrics.f1_score(truth, ours, average="macro")
+    scores = {key: value for key, value in run.results["train"].items() if "f1" in key}
+    assert scores == {f"val/{name}": pytest.approx(100 * expected)}
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "mpnet", "llama"])

@@ -10,7 +10,7 @@ from fw.report.charts import Line, colour
 from fw.report.tables import Group, Score
 
 _SHOWN = re.compile(
-    r"loss($|/)|/(objective|accuracy|f1|few_shot_accuracy)$|/lr($|/)|^train/(?!.*grad_norm)|^usage/"
+    r"loss($|/)|/(objective|accuracy|f1|word_f1|few_shot_accuracy)$|/lr($|/)|^train/(?!.*grad_norm)|^usage/"
 )
 """Losses, scores of labels, rates, whatever else an algorithm logs, and speed and memory."""
 
