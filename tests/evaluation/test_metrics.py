@@ -6,6 +6,7 @@ import pytest
 import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
+from rouge_score import rouge_scorer
 
 import fw
 
@@ -74,6 +75,54 @@ def test_overlap_metrics_in_closed_form():
     assert metric("rouge")(["the cats sat"], [["no", "a cat sat down"]]) == pytest.approx(400 / 7)
     both = metric("rouge", variants=["rouge1", "rouge2"])(["the cats sat"], [["a cat sat down"]])
     assert both == pytest.approx(100 * (4 / 7 + 2 / 5) / 2)
+
+
+ENGLISH = st.lists(
+    st.sampled_from(["The", "cats", "cat's", "ran", "3.5", "£20", "a_b", "“no”", "—", "½", "5."]),
+    min_size=1,
+).map(lambda words: " ".join(["so", *words]))
+
+
+@given(ENGLISH, ENGLISH)
+def test_english_scores_are_those_of_the_libraries(text, reference):
+    expected = rouge_scorer.RougeScorer(["rougeL"], True).score(reference, text)["rougeL"].fmeasure
+    assert metric("rouge")([text], [[reference]]) == 100 * expected
+    assert (
+        metric("bleu")([text], [[reference]]) == sacrebleu.corpus_bleu([text], [[reference]]).score
+    )
+
+
+def test_bleu_of_chinese_is_that_of_sacrebleus_tokenizer_for_it():
+    texts = ["今天天气很好。“我们”去公园。", "他用iPhone 15拍了3.5个小时"]
+    references = ["今天天气真好。“我们”去公园吧。", "他用iPhone 14拍了3.5个小时。"]
+    expected = sacrebleu.corpus_bleu(texts, [references], tokenize="zh").score
+    assert 30 < metric("bleu")(texts, [[each] for each in references]) == expected
+
+
+@pytest.mark.parametrize("name", ["rouge", "token_f1", "bleu", "cider", "self_bleu"])
+@pytest.mark.parametrize(
+    ("words", "space"),
+    [
+        ("кошка съела три рыбы вчера дома", " "),
+        ("Bär Bör Bür Bér Bèr Bàr", " "),
+        ("कि की का के को कु", " "),
+        ("今 天 气 很 好 吗", ""),
+        ("ね こ が ス キ だ", ""),
+        ("กิ กี น ข ว ดี", ""),
+    ],
+)
+def test_any_script_scores_as_english_words_in_the_same_places_do(name, words, space):
+    def score(vocabulary, between):
+        rows = [[0, 1, 2, 3, 4], [5, 4, 3, 2], [0, 1, 2, 3, 5], [5, 4, 3, 1, 0]]
+        texts = [between.join(vocabulary[n] for n in row) for row in rows]
+        return metric(name)(texts[:2], [[each] for each in texts[2:]])
+
+    assert 0 < score(words.split(), space) == pytest.approx(score("bcdefg", " "))
+
+
+def test_normalizing_drops_the_punctuation_of_other_scripts():
+    texts, references = ["北京。", "«Да»", "“yes”"], [["北 京"], ["да"], ["yes"]]
+    assert metric("exact_match", normalize=True)(texts, references) == pytest.approx(200 / 3)
 
 
 def test_cider_is_ten_for_perfect_distinct_outputs():

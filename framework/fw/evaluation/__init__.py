@@ -9,6 +9,7 @@ from fw.evaluation import (
 )
 from fw.evaluation.batch_decoding import Generation, Output, Prompt
 from fw.evaluation.decoding_evaluators import DecodingEvaluator, GenerationEvaluator
+from fw.evaluation.metrics.words import split_words
 from fw.evaluation.rewards.calling import CheckedReward
 from fw.evaluation.scoring import dry_run, score
 
@@ -22,4 +23,5 @@ __all__ = [
     "dry_run",
     "mean_score",
     "score",
+    "split_words",
 ]

@@ -11,6 +11,7 @@ import attrs
 from fw.config import Count, UserError, register
 from fw.core.scores.example_scores import PooledScore, Rows
 from fw.evaluation.metrics.common import References, check_aligned, ngrams
+from fw.evaluation.metrics.words import spaced
 
 
 @register("metric", "bleu")
@@ -22,8 +23,9 @@ class Bleu:
     """Whether case is ignored."""
     max_order: Count = 4
     """The length of the longest n-grams that are counted."""
-    tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
-    """The name of sacrebleu's tokenizer."""
+    tokenize: Literal["auto", "13a", "intl", "zh", "char", "none"] = "auto"
+    """The name of sacrebleu's tokenizer. `auto` is `13a`, but takes a script without spaces
+    character by character, as `zh` does."""
 
     def __call__(self, predictions: Sequence[str], references: References) -> float:
         check_aligned(predictions, references)
@@ -41,7 +43,17 @@ class Bleu:
     def _scorer(self) -> Any:
         import sacrebleu
 
-        return sacrebleu.BLEU(self.lowercase, True, self.tokenize, max_ngram_order=self.max_order)
+        def scorer(tokenize: str) -> Any:
+            return sacrebleu.BLEU(self.lowercase, True, tokenize, max_ngram_order=self.max_order)
+
+        if self.tokenize != "auto":
+            return scorer(self.tokenize)
+        either = scorer("13a")
+        usual, chinese = either.tokenizer, scorer("zh").tokenizer
+        either.tokenizer = lambda text: (
+            usual(text) if spaced(text) == text else chinese(spaced(text))
+        )
+        return either
 
 
 @register("metric", "self_bleu")

@@ -1,27 +1,30 @@
 """CIDEr-D (Vedantam et al., 2015)."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
+import regex
+
 from fw.config import UserError, register
 from fw.core.scores.example_scores import mean_score
 from fw.evaluation.metrics.common import References, check_aligned, ngrams
+from fw.evaluation.metrics.words import spaced
 
 _ORDERS = range(1, 5)
 _SIGMA = 6
 
 # Close to the Penn Treebank tokeniser of the official scorer, with punctuation dropped.
 _CLITIC = r"(?:n't|'(?:s|re|ll|ve|d|m))\b"
-_WORD = re.compile(rf"{_CLITIC}|\d+(?:[.,]\d+)+|\w+(?:[-/]\w+)*|[£#$%&]")
+_PART = r"[\p{L}\p{N}_][\p{L}\p{N}\p{M}_]*"
+_WORD = regex.compile(rf"{_CLITIC}|\d+(?:[.,]\d+)+|{_PART}(?:[-/]{_PART})*|[£#$%&]")
 
 _Vector = dict[tuple[str, ...], float]
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(re.sub(rf"(?<=\w)({_CLITIC})", r" \1", text.lower()))
+    return list(_WORD.findall(regex.sub(rf"(?<=\w)({_CLITIC})", r" \1", spaced(text.lower()))))
 
 
 def _clipped_cosine(ours: _Vector, theirs: _Vector) -> float:
