@@ -12,6 +12,7 @@ local defaults = {
   class_on: 'end',
   use_references: true,
   balanced: false,
+  max_unfinished: null,
   trainer: {},
   adapt: {},
   finetune: {},
@@ -30,6 +31,7 @@ local types = {
   norm_input: 'string|null',
   use_references: 'boolean',
   balanced: 'boolean',
+  max_unfinished: 'number|null',
   adapt: 'object|null',
   finetune: 'object|null',
 };
@@ -93,7 +95,7 @@ function(given)
           data: prompts,
           decoder: merge({ name: 'sample', num_samples: 4, max_new_tokens: 256 } + truncation, options.sampler),
         },
-        { id: 'label', name: 'label', data: 'sample', oracle: options.oracle, [if use_references then 'references']: prompts },
+        { id: 'label', name: 'label', data: 'sample', oracle: options.oracle, [if use_references then 'references']: prompts, [if options.max_unfinished != null then 'max_unfinished']: options.max_unfinished },
         // After the labels, so that --redo label can take another oracle.
         evaluate('before', self),
       ]

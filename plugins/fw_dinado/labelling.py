@@ -1,6 +1,5 @@
 """The stage that labels samples with an oracle, and the data set that reads the result."""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, cycle, islice
@@ -9,11 +8,9 @@ from typing import Any
 import attrs
 
 from fw import Example, Lazy, Model, Stage, StageContext, UserError, register
-from fw.config import THIS_RUN, DataKey, RunFolder
+from fw.config import THIS_RUN, DataKey, Fraction, RunFolder
 from fw.stages import Generated
 from fw_dinado.judging import Oracle, Sample, in_batches, judge
-
-log = logging.getLogger("fw.dinado")
 
 
 @register("stage", "label")
@@ -30,6 +27,8 @@ class Label(Stage):
     """What accepts or rejects each text."""
     references: DataKey | None = None
     """A data set whose own targets are labelled too."""
+    max_unfinished: Fraction = 0.1
+    """The share of the samples that may have no end, and so be dropped. More are an error."""
 
     output_dataset = "labelled"
     keeps_shape = True
@@ -43,7 +42,8 @@ class Label(Stage):
         oracle = self.oracle.build()
         samples, dropped = _labelled(context, self.data, oracle, "sample")
         accepted = sum(each.extra["label"] for each in samples)
-        self._require_both_answers(samples, accepted, dropped)
+        self._require_ends(len(samples), dropped)
+        self._require_both_answers(samples, accepted)
         scores = {"samples": len(samples), "dropped": dropped, "accepted": accepted}
         if self.references:
             known, dropped = _labelled(context, self.references, oracle, "reference")
@@ -54,12 +54,23 @@ class Label(Stage):
         Generated.write(context, samples)
         return scores
 
-    def _require_both_answers(self, samples: Sequence[Example], accepted: int, cut: int) -> None:
-        if not samples:
+    def _require_ends(self, ended: int, dropped: int) -> None:
+        """`success` counts a text without an end as a failure, but training never sees one."""
+        advice = (
+            "Raise the sampler's max_new_tokens, or first fine-tune the model on texts that end."
+        )
+        if not ended:
             raise UserError(
-                f"none of the {cut} samples ended, so there is nothing to label. Raise the "
-                "sampler's max_new_tokens, or first fine-tune the model on texts that end."
+                f"none of the {dropped} samples ended, so there is nothing to label. {advice}"
             )
+        if dropped > self.max_unfinished * (ended + dropped):
+            raise UserError(
+                f"{dropped} of {ended + dropped} samples have no end, so steering would learn "
+                f"nothing of them. {advice} To drop them, raise this share.",
+                ".max_unfinished",
+            )
+
+    def _require_both_answers(self, samples: Sequence[Example], accepted: int) -> None:
         if accepted not in (0, len(samples)):
             return
         if accepted:
@@ -88,10 +99,6 @@ def _labelled(
         if source == "sample" or each.target_text
     }
     whole = {number: each for number, each in given.items() if each.target[-1] in ends}
-    if dropped := len(given) - len(whole):
-        log.warning(
-            "data.%s: %d of %d texts have no end, and are dropped.", key, dropped, len(given)
-        )
     asked = [
         Sample(each.prompt_text, each.target_text, f"data.{key}, example {number}")
         for number, each in whole.items()
@@ -101,7 +108,7 @@ def _labelled(
         attrs.evolve(each, extra={"label": verdict, "source": source})
         for each, verdict in zip(whole.values(), chain(*verdicts), strict=True)
     ]
-    return labelled, dropped
+    return labelled, len(given) - len(whole)
 
 
 @register("dataset", "labelled")

@@ -10,6 +10,7 @@ import torch
 
 from fw import UserError, register
 from fw.config import Fraction, HubName, Natural, suggest
+from fw.evaluation import split_words
 from fw.models import PretrainedClassifier
 from fw_dinado.judging import Oracle, ask
 
@@ -38,7 +39,7 @@ class Regex:
 @register("oracle", "length")
 @attrs.frozen(kw_only=True)
 class Length:
-    """Accepts a text of `min` to `max` words, as white space parts them, or characters."""
+    """Accepts a text of `min` to `max` words, or characters."""
 
     min: Natural = 0
     """The shortest length that is accepted."""
@@ -52,7 +53,7 @@ class Length:
             raise UserError("give min, max, or both, with max at least min.")
 
     def __call__(self, prompt: str, text: str) -> bool:
-        length = len(text.split() if self.unit == "words" else text)
+        length = len(split_words(text) if self.unit == "words" else text)
         return self.min <= length <= (math.inf if self.max is None else self.max)
 
 

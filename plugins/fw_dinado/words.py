@@ -8,11 +8,12 @@ import attrs
 
 from fw import UserError, register
 from fw.config import import_extra
+from fw.evaluation import split_words
 
 
 def words_of(text: str) -> list[str]:
     """Runs of letters and digits, in lower case."""
-    return re.findall(r"[^\W_]+", text.lower())
+    return re.findall(r"[^\W_]+", " ".join(split_words(text.lower())))
 
 
 @functools.cache

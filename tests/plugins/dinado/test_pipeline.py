@@ -58,7 +58,10 @@ def test_decoding_steps_equal_the_forward_pass_after_reordering(variant, adapter
 
 
 def test_labels_cover_samples_and_references_and_endless_samples_are_counted():
-    run = smoke(sampler={"num_samples": 8, "top_k": 3, "max_new_tokens": 8}).train("runs")
+    sampler = {"num_samples": 8, "top_k": 3, "max_new_tokens": 8}
+    with pytest.raises(fw.UserError, match=r"max_unfinished.*\d+ of \d+ samples have no end"):
+        smoke(sampler=sampler, max_unfinished=0.01).train("runs")
+    run = smoke(sampler=sampler, max_unfinished=0.9).train("runs")
     samples = rows(run.path / "stages/sample/outputs.jsonl")
     labels = rows(run.path / "stages/label/outputs.jsonl")
     ended = [row["output_tokens"] for row in samples if row["finished"]]

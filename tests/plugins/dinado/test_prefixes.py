@@ -10,7 +10,11 @@ from tests.plugins.dinado import test_loss as toy
 from tests.plugins.dinado.test_loss import labelled, steered_model
 from tests.plugins.dinado.test_pipeline import SMOKE, smoke
 
-PLAIN = {"class_on": "prefixes", "sampler": {"num_samples": 16, "max_new_tokens": 12}}
+PLAIN = {
+    "class_on": "prefixes",
+    "max_unfinished": 0.5,
+    "sampler": {"num_samples": 16, "max_new_tokens": 12},
+}
 
 
 def learned_rates(weights):
