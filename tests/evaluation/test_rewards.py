@@ -1,5 +1,7 @@
 import json
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers
 
 import fw
+from fw.core.text.prompting import Prompting
 from fw.evaluation import CheckedReward
 from tests.models import encoders
 from tests.support.helpers import FW, experiment, train, write_config
@@ -39,7 +42,7 @@ def test_rules_and_their_weighted_sum():
         {"name": "regex", "pattern": "yes", "ignore_case": True},
     )
     assert rewards(regex, texts) == [1, 1] and rewards(regex | {"whole": True}, texts) == [1, 0]
-    assert rewards("length", texts) == [1, 4]
+    assert rewards("length", [*texts, "很好 ok"]) == [1, 4, 3]
     assert rewards({"name": "length", "target": 3}, texts) == [-2, -1]
     total = {"name": "sum", "rewards": [regex, "length"], "weights": [2, -0.5]}
     assert rewards(total, texts) == [1.5, 0]
@@ -65,12 +68,44 @@ def test_a_function_is_a_reward_that_sees_kept_columns():
         ("#### 7 of the 9", "so 2\n#### 7", "####", 1),
         ("7", "#### 7", "####", 0),
         ("none, 1/0", "7", None, 0),
+        (r"It is $\frac{1}{2}$.", "2", None, 0),
+        (r"It is $\frac{1}{2}$.", "0.5", None, 1),
+        (r"#### \frac{1}{7}", "1", "####", 0),
+        (r"It is 3\sqrt{5}", "5", None, 0),
+        (r"\boxed{x + 1}", "1", None, 0),
+        (r"So \boxed{1{,}200 \text{ cm}^2}, in 2 steps", "1200", None, 1),
+        (r"So \(3 \times 4 = \textbf{12}\).", r"Thus $\boxed{12}$ of 20.", None, 1),
+        (r"\boxed{90^\circ}", r"3 \times 30 #### 90", "\\boxed", 1),
+        (r"It is $\boxed{\dfrac12}$.", r"\frac{1}{2}", "\\boxed{", 1),
+        (r"It is $\frac{1}{2}$.", r"\frac{1}{2}", "\\boxed{", 0),
+        ("It is 0.5.", r"\frac{1}{2}", None, 1),
+        ("2", r"\frac{1}{2}", None, 0),
+        (r"#### \sqrt{45} and so on", r"The answer is 3\sqrt{5}.", "####", 1),
+        ("3", r"The answer is 3\sqrt{5}.", None, 0),
+        (r"We get \[\pi \cdot 2\]", r"2\pi", None, 1),
+        (r"\boxed{1 + x}", "x+1", None, 1),
+        ("1", "x+1", None, 0),
+        ("2", "(1, 2)", None, 0),
+        ("no idea", r"\pi", None, 0),
     ],
 )
 def test_final_answers(text, answer, marker, expected):
     assert rewards({"name": "final_answer", "marker": marker}, [text], example(answer)) == [
         expected
     ]
+
+
+def test_formulas_are_compared_outside_the_main_thread_too():
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(rewards, "final_answer", ["0.5"], example(r"\frac12")).result() == [1]
+
+
+def test_without_its_extra_a_formula_is_refused_before_training(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    reward = CheckedReward(fw.Lazy("reward", "final_answer"), torch.device("cpu"))
+    reward.check([example(r"\boxed{5}"), example("1/2"), example("$1,200"), example("5 km")])
+    with pytest.raises(fw.UserError, match=r"rows.csv:2.*extra \[math\]"):
+        reward.check([example(r"\frac{1}{2}")])
 
 
 def test_the_final_answer_check_gives_the_official_verdicts_on_gsm8k(real_data):
@@ -104,6 +139,67 @@ def test_a_reward_model_gives_the_outputs_of_transformers():
         assert rewards(config, [" sat"], example(prompt="the cat")) == [
             pytest.approx(expected, abs=1e-5)
         ]
+
+
+def judge(**more):
+    """The config of a reward whose model has 32 positions and a chat template."""
+    auto = transformers.AutoModelForSequenceClassification
+    folder = encoders.pretrained(auto=auto, num_labels=1, max_position_embeddings=32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = (
+        "{{ tools | length if tools }} {% for m in messages %}{{ m.role[0] }} {{ m.content }} . "
+        "{% endfor %}"
+    )
+    tokenizer.save_pretrained(folder)
+    return {"name": "model", "model": {"name": "classifier", "pretrained": folder}, **more}
+
+
+def plain_score(folder, *texts, **options):
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    score = network(**tokenizer(*texts, return_tensors="pt", **options)).logits.item()
+    return pytest.approx(score, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("trained", "is_chat", "texts"),
+    [
+        (Prompting(), True, "u cat . a sat ."),
+        (Prompting(chat=True, data={"name": "preferences"}), False, "u cat . a sat ."),
+        (Prompting(data={"name": "preferences"}), True, ["cat", "sat"]),
+        (Prompting(data={"name": "table", "pair": "{b}"}), False, ["cat", "sat"]),
+        (Prompting(data={"name": "table"}), False, ["cat sat"]),
+    ],
+)
+def test_a_reward_model_reads_the_form_that_it_was_trained_on(trained, is_chat, texts):
+    config = judge()
+    reward, folder = fw.build("reward", config), config["model"]["pretrained"]
+    reward.model.remember(trained)
+    asked = {"prompt_messages": [{"role": "user", "content": "cat"}]} if is_chat else {}
+    if isinstance(texts, str):
+        expected = plain_score(folder, texts, add_special_tokens=False)
+    else:
+        expected = plain_score(folder, *texts)
+    assert reward([example(prompt="cat", **asked)], [" sat"]) == [expected]
+
+
+def test_a_reward_model_cuts_an_answer_only_if_it_is_asked_to():
+    with pytest.raises(
+        fw.UserError, match=r"rows.csv:2.*32 tokens, and this has 2 more.*max_length"
+    ):
+        rewards(judge(), ["cat " * 30])
+    config = judge(max_length=8)
+    folder = config["model"]["pretrained"]
+    expected = plain_score(folder, "q", "cat " * 30, truncation=True, max_length=8)
+    assert rewards(config, ["cat " * 30]) == [expected]
+
+
+def test_answers_that_a_reward_model_could_not_read_are_refused_before_training():
+    reward = {"name": "sum", "rewards": [judge()]}
+    evaluator = {"name": "reward", "reward": reward, "decoder": {"max_new_tokens": 30}}
+    with pytest.raises(fw.UserError, match=r"val.csv:2.*an answer may have 30.*max_new_tokens"):
+        train(experiment(evaluators=[evaluator]))
+    assert not list(Path().glob("runs/*/stages/*/checkpoints/*"))
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,25 @@ def _distinct_prompts(context: Context, key: str) -> list[Prompt]:
     return prompts
 
 
+def new_token_limit(decoder: Lazy[Decoder]) -> int | None:
+    limit: int | None = (decoder.call.defaults | decoder.config).get("max_new_tokens")
+    return limit
+
+
+def covering(decoder: Lazy[Decoder], model: Model, examples: Iterable[Example]) -> Lazy[Decoder]:
+    """A default limit that some target is over is raised, so that a right output can be written."""
+    default = new_token_limit(decoder)
+    if default is None or "max_new_tokens" in decoder.config:
+        return decoder
+    longest, ends = 0, model.stop_tokens()
+    for example in examples:
+        for _, target in example.parts():
+            lost = 0 if ends.intersection(target[-1:]) else example.cut
+            longest = max(longest, len(target) + lost)
+    # With a quarter to spare, since an output may be good without being as short.
+    return decoder.replace(max_new_tokens=longest * 5 // 4) if longest > default else decoder
+
+
 def _check_prompts(model: Model, prompts: Sequence[Prompt]) -> None:
     [empty] = model.text.encode_prompts([""])
     for prompt in prompts:
@@ -119,7 +138,9 @@ class Generation:
 
     @classmethod
     def over(cls, context: Context, key: str, decoder: Lazy[Decoder], batch_size: int) -> Self:
+        """For a data set's distinct prompts. By default the length limit covers its targets."""
         prompts = _distinct_prompts(context, key)
+        decoder = covering(decoder, context.model, context.examples(key))
         return cls(
             context.model, decoder, prompts, context.runtime, context.seeds.model, batch_size
         )
@@ -208,8 +229,7 @@ class Generation:
         """Reads the longest prompts, and then takes a step with the cache at its fullest."""
         rows = self.decoder.build().rows_per_prompt
         batch = [self.prompts[n] for n in self._batches(max(1, self.batch_size // rows), ())[0]]
-        gain = (self.decoder.call.defaults | self.decoder.config).get("max_new_tokens", 1)
-        gain = min(gain, self.model.text.room_after(batch[0].tokens))
+        gain = min(new_token_limit(self.decoder) or 1, self.model.text.room_after(batch[0].tokens))
         with torch.no_grad(), self.runtime.autocast(), self.model.on_task(batch[0].task):
             steps = self.model.begin([each.tokens for each in batch])
             steps = steps.inner if isinstance(steps, Forced) else steps

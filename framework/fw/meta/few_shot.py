@@ -17,6 +17,7 @@ from fw.core.labels import LabelModel, check_generates
 from fw.core.runs import storage
 from fw.data import Feed
 from fw.data.schedulers.few_shot import FewShotEpisodes
+from fw.evaluation.batch_decoding import covering
 from fw.evaluation.scoring import check_label, predictions_file
 from fw.meta.functional import Functional
 from fw.models.decoding.base import output_text
@@ -170,7 +171,8 @@ class FewShot(Evaluator):
                 return functional.call(weights, score)
 
     def _text_scores(self, training: Training, queries: Batch, seed: int) -> dict[str, float]:
-        model, decoder = training.model, self.decoder.build()
+        model = training.model
+        decoder = covering(self.decoder, model, queries.examples).build()
         samples = on_policy.sample(model, decoder, queries, seed)
         pairs = [(e, ids) for e, own in zip(queries.examples, samples, strict=True) for ids in own]
         texts = [output_text(model, decoder, ids, e.prompt_text)[0].strip() for e, ids in pairs]

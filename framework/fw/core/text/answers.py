@@ -17,6 +17,8 @@ class Answered:
     """A message goes with messages, and a text with a text."""
     origin: str
     tools: Tools = None
+    as_pair: bool | None = None
+    """Whether two texts are read as a pair. By default only an encoder does so."""
 
 
 def encode_answered(model: LabelModel, row: Answered, max_length: int | None) -> Example:
@@ -27,15 +29,17 @@ def encode_answered(model: LabelModel, row: Answered, max_length: int | None) ->
     prompt, answer = row.prompt, row.answer
     if not isinstance(prompt, str) and not isinstance(answer, str) and _has_template(model):
         return _encode_conversation(model, [*prompt, answer], row, max_length)
-    if not isinstance(prompt, str):
-        prompt = "".join(f"{message['content']}\n\n" for message in prompt)
-    if not isinstance(answer, str):
-        answer = answer["content"]
-    if model.reads_pairs and prompt:
+    prompt = prompt if isinstance(prompt, str) else as_text(prompt)
+    answer = answer if isinstance(answer, str) else answer["content"]
+    if prompt and (model.reads_pairs if row.as_pair is None else row.as_pair):
         labelled = Labelled(prompt.strip(), answer.strip(), None, row.origin)
     else:
         labelled = Labelled(prompt + answer, None, None, row.origin)
     return model.encode_labelled([labelled], max_length)[0]
+
+
+def as_text(messages: Sequence[Message]) -> str:
+    return "".join(f"{message['content']}\n\n" for message in messages)
 
 
 def _has_template(model: LabelModel) -> bool:

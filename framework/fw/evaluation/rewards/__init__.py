@@ -2,6 +2,7 @@
 
 from fw.evaluation.rewards import (  # noqa: F401 (registers their components)
     evaluator,
+    final_answer,
     reward_model,
     rules,
 )

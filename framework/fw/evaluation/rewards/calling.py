@@ -2,14 +2,15 @@
 
 import math
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from fw.base.errors import located, summarize
 from fw.config import Lazy, UserError, with_defaults
-from fw.core import Example, Reward
+from fw.core import Decoder, Example, Model, Reward
+from fw.evaluation.batch_decoding import new_token_limit
 
 _brief = reprlib.Repr()
 _brief.maxstring = 200
@@ -38,10 +39,23 @@ class CheckedReward:
 
     def check(self, examples: Iterable[Example]) -> None:
         """Now, since a run cannot go on once its data has been corrected."""
-        check_example = with_defaults(Reward, self._reward).check_example
+        self._check_each(examples, with_defaults(Reward, self._reward).check_example)
+
+    def check_room(self, examples: Iterable[Example], model: Model, decoder: Lazy[Decoder]) -> None:
+        """Refuses now if the reward could not read the longest answer that `decoder` may write."""
+        check_room = with_defaults(Reward, self._reward).check_room
+        limit = new_token_limit(decoder) or 1
+
+        def check(example: Example) -> None:
+            for turn in model.text.turns(example):
+                check_room(turn, min(limit, model.text.room_after(turn.prompt)))
+
+        self._check_each(examples, check)
+
+    def _check_each(self, examples: Iterable[Example], check: Callable[[Example], None]) -> None:
         for example in examples:
             try:
-                check_example(example)
+                check(example)
             except UserError as error:
                 problem = f"it cannot judge answers to {example.where}: {error.message}"
                 raise UserError(problem, self._place) from error

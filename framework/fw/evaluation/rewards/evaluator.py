@@ -10,7 +10,7 @@ from fw.config import Lazy, register
 from fw.core import Context, Example, Reward, write_lines
 from fw.core.scores.example_scores import mean_score
 from fw.data import micro_batches
-from fw.evaluation.batch_decoding import Output
+from fw.evaluation.batch_decoding import Output, covering
 from fw.evaluation.decoding_evaluators import DecodingEvaluator
 from fw.evaluation.rewards.calling import CheckedReward
 
@@ -36,7 +36,10 @@ class RewardEvaluator(DecodingEvaluator):
     def dry_run(self, context: Context) -> None:
         super().dry_run(context)
         if context.purpose != "estimate":
-            CheckedReward(self.reward, context.runtime.device).check(context.examples(self.data))
+            model, examples = context.model, context.examples(self.data)
+            reward = CheckedReward(self.reward, context.runtime.device)
+            reward.check(examples)
+            reward.check_room(examples, model, covering(self.decoder, model, examples))
 
     def __call__(self, context: Context) -> dict[str, float]:
         outputs, runtime = self.outputs(context), context.runtime

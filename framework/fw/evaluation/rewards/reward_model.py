@@ -1,6 +1,5 @@
 """A classifier's output as a reward."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
@@ -9,11 +8,14 @@ from fw.config import Count, Lazy, UserError, register, suggest
 from fw.core import Batch, Example, Model
 from fw.core.labels import LabelModel
 from fw.core.runs.stored_models import build_model
-from fw.core.text.answers import Answered, encode_answered
+from fw.core.text.answers import Answered, as_text, encode_answered
 from fw.data import micro_batches
 from fw.models.random_weights import require_trained
 
-log = logging.getLogger(__name__)
+_ADVICE = (
+    "Lower the decoder's max_new_tokens, or shorten the prompt. To judge texts that are cut, "
+    "give the reward max_length."
+)
 
 
 @register("reward", "model")
@@ -27,6 +29,8 @@ class RewardModel:
         label: The class whose probability is the reward, if the model has classes.
         with_prompt: Whether the model reads the prompt too, and not only the answer.
         batch_size: The number of texts in a forward pass.
+        max_length: A text with more tokens is cut, as in training. By default one that is over the
+            model's limit is an error.
     """
 
     def __init__(
@@ -35,6 +39,7 @@ class RewardModel:
         label: str | None = None,
         with_prompt: bool = True,
         batch_size: Count = 16,
+        max_length: Count | None = None,
     ) -> None:
         built = build_model(model)
         if not isinstance(built, LabelModel):
@@ -46,16 +51,33 @@ class RewardModel:
             raise UserError(f"name the class whose probability is the reward. {hint}", ".label")
         self.model, self.with_prompt, self.batch_size = built.eval(), with_prompt, batch_size
         self._column = None if label is None else list(built.labels).index(label)
-        self._is_checked = self._has_warned = False
+        self._max_length = max_length and built.text.limit(max_length)
+        self._is_checked = False
 
     def to(self, device: torch.device) -> None:
         self.model.to(device)
+
+    def check_room(self, example: Example, new_tokens: int) -> None:
+        limit = self.model.text.max_length
+        if self._max_length or not limit:
+            return
+        shortest = self._encode(example, "a")  # an empty answer would lack its separator
+        if (taken := len(shortest) + shortest.cut - 1) + new_tokens > limit:
+            raise UserError(
+                f"the reward model reads {limit} tokens, of which this prompt takes {taken}, and "
+                f"an answer may have {new_tokens}. {_ADVICE}"
+            )
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
         if not self._is_checked:  # only now: in a dry run, an earlier stage has yet to train it
             require_trained(self.model)
             self._is_checked = True
         encoded = [self._encode(*each) for each in zip(examples, texts, strict=True)]
+        if not self._max_length and (cut := max(each.cut for each in encoded)):
+            raise UserError(
+                f"the reward model reads {self.model.text.max_length} tokens, and this has {cut} "
+                f"more. {_ADVICE}"
+            )
         device = next(self.model.parameters()).device
         batches = micro_batches(encoded, self.batch_size)
         outputs = torch.cat([self.model(Batch(each, device)) for each in batches]).float()
@@ -63,19 +85,21 @@ class RewardModel:
         return values.tolist()
 
     def _encode(self, example: Example, text: str) -> Example:
+        return encode_answered(self.model, self._as_trained(example, text), self._max_length)
+
+    def _as_trained(self, example: Example, text: str) -> Answered:
+        """In the form of the model's training data if it remembers that, or else of the example."""
         if not self.with_prompt:
-            row = Answered("", text.strip(), example.where)
-        elif messages := example.extra.get("prompt_messages"):
-            row = Answered(messages, {"role": "assistant", "content": text}, example.where)
-        else:
-            row = Answered(example.prompt_text, text, example.where)
-        encoded = encode_answered(self.model, row, None)
-        if encoded.cut and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "Some samples are longer than the reward model's %s positions, so it does not see "
-                "all of them. The first is one for %s.",
-                self.model.text.max_length,
-                example.where,
-            )
-        return encoded
+            return Answered("", text.strip(), example.where)
+        trained = self.model.prompting
+        messages, tools = example.extra.get("prompt_messages"), None
+        if talk := example.conversation:
+            messages, tools = talk["messages"][: talk["replies"][0]], talk["tools"]
+        if trained.chat and not messages:
+            messages, text = [{"role": "user", "content": example.prompt_text}], text.strip()
+        if messages and (trained.chat or not trained.data):
+            return Answered(messages, {"role": "assistant", "content": text}, example.where, tools)
+        prompt = as_text(messages) if messages else example.prompt_text
+        is_table = trained.data.get("name") in ("table", "hub")
+        as_pair = bool(trained.data.get("pair")) if is_table else None
+        return Answered(prompt, text, example.where, as_pair=as_pair)

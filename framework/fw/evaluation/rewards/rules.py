@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Literal
 
 import attrs
@@ -12,13 +11,8 @@ from fw.config import Natural, UserError, register, with_defaults
 from fw.core import Example, Metric, Reward
 from fw.evaluation.metrics.bleu import SelfBleu
 from fw.evaluation.metrics.cider import Cider
+from fw.evaluation.metrics.words import split_words
 from fw.evaluation.rewards.calling import values_of
-
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-# A hyphen straight after a word or a number is no sign, as in "5-3".
-_NUMBER = re.compile(
-    rf"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+))?"
-)
 
 
 @register("reward", "metric")
@@ -43,7 +37,7 @@ class MetricReward:
     def check_example(self, example: Example) -> str:
         """Returns its reference."""
         is_needed = with_defaults(Metric, self.metric).needs_references
-        return _reference(example) if is_needed else ""
+        return reference_of(example) if is_needed else ""
 
 
 @register("reward", "regex")
@@ -78,46 +72,9 @@ class Length:
     """What is counted."""
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
-        lengths = [len(text.split() if self.unit == "words" else text.strip()) for text in texts]
+        parts = split_words if self.unit == "words" else str.strip
+        lengths = [len(parts(text)) for text in texts]
         return [float(n if self.target is None else -abs(n - self.target)) for n in lengths]
-
-
-@register("reward", "final_answer")
-class FinalAnswer:
-    """1 if a text's final number equals that of the example's target, or of its `column`.
-
-    The final number is the last one. With `marker`, such as "####", a text's is the first one
-    after the marker's last occurrence, and a text without the marker gets 0.
-
-    Args:
-        marker: If it is given, the number must follow this text.
-        column: A kept column that has the right answer. By default the target has it.
-    """
-
-    def __init__(self, marker: str | None = None, column: str | None = None) -> None:
-        if marker == "":
-            raise UserError("it is empty. Remove it, to take the last number.", ".marker")
-        self.marker, self.column = marker, column
-
-    def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
-        return [
-            float(self.check_example(example) == _final_number(text, self.marker))
-            for example, text in zip(examples, texts, strict=True)
-        ]
-
-    def check_example(self, example: Example) -> Fraction:
-        """Returns the number that it expects."""
-        if self.column and self.column not in example.extra:
-            advice = f"In its data set, give keep: ['{self.column}']."
-            raise UserError(f'the example has no column "{self.column}". {advice}')
-        answer = example.extra[self.column] if self.column else _reference(example)
-        if isinstance(answer, int | float):
-            return Fraction(str(answer))
-        has_marker = self.marker is not None and self.marker in str(answer)
-        number = _final_number(str(answer), self.marker if has_marker else None)
-        if number is None:
-            raise UserError(f"its answer {answer!r} has no number. Correct or remove the row.")
-        return number
 
 
 @register("reward", "sum")
@@ -140,6 +97,10 @@ class Sum:
         for reward in self.rewards:
             with_defaults(Reward, reward).check_example(example)
 
+    def check_room(self, example: Example, new_tokens: int) -> None:
+        for reward in self.rewards:
+            with_defaults(Reward, reward).check_room(example, new_tokens)
+
     def to(self, device: torch.device) -> None:
         for reward in self.rewards:
             with_defaults(Reward, reward).to(device)
@@ -153,21 +114,7 @@ class Sum:
         ]
 
 
-def _reference(example: Example) -> str:
+def reference_of(example: Example) -> str:
     if not example.target_text.strip():
         raise UserError("the example has no target to compare with. Give its data set one.")
     return example.target_text.strip()
-
-
-def _final_number(text: str, marker: str | None) -> Fraction | None:
-    if marker is None:
-        found = list(_NUMBER.finditer(text))[-1:]
-    else:
-        _, has_marker, rest = text.rpartition(marker)
-        found = list(_NUMBER.finditer(rest))[:1] if has_marker else []
-    try:
-        [match] = found
-        value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
-    except (ValueError, ZeroDivisionError):  # there is none, or Python refuses its many digits
-        return None
-    return -value if match["sign"] else value
