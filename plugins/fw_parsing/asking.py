@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--link-values",
         action="store_true",
-        help="for the export of a parser that trained with databases",
+        help="link values, although the parser does not record that it trained with databases",
     )
 
 
@@ -46,7 +46,7 @@ class Database:
     """For `fw.generate(..., wrapper=)`: each prompt is a question about this SQLite file.
 
     With `execute`, a row gains `rows` and `more_rows`, or SQLite's `error`.
-    `link_values` is for the export of a parser that trained with `databases`.
+    `link_values` links values, although the parser does not record that it trained with them.
     """
 
     def __init__(
@@ -66,10 +66,7 @@ class Database:
         if self._link_values:
             raise UserError("only the model 'sql_parser' links values. Remove it.", "--link-values")
         if data.get("name") != "spider":
-            log.warning(
-                "Nothing says that this model was trained on the data set 'spider', or with which "
-                "arguments, so it gets that set's default prompt, without keys or types."
-            )
+            log.info("This model has no prompt form of 'spider', so it gets the default one.")
         style = data.get("links", True), data.get("types", False), data.get("keys", False)
         return [marked(model, spelling.prompt(text, self._schema, *style)) for text in texts]
 

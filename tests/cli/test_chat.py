@@ -2,7 +2,6 @@ import io
 import json
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import transformers
@@ -49,15 +48,17 @@ def test_an_export_has_the_masked_loss_and_the_greedy_reply_of_its_run(run):
 def test_the_template_is_the_default_for_a_chat_run_and_is_never_skipped_silently(run, messages):
     folder = fw.export(run, "out")
     templated = fw.generate(run, ["q1"], GREEDY)
-    assert fw.generate(folder, ["q1"], GREEDY, chat=True) == templated
+    assert fw.generate(folder, ["q1"], GREEDY) == templated
     [alpaca] = fw.generate(run, [{"instruction": "q1", "output": "old"}], GREEDY)
     assert (alpaca["original_output"], alpaca["output"]) == ("old", templated[0]["output"])
     assert "--chat applies it" not in messages.text
-    assert fw.generate(folder, ["q1"], GREEDY) == fw.generate(run, ["q1"], GREEDY, chat=False)
+    load_plain(folder).save_pretrained("foreign")
+    run.load_model().text.tokenizer.save_pretrained("foreign")
+    assert fw.generate("foreign", ["q1"], GREEDY) == fw.generate(run, ["q1"], GREEDY, chat=False)
     assert "--chat applies it" in messages.text
 
 
-def test_a_base_model_takes_another_tokenizers_template_and_a_peft_export_carries_it():
+def test_a_base_model_takes_another_tokenizers_template_and_an_export_carries_it():
     chat_model("gemma3").export(Path("instruct"))
     fw.build("model", model_config("llama")).export(Path("base"))
     model = {
@@ -69,12 +70,12 @@ def test_a_base_model_takes_another_tokenizers_template_and_a_peft_export_carrie
     config = experiment() | {"model": model}
     run = train(config)
     Path("instruct").rename("gone")
-    folder = fw.export(run, "out", format="peft")
+    folder = fw.export(run, "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer.apply_chat_template(said("a", "b"), return_tensors="pt")
     assert tokenizer.convert_ids_to_tokens(inputs["input_ids"][0, -2].item()) == "<end_of_turn>"
     [example] = read([said("a", "b")], ours := run.load_model())
-    logits = peft.AutoPeftModelForCausalLM.from_pretrained(folder)(**inputs).logits[0, -4:-2]
+    logits = load_plain(folder)(**inputs).logits[0, -4:-2]
     torch.testing.assert_close(ours(fw.Batch([example])), logits)
 
 

@@ -91,21 +91,43 @@ def test_a_wrong_setting_of_the_tokenizer_is_refused(settings, message):
         fw.build("model", config | {"tokenizer_config": settings})
 
 
-def test_what_the_tokenizer_cannot_keep_is_counted(messages):
-    config = multilingual(transformers.MBart50Tokenizer, "base")
-    Path("train.csv").write_text('question,answer\n"a\nb",c\nd,"e\nf"\ng,h\n')
-    train(experiment(top={"model": config}, max_steps=1))
-    assert "data.train: the tokenizer changes or drops line breaks in 2 of 3" in messages.text
-    assert "data.val: the tokenizer" not in messages.text
+def test_the_targets_language_must_be_given_unless_the_model_names_it():
+    config = multilingual(transformers.MBart50Tokenizer, "base") | {"tokenizer_config": None}
+    with pytest.raises(fw.UserError, match=r"language of the targets.*tgt_lang"):
+        fw.build("model", config)
+    german = transformers.AutoTokenizer.from_pretrained("base").convert_tokens_to_ids("de_DE")
+    settings = transformers.GenerationConfig.from_pretrained("base", forced_bos_token_id=german)
+    settings.save_pretrained("base")
+    [example] = fw.build("model", config).text.encode(["cat"], ["Katze"])
+    assert example.target[0] == german
 
 
-def test_the_auxiliary_loss_is_logged_and_never_left_out_in_silence(messages):
-    config = save("mixtral", "base")
-    run = train(experiment(top={"model": config}, max_steps=2))
-    assert 0 < run.metrics[0]["train/aux_loss"] < 0.01 and "leaves it out" not in messages.text
-    model = fw.build("model", config).train()
-    model(fw.Batch(model.text.encode(["a"], ["b"])))
-    assert "leaves it out" in messages.text
+@pytest.mark.parametrize("setting", ["decoder_start_token_id", "forced_bos_token_id"])
+def test_a_trained_encoder_decoder_begins_its_output_as_in_training(setting):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0}
+    sizes |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "forced_eos_token_id": None}
+    fresh = {"name": "seq2seq_lm", "config": {"model_type": "bart", **sizes}}
+    fw.build("model", fresh).export(Path("base"))
+    transformers.GenerationConfig.from_pretrained("base", **{setting: 33}).save_pretrained("base")
+    config = {"name": "seq2seq_lm", "pretrained": "base"}
+    assert fw.build("model", config).generation_settings()[setting] == 33
+
+    Path("train.csv").write_text("question,answer\ncat,AB\n")
+    stage = {"max_steps": 30, "batch_size": 1, "optimizer": {"lr": 0.01}, "evaluators": []}
+    run = train(experiment([stage], {"model": config}))
+    assert run.load_model().generation_settings()[setting] != 33
+    assert fw.generate(run, ["cat ="])[0]["output"] == " AB"
+    exported = transformers.AutoTokenizer.from_pretrained(fw.export(run, "out"))
+    [ids] = load_plain("out").generate(**exported("cat =", return_tensors="pt"), max_new_tokens=9)
+    assert exported.decode(ids, skip_special_tokens=True) == " AB"
+    lora = experiment([stage | {"max_steps": 1}], {"model": config | {"adapter": "lora"}})
+    with pytest.raises(fw.UserError, match="would not begin its outputs"):
+        fw.export(train(lora, "lora"), "adapter", format="peft")
+
+
+def test_the_auxiliary_loss_is_logged():
+    run = train(experiment(top={"model": save("mixtral", "base")}, max_steps=2))
+    assert 0 < run.metrics[0]["train/aux_loss"] < 0.01
 
 
 def test_a_model_that_reads_ahead_is_refused():
@@ -144,12 +166,12 @@ def test_sinusoidal_positions_stay_fixed(trainable):
     assert not ours.layers[0].fc1.weight.equal(base.layers[0].fc1.weight)
 
 
-def test_an_export_stops_at_the_token_that_was_trained(messages):
+def test_an_export_stops_at_the_token_that_was_trained():
     config = save("llama", "base") | {"adapter": "lora", "tokenizer_config": {"eos_token": "<s>"}}
     run = train(experiment(top={"model": config}, max_steps=1))
     assert load_plain(fw.export(run, "out")).generation_config.eos_token_id == [START, END]
-    fw.export(run, "adapter", format="peft")
-    assert f"pass eos_token_id=[{START}, {END}]" in messages.text
+    with pytest.raises(fw.UserError, match="would not stop at <s>"):
+        fw.export(run, "adapter", format="peft")
 
 
 @pytest.mark.parametrize("has_peft", [True, False])

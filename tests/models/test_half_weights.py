@@ -72,11 +72,12 @@ def test_a_run_on_narrow_weights_resumes_to_the_bit_and_saves_only_its_adapter()
     assert saved and all("default" in name for name in saved)
 
 
-def test_an_export_keeps_the_type_of_its_base_unless_asked():
+def test_an_export_is_in_fp32_unless_asked():
     run = train(experiment(top={"model": lora()}, optimizer={"lr": 0.01}))
-    assert exported(fw.export(run, "same")) == {torch.bfloat16}
-    assert not main(["export", "runs/run", "--out", "wide", "--dtype", "fp32"])
-    assert exported("wide") == {torch.float32}
+    assert exported(fw.export(run, "wide")) == {torch.float32}
+    assert load_plain("wide").dtype == torch.float32
+    assert not main(["export", "runs/run", "--out", "same", "--dtype", "bf16"])
+    assert exported("same") == {torch.bfloat16}
     assert load_plain("same").dtype == torch.bfloat16
     model = run.load_model()
     batch = batch_for(model)
@@ -103,9 +104,9 @@ def test_a_quantised_checkpoint_is_refused():
 
 def test_rounding_that_erases_an_adapter_or_a_trained_weight_gets_a_warning(messages):
     run = train(experiment(top={"model": lora()}, max_steps=1, optimizer={"lr": 1e-5}))
-    fw.export(run, "wide", dtype="fp32")
+    fw.export(run, "wide")
     assert "Rounding the merged" not in messages.text
-    fw.export(run, "narrow")
+    fw.export(run, "narrow", dtype="bf16")
     assert "Rounding the merged" in messages.text
     train(experiment(top={"model": lora(dtype="bf16", adapter=None)}, max_steps=1), "exact")
     assert "has rounded weights" not in messages.text

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fw.api.inference import placed_model
+from fw.api.inference import placed_model, training_data
 from fw.base.paths import SearchPath
 from fw.base.text_files import uncompressed_suffix
 from fw.config import Lazy, UserError
@@ -21,10 +21,10 @@ from fw.data.readers.conversations import has_conversation
 from fw.evaluation import score
 from fw.evaluation.defaults import default_evaluators
 from fw.experiment.data_loading import Datasets
+from fw.experiment.held_out import require_split
 from fw.experiment.in_memory import as_json
 
 _KEY = "val"
-_SELECTING = ("limit", "skip", "shuffle_seed", "hub", "split", "subset", "revision")
 _EXAMPLE = "--data \"{name: 'table', path: 'dev.csv', prompt: '{question}', target: ' {answer}'}\""
 
 
@@ -42,8 +42,13 @@ def evaluate_model(
         raise UserError(
             f"{path} is not a run, so it has no data. Give --data a file, or as in {_EXAMPLE}."
         )
-    datasets = Datasets({_KEY: given_dataset(data, chat, trained={})}, seed=0)
-    datasets.read([_KEY])
+    try:
+        datasets = _read(given_dataset(data, chat, training_data(path, stage, checkpoint)))
+    except UserError as as_trained:  # the file may have columns of its own, such as "prompt"
+        try:
+            datasets = _read(given_dataset(data, chat, trained={}))
+        except UserError:
+            raise as_trained from None
     with (
         placed_model(path, stage, checkpoint, device, precision) as (model, runtime),
         tempfile.TemporaryDirectory() as scratch,
@@ -52,6 +57,12 @@ def evaluate_model(
         examples = functools.cache(lambda key: datasets.encode(key, model))
         context = Context(model=model, examples=examples, folder=Path(scratch), runtime=runtime)
         return score(default_evaluators(context, _KEY), context)
+
+
+def _read(config: Lazy[Dataset]) -> Datasets:
+    datasets = Datasets({_KEY: config}, seed=0)
+    datasets.read([_KEY])
+    return datasets
 
 
 def given_dataset(
@@ -63,7 +74,9 @@ def given_dataset(
         data = _reading(SearchPath().find(os.fspath(data)), chat, trained)
     elif chat is not None and chat != (data.get("name") == "chat"):
         raise UserError("the data set's name says how it is read. Remove this.", "--chat")
-    return Lazy[Dataset]("dataset", data, "--data").check()
+    config = Lazy[Dataset]("dataset", data, "--data").check()
+    require_split(config, trained=[])
+    return config
 
 
 def _reading(file: Path, chat: bool | None, trained: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +86,7 @@ def _reading(file: Path, chat: bool | None, trained: Mapping[str, Any]) -> dict[
         None,
         trained["name"] == "chat",
     ):
-        return {key: value for key, value in trained.items() if key not in _SELECTING} | own
+        return {**trained, **own}
     if not (is_table(file) or chat):
         is_text = uncompressed_suffix(file) == ".txt" or not is_conll(file)
         return {"name": "text" if is_text else "conll"} | own

@@ -13,11 +13,13 @@ from fw.core.building import building
 from fw.core.model import Model, NotExportable
 from fw.core.runs import storage
 from fw.core.runs.checkpoints import Choice
+from fw.core.runs.run import Run
 from fw.core.runs.stored_models import write_model
 from fw.models import load_model
 from fw.models.backbone.weight_types import TYPES
 from fw.models.export.check import OwnFormatCheck
 from fw.models.export.formats import writing_in
+from fw.models.saved import is_run
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ def export(
     """Write a checkpoint for plain `transformers`, or for `peft`, or in fw's own format.
 
     A model that `transformers` cannot load is written in fw's format, with a warning.
-    `dtype` defaults to the type that the base was stored in for a merged adapter, or else to fp32.
+    `dtype` defaults to fp32, since a half type rounds away much of what an adapter has learned.
     """
     show_messages()
     if format not in FORMATS:
@@ -48,8 +50,10 @@ def export(
     target = Path(out).expanduser().resolve()
     if in_the_way := [parent for parent in target.parents if parent.is_file()]:
         raise UserError(f"{in_the_way[0]} is a file, so it cannot hold a folder.", "--out")
-    if target.is_file() or any(file.name != storage.PARTIAL for file in target.glob("*")):
+    if target.is_file() or any(file.name != storage.SCRATCH for file in target.glob("*")):
         raise UserError(f"{out} is not empty. Name a new folder.", "--out")
+    if checkpoint is None and is_run(run):
+        _refuse_failed(Run(run), stage)
     with building(as_stored=True):
         model = load_model(run, stage, checkpoint)
     if target.exists():
@@ -80,6 +84,17 @@ def export(
             out,
         )
     return target
+
+
+def _refuse_failed(run: Run, stage: str | None) -> None:
+    folder = run.stage(stage)
+    if run.info.get("status") == "failed" and not (stage and folder.finished):
+        steps = ", ".join(str(each.step) for each in folder.checkpoints.all())
+        raise UserError(
+            f"{run.path} has failed, so it has no final model. Resume it, or choose a step: "
+            f'stage "{folder.id}" has saved the steps {steps}.',
+            "--checkpoint",
+        )
 
 
 def _write(model: Model, folder: Path, format: str) -> str | None:

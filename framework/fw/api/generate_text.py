@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fw.api.inference import placed_model, training_data
+from fw.api.inference import placed_model
 from fw.api.rows import check_output, read_input, save_rows
 from fw.base.paths import SearchPath
 from fw.base.text_files import TextFile
@@ -69,7 +69,7 @@ def generate(
     or that of a text file with a prompt on each line.
     Given an `output` file, the rows are written there too, and an interrupted call resumes.
     `precision` defaults to the run's.
-    With `chat`, the default for a run that trained on conversations, each prompt is a user's
+    With `chat`, the default for a model that trained on conversations, each prompt is a user's
     message, after any `system` prompt. A row may also hold `messages`.
     A `wrapper`, such as `fw_parsing.Database`, gives each prompt its context.
     """
@@ -78,14 +78,8 @@ def generate(
     lazy = Lazy[Decoder]("decoder", decoder, search=SearchPath(run=path)).check()
     check_output(output, batch_size)
     rows = _read_prompts(prompts, encoding, wrapper.added if wrapper else ())
-    if chat is None and (system or training_data(run, stage, checkpoint).get("name") == "chat"):
-        chat = True
-    if system and not chat:
+    if system and chat is False:
         raise UserError("a system prompt needs the chat template. Remove --no-chat.", "--system")
-    conversations = [_conversation(row, chat, system) for row in rows]
-
-    if wrapper and any(conversations):
-        raise UserError("these prompts must be plain texts. Give --no-chat, and no messages.")
     merged: list[dict[str, Any]] = []
 
     def merge(groups: Outputs) -> list[dict[str, Any]]:
@@ -98,12 +92,17 @@ def generate(
 
     with placed_model(path, stage, checkpoint, device, precision) as (model, runtime):
         check_generates(model)
+        if chat is None and (system or model.prompting.chat):
+            chat = True
+        conversations = [_conversation(row, chat, system) for row in rows]
+        if wrapper and any(conversations):
+            raise UserError("these prompts must be plain texts. Give --no-chat, and no messages.")
         if chat is None and not all(conversations) and _has_template(model):
             log.info("The model has a chat template, which is not applied. --chat applies it.")
         read = rows
         if wrapper:
             typed = [row["prompt"] for row in rows]
-            texts = wrapper.prompts(model, typed, training_data(run, stage, checkpoint))
+            texts = wrapper.prompts(model, typed, model.prompting.data)
             read = [
                 Row({"prompt": text}, row.origin) for text, row in zip(texts, rows, strict=True)
             ]

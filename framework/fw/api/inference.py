@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, get_args
 
 from fw.base.errors import suggest
@@ -10,9 +11,12 @@ from fw.config import UserError
 from fw.core import Model, Run, Runtime
 from fw.core.building import building
 from fw.core.runs.checkpoints import Choice
+from fw.core.runs.storage import read_json
+from fw.core.runs.stored_models import read_training_data
 from fw.core.runtime.devices import HALF_PRECISIONS, Precision, deterministic_kernels
-from fw.experiment.plan import stage_configs
+from fw.core.text.prompting import EXPORT_KEY
 from fw.models import load_model
+from fw.models.backbone import loading
 from fw.models.saved import is_run
 
 
@@ -54,23 +58,12 @@ def placed_model(
 def training_data(
     path: str | os.PathLike[str], stage: str | None, checkpoint: Choice
 ) -> dict[str, Any]:
-    """The config of the data that the model last trained on or, failing that, was scored on."""
-    if not is_run(path):
-        return {}
-    run = Run(path)
-    last = run.stage(stage, checkpoint).record["position"]
-    stages = [config for _, config in stage_configs(run.config)][: last + 1]
-    data = run.config.get("data") or {}
-    keys = [
-        each.get("data", "train")
-        for each in reversed(stages)
-        if each.keys() & {"epochs", "max_steps"}
-    ]
-    configs = (each for each in map(data.get, [*keys, *data]) if isinstance(each, dict))
-    config: dict[str, Any] = next(configs, {})
-    # Down to the first that reads files, through any that hold others, as `concat` does.
-    while inner := [
-        each for each in config.get("parts", [config.get("data")]) if isinstance(each, dict)
-    ]:
-        config = inner[0]
-    return config
+    """The model's `prompting.data`, for what is checked before it is loaded."""
+    if is_run(path):
+        return read_training_data(
+            Run(path).stage(stage, checkpoint).checkpoints.choose(checkpoint).path
+        )
+    if Path(path, "model.json").is_file():
+        return read_training_data(Path(path))
+    file = loading.fetch(os.fspath(path), None, "tokenizer_config.json")
+    return dict(read_json(file).get(EXPORT_KEY, {}).get("data", {})) if file else {}

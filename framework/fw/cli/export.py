@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=["fp32", "bf16", "fp16"],
-        help="default: the base's stored type for a merged adapter, and otherwise fp32",
+        help="default: fp32; a half type rounds what an adapter has learned",
     )
 
 

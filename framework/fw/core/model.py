@@ -104,6 +104,8 @@ class Model(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.built_from: dict[str, Any] | None = None
+        self.kept_files = b""
+        """An archive of the configs and tokenizers of the local folders in `built_from`."""
         self.pretrained_fingerprints: dict[str, str] = {}
 
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -124,7 +126,7 @@ class Model(torch.nn.Module):
 
     @contextmanager
     def auxiliary_losses(self) -> Iterator[list[torch.Tensor]]:
-        """Each pass inside adds the weighted loss that its config asks for, such as a router's."""
+        """Each pass with gradients adds the weighted loss that its config asks for, if any."""
         token = _auxiliary_losses.set(found := list[torch.Tensor]())
         try:
             yield found

@@ -9,6 +9,7 @@ import torch
 from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Continuation, SoftContinuation, Tokens
 from fw.core.logits import TargetLogits
+from fw.models.backbone.chat_templates import recorded_prompting
 from fw.models.backbone.network import load_backbone
 from fw.models.backbone.probing import probe
 from fw.models.backbone.tasks import CAUSAL_LM
@@ -31,7 +32,7 @@ class CausalLM(HuggingFaceModel):
         tokenizer: HubName | None = None,
         adapter: Lazy[Adapter] | None = None,
         fast_path: bool = True,
-        prompt_prefix: str = "",
+        prompt_prefix: str | None = None,
         dtype: DType = "auto",
         hub_kernels: bool = False,
         tokenizer_config: Mapping[str, Any] | None = None,
@@ -40,6 +41,8 @@ class CausalLM(HuggingFaceModel):
         backbone = load_backbone(
             CAUSAL_LM, pretrained, revision, config, tokenizer, dtype, tokenizer_config, hub_kernels
         )
+        if prompt_prefix is None:
+            prompt_prefix = recorded_prompting(backbone).prefix
         text = backbone.text_format(joined=True, prompt_prefix=prompt_prefix)
         super().__init__(backbone, text, probe(backbone, fast_path), adapter)
         self._head = NextTokenHead(self._layout)

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
 from fw.config import HubName, Lazy, register
 from fw.core import Adapter, Batch, Continuation, Tokens
 from fw.core.logits import TargetLogits
+from fw.core.text.prompting import Prompting
 from fw.models.backbone import decoder_start, tasks
+from fw.models.backbone.chat_templates import recorded_prompting
 from fw.models.backbone.network import load_backbone
 from fw.models.backbone.probing import probe
 from fw.models.backbone.weight_types import DType
@@ -33,7 +36,7 @@ class Seq2SeqLM(HuggingFaceModel):
         tokenizer: HubName | None = None,
         adapter: Lazy[Adapter] | None = None,
         fast_path: bool = True,
-        prompt_prefix: str = "",
+        prompt_prefix: str | None = None,
         dtype: DType = "auto",
         hub_kernels: bool = False,
         tokenizer_config: Mapping[str, Any] | None = None,
@@ -43,11 +46,14 @@ class Seq2SeqLM(HuggingFaceModel):
         backbone = load_backbone(
             task, pretrained, revision, config, tokenizer, dtype, tokenizer_config, hub_kernels
         )
+        if prompt_prefix is None:
+            prompt_prefix = recorded_prompting(backbone).prefix
         text = backbone.text_format(joined=False, prompt_prefix=prompt_prefix)
         start = decoder_start.find(backbone, text)
         super().__init__(backbone, text, probe(backbone, fast_path, start), adapter)
         self._head = NextTokenHead(self._layout)
         self.use_chat_template(chat_template)
+        self.remember(self.prompting)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         return self._head.logits(batch)
@@ -75,6 +81,12 @@ class Seq2SeqLM(HuggingFaceModel):
 
     def stop_tokens(self) -> set[int]:
         return stepping.stop_tokens(self.network, self.text)
+
+    def remember(self, prompting: Prompting) -> None:
+        super().remember(prompting)
+        if prompting.is_trained and (start := self.network_traits.decoder_start):
+            traits = attrs.evolve(self.network_traits, decoder_start=start.as_trained())
+            self._layout.traits = traits
 
     def generation_settings(self) -> dict[str, Any]:
         return stepping.generation_settings(self, self.network_traits)

@@ -20,6 +20,8 @@ from fw.core.runs.tensor_files import write_tensors
 from fw.core.runtime import paging
 
 PARTIAL = ".partial"
+SCRATCH = f".fw-scratch{PARTIAL}"
+"""For a folder that is written among the user's files, where `.partial` may be theirs."""
 
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -164,7 +166,8 @@ def append_to_journal(path: Path, value: Any) -> None:
 @contextmanager
 def atomic_folder(path: Path, replace: bool = True) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path` in one rename."""
-    with _scratch_folder(partial_path(path)) as partial:
+    scratch = partial_path(path) if replace else path.with_name(f".{path.name}{SCRATCH}")
+    with _scratch_folder(scratch) as partial:
         yield partial
         _flush_folder(partial)
         if path.exists():
@@ -179,7 +182,7 @@ def filling_folder(path: Path, last: Collection[str]) -> Iterator[Path]:
 
     Yields a folder to fill, whose files then move into `path`: those named in `last` at the end.
     """
-    with _scratch_folder(path / PARTIAL) as partial:
+    with _scratch_folder(path / SCRATCH) as partial:
         yield partial
         _flush_folder(partial)
         files = sorted(partial.iterdir(), key=lambda file: file.name in last)

@@ -1,9 +1,10 @@
 """Building a model so that it knows its origin, storing it, and rebuilding it from that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import attrs
 import safetensors
@@ -15,32 +16,42 @@ from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
 from fw.config.secrets import redact, restore
 from fw.core.building import Conventions, building, conditions
-from fw.core.model import Model, fingerprints
-from fw.core.runs import upgrade
-from fw.core.runs.storage import damaged, read_json, write_json
+from fw.core.model import Model, fingerprints, fixed_parameters
+from fw.core.runs import kept_folders, upgrade
+from fw.core.runs.storage import damaged, read_json, write_bytes, write_json
+from fw.core.runs.stored_prompting import configured_data, infer_prompting
 from fw.core.runs.tensor_files import write_tensors
 from fw.core.runs.weights import HALF_TYPES, weights
 from fw.core.runtime import paging
 from fw.core.text.format import TextFormat
+from fw.core.text.prompting import Prompting, parts_of
 
-MODEL_FILES = ("model.json", "model.safetensors")
+MODEL_FILES = ("model.json", "model.safetensors", kept_folders.FILE)
+"""The last one only if the model came from a local folder."""
 
 
-def build_model(lazy: Lazy[Model], tokenizers: revisions.Pins | None = None) -> Model:
-    with revisions.pinning(tokenizers or {}) as pins, paging.offloading():
+def build_model(lazy: Lazy[Model]) -> Model:
+    with revisions.pinning({}, {}) as pins:
+        model = _built(lazy)
+    if model.built_from is None:  # a model read from a checkpoint already knows its origin
+        config = lazy.config | _local_folders(lazy) | model.pinned_arguments()
+        model.built_from = {
+            "config": config,
+            "search": [str(root) for root in lazy.search.roots()],
+            "conventions": attrs.asdict(conditions().conventions),
+        }
+        kept, model.kept_files = kept_folders.pack(Lazy("model", config, lazy.place, lazy.search))
+        model.built_from |= {k: v for k, v in {"tokenizers": pins, "kept": kept}.items() if v}
+    return model
+
+
+def _built(lazy: Lazy[Model]) -> Model:
+    with paging.offloading():
         model = lazy.build()
     if not isinstance(model, Model):
         raise UserError(f"{lazy.component.provider} must give an fw.Model.", lazy.place)
-    if model.built_from is None:  # a model read from a checkpoint already knows its origin
-        conventions = conditions().conventions
-        model.built_from = {
-            "config": lazy.config | _local_folders(lazy) | model.pinned_arguments(),
-            "search": [str(root) for root in lazy.search.roots()],
-            "conventions": attrs.asdict(conventions),
-        }
-        _set_text_formats(model, conventions)
-        if pins:
-            model.built_from["tokenizers"] = pins
+    if model.built_from is None:
+        _set_text_formats(model, conditions().conventions)
     return model
 
 
@@ -68,7 +79,7 @@ def wrap_model(base: Model, config: Mapping[str, Any]) -> Model:
     search = SearchPath.recorded(source["search"], None)
     call = Lazy[Model]("model", source["config"], search=search).call
     model: Model = attrs.evolve(call, arguments=call.arguments | {"base": base}, place="").build()
-    model.built_from = source
+    model.built_from, model.kept_files, model.prompting = source, base.kept_files, base.prompting
     return model
 
 
@@ -95,13 +106,15 @@ def _local_folders(lazy: Lazy[Model]) -> dict[str, str]:
 
 
 def describe_model(model: Model) -> dict[str, Any]:
-    """The content of `model.json`. Two models with the same description are the same.
+    """What `model.json` says of its weights. Two models with the same description are the same.
 
     Changed weights are found by their fingerprints, so no stage has to declare what it touched.
     """
     digests = fingerprints(model)
     loaded = _pretrained_fingerprints(model)
     pretrained = {n: digest for n, digest in digests.items() if loaded.get(n) == digest}
+    if model.kept_files and _is_mostly_trained(model, pretrained):
+        pretrained = {}  # so that a buffer or an unused pooler does not tie it to its folder
     return {
         "format_version": upgrade.FORMAT_VERSION,
         "source": model.built_from
@@ -112,9 +125,19 @@ def describe_model(model: Model) -> dict[str, Any]:
     }
 
 
+def _is_mostly_trained(model: Model, unchanged: Collection[str]) -> bool:
+    fixed = fixed_parameters(model)
+    sizes = {name: each.numel() for name, each in model.named_parameters() if name not in fixed}
+    return 10 * sum(sizes.get(name, 0) for name in unchanged) <= sum(sizes.values())
+
+
 def write_model(folder: Path, model: Model) -> None:
     description, tensors = describe_model(model), weights(model)
+    if model.prompting != Prompting():
+        description["prompting"] = attrs.asdict(model.prompting)
     write_json(folder / "model.json", description)
+    if model.kept_files:
+        write_bytes(folder / kept_folders.FILE, model.kept_files)
     write_tensors(folder / "model.safetensors", {n: tensors[n] for n in description["stored"]})
 
 
@@ -128,9 +151,22 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def read_description(folder: Path) -> dict[str, Any]:
+    """As `describe_model` gave it."""
     description = read_json(folder / "model.json")
     upgrade.check_format(folder, description)
+    description.pop("prompting", None)
     return upgrade.model(description)
+
+
+def _recorded_prompting(folder: Path) -> Prompting | None:
+    record = read_json(folder / "model.json").get("prompting")
+    return Prompting(**record) if record and record["data"] else None
+
+
+def read_training_data(folder: Path) -> dict[str, Any]:
+    """Its `prompting.data`, without building the model."""
+    recorded = _recorded_prompting(folder)
+    return dict(recorded.data) if recorded else parts_of(configured_data(folder))[0]
 
 
 def read_model(folder: Path) -> Model:
@@ -140,15 +176,34 @@ def read_model(folder: Path) -> Model:
     # The run's own list grows when it is resumed from elsewhere.
     later = read_json(run / "run.json").get("search", []) if run else []
     search = SearchPath.recorded([*source["search"], *later], run)
-    config = restore(source["config"], place)
+    lazy = Lazy[Model]("model", restore(source["config"], place), place, search)
+    kept, archive = source.get("kept", []), folder / kept_folders.FILE
+    try:
+        files = archive.read_bytes() if kept else b""
+        lazy, copies = kept_folders.unpack(lazy, kept, files, bool(description["pretrained"]))
+    except (FileNotFoundError, BadZipFile) as error:
+        raise damaged(archive, error) from error
     with building(conventions=Conventions(**source.get("conventions", {}))), paging.offloading():
-        model = build_model(Lazy("model", config, place, search), source.get("tokenizers"))
-        model.built_from = source
+        with revisions.pinning(source.get("tokenizers", {}), copies):
+            model = _built(lazy)
+        model.built_from, model.kept_files = source, files
+        if kept and not description["pretrained"]:
+            _untie(model, description["stored"])
         model.reshape(description["shape"])
+    model.remember(_recorded_prompting(folder) or infer_prompting(model, folder, search))
     if not conditions().weightless:
         _check_rebuilt(model, description, place)
         load_weights(model, folder)
     return model
+
+
+def _untie(model: Model, stored: Collection[str]) -> None:
+    """A config may tie weights that its base's file had apart, as Flan-T5's does."""
+    own = weights(model)
+    for name, shared in list(model.named_parameters(remove_duplicate=False)):
+        if name in stored and name not in own:
+            layer, _, key = name.rpartition(".")
+            setattr(model.get_submodule(layer), key, torch.nn.Parameter(shared.detach().clone()))
 
 
 def _check_rebuilt(model: Model, description: Mapping[str, Any], place: str) -> None:

@@ -1,6 +1,7 @@
 """The one record of how a model was prompted in training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import attrs
@@ -8,7 +9,7 @@ import attrs
 EXPORT_KEY = "fw_prompting"
 """Its key in an export's `tokenizer_config.json`, which other libraries pass over."""
 
-_SELECTING = ("path", "hub", "split", "subset", "revision", "limit", "skip", "shuffle_seed")
+_SELECTING = ("hub", "split", "subset", "revision", "limit", "skip", "shuffle_seed")
 
 
 @attrs.frozen(kw_only=True)
@@ -21,7 +22,7 @@ class Prompting:
     """The config of its training data, with the templates and without the choice of rows."""
     prefix: str = ""
     """The text before every plain prompt, which the model's `text` adds."""
-    stops: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+    stops: Sequence[int] = attrs.field(factory=list)
     """The tokens that it has learned to end an output with."""
     is_trained: bool = False
     """Whether a trainer noted all this, and it is not just inferred from a run's config."""
@@ -33,7 +34,11 @@ class Prompting:
 
 
 def parts_of(data: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The data sets in a config that read files themselves, unlike `concat`, as `data` has them."""
+    """The data sets in a config that hold no others, each in the form of `Prompting.data`."""
     inner = [each for each in data.get("parts", [data.get("data")]) if isinstance(each, Mapping)]
     own = {key: value for key, value in data.items() if key not in _SELECTING}
+    if first := own.pop("path", None):
+        first = first[0] if isinstance(first, list) else first
+        name = first.get("file") or first.get("url") if isinstance(first, Mapping) else first
+        own["path"] = PurePath(str(name)).name  # which tells its format
     return [part for each in inner for part in parts_of(each)] or [own]

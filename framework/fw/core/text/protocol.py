@@ -73,11 +73,14 @@ class TextProtocol(Protocol):
         """The examples that one with several turns stands for. Any other stands for itself."""
         if not example.between:
             return [example]
-        turns, prompt = [], example.prompt[:0]
+        turns, prompt = list[Example](), example.prompt[:0]
         for read, target in example.parts():
             prompt += read
             written = target[:-1] if target[-1] in self.end_tokens else target
             turn = attrs.evolve(example, prompt=prompt, target=target, between=())
+            if whole := example.conversation:
+                own = {**whole, "replies": [whole["replies"][len(turns)]]}
+                turn = attrs.evolve(turn, conversation=own)
             prompt_text, target_text = self.decode(prompt), self.decode(written)
             turns.append(attrs.evolve(turn, prompt_text=prompt_text, target_text=target_text))
             prompt += target

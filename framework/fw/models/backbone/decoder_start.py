@@ -1,6 +1,5 @@
 """How an encoder-decoder's output begins, in training and in decoding."""
 
-import logging
 from itertools import chain
 from typing import Any
 
@@ -11,8 +10,6 @@ from fw.base.errors import summarize
 from fw.config import UserError
 from fw.core import Example, TextFormat
 from fw.models.backbone.network import Backbone
-
-log = logging.getLogger(__name__)
 
 _SET_LANGUAGES = "Give the model tokenizer_config: { src_lang: ..., tgt_lang: ... }."
 
@@ -25,6 +22,13 @@ class DecoderStart:
     """The token that every output begins with, such as a language's mark."""
     wrapped: frozenset[int] = frozenset()
     """If a target ends in one of these, the decoder starts from that, as mBART's does."""
+    first_mark: int | None = None
+    """The token that its tokenizer begins every target with."""
+
+    def as_trained(self) -> "DecoderStart":
+        """Once fw has trained it, its generation config no longer tells how it begins."""
+        forced = self.forced if self.forced == self.first_mark else None
+        return attrs.evolve(self, decoding=self.training, forced=forced)
 
     def inputs(self, example: Example) -> tuple[int, ...]:
         last = example.target[-1]
@@ -36,6 +40,9 @@ def find(backbone: Backbone, text: TextFormat) -> DecoderStart:
     configured = getattr(network.config, "decoder_start_token_id", None)
     if backbone.conventions.decoder_start == "config" and configured is not None:
         return DecoderStart(configured, configured)
+    has_no_language = getattr(text.tokenizer, "tgt_lang", "") is None
+    if has_no_language and not backbone.conventions.guesses_target_language:
+        text.tokenizer.tgt_lang = _generated_language(network, text.tokenizer)
     before, after = _target_marks(text)
     label = (*before, 0, *after)
     training = _first_input(network, label)
@@ -50,24 +57,23 @@ def find(backbone: Backbone, text: TextFormat) -> DecoderStart:
     forced = generation.forced_bos_token_id
     if before and before[0] != text.tokenizer.bos_token_id:  # the target's language
         forced = before[0]
-    if decoding != training:
-        log.warning(
-            f"This model trains from the token {training}, but generate starts from {decoding}. "
-            f"To decode as it trains, give it config: {{ decoder_start_token_id: {training} }}."
-        )
-    if forced is not None and (forced,) != before[:1]:
-        log.warning(
-            "This model's generation_config makes outputs begin with the token %d, but its "
-            "tokenizer does not begin targets so. Begin the target's template with %r.",
-            forced,
-            text.tokenizer.decode([forced]),
-        )
     wrapped = text.tokenizer.all_special_ids if wraps else ()
-    return DecoderStart(training, decoding, forced, frozenset(wrapped) - {text.end})
+    first_mark = before[0] if before else None
+    return DecoderStart(training, decoding, forced, frozenset(wrapped) - {text.end}, first_mark)
+
+
+def _generated_language(network: Any, tokenizer: Any) -> str:
+    """A model for one direction begins every output with its language's mark."""
+    generation = network.generation_config
+    marks = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+    marks -= set(tokenizer.convert_tokens_to_ids(list(tokenizer.special_tokens_map.values())))
+    for token in (generation.forced_bos_token_id, generation.decoder_start_token_id):
+        if token in marks:
+            return str(tokenizer.convert_ids_to_tokens(token)).strip("_")  # M2M-100 has __de__
+    raise UserError(f"its tokenizer needs the language of the targets. {_SET_LANGUAGES}")
 
 
 def _target_marks(text: TextFormat) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    has_no_language = getattr(text.tokenizer, "tgt_lang", "") is None
     try:
         before, after = text.target_marks
     except KeyError as error:
@@ -76,8 +82,6 @@ def _target_marks(text: TextFormat) -> tuple[tuple[int, ...], tuple[int, ...]]:
         ) from error
     if text.unknown_token_id in set(chain(before, after, *text.prompt_marks)):
         raise UserError(f"its tokenizer has no mark for one of the languages. {_SET_LANGUAGES}")
-    if has_no_language:
-        log.warning("Targets are marked as being in the prompts' language. %s", _SET_LANGUAGES)
     return before, after
 
 

@@ -20,6 +20,7 @@ from fw.core import Model
 from fw.core.model import fingerprints
 from fw.core.runs.stored_models import read_model
 from fw.core.runs.weights import HALF_TYPES, widen
+from fw.core.text.tokenizer_traits import Marks, marks_of
 from fw.models.adapters import sites
 from fw.models.backbone import loading
 from fw.models.backbone.tasks import Task
@@ -42,6 +43,8 @@ class Probe:
     text: str
     tokens: list[int]
     task: Task
+    marks: Marks | None
+    """Those round a language model's prompt."""
 
     @classmethod
     def of(cls, model: HuggingFaceModel) -> "Probe":
@@ -56,7 +59,9 @@ class Probe:
         names = ["input_ids", *(["decoder_input_ids"] if model.encoder_decoder else [])]
         inputs = dict.fromkeys(names, torch.tensor([row], device="cpu"))
         logits = _logits(model.network, inputs)[:, : len(tokenizer)]
-        return cls(inputs, logits, text, tokens, model.loaded_backbone.task)
+        task = model.loaded_backbone.task
+        marks = model.text.prompt_marks if task.predicts_next else None
+        return cls(inputs, logits, text, tokens, task, marks)
 
     def compare(self, network: Any, format: str, is_rounded: bool) -> None:
         logits = _logits(network, self.inputs)[:, : self.logits.shape[1]]
@@ -88,6 +93,8 @@ def check(probe: Probe, folder: Path, format: str, is_rounded: bool) -> None:
             network = getattr(transformers, auto).from_pretrained(folder, **options)
         if tokenizer(probe.text, add_special_tokens=False)["input_ids"] != probe.tokens:
             raise _difference(format, f"its tokenizer splits {probe.text!r} in another way")
+        if probe.marks not in (None, marks_of(tokenizer("a", return_special_tokens_mask=True))):
+            raise _difference(format, "its tokenizer puts other special tokens round a prompt")
         probe.compare(network, format, is_rounded)
 
 

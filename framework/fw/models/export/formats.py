@@ -11,14 +11,16 @@ from typing import Any
 
 import attrs
 import torch
+from tokenizers.processors import TemplateProcessing
 
 from fw.config import UserError
-from fw.core import TextFormat
 from fw.core.model import NotExportable
 from fw.core.runs import storage
 from fw.core.runs.stored_models import describe_model
 from fw.core.runs.tensor_files import write_tensors
 from fw.core.runs.weights import HALF_TYPES, structural_copy
+from fw.core.text.prompting import EXPORT_KEY
+from fw.core.text.tokenizer_traits import marks_of
 from fw.models.adapters.lora import LowRank
 from fw.models.backbone import loading, weight_types
 from fw.models.base import HuggingFaceModel
@@ -53,43 +55,50 @@ def writing_in(dtype: torch.dtype | None) -> Iterator[Request]:
 def write(model: HuggingFaceModel, folder: Path, format: str) -> None:
     """Outside `writing_in`, the export is checked at once."""
     request = _request.get(Request())
-    is_rounded = _WRITERS[format](model, folder, request.dtype)
+    is_rounded = _WRITERS[format](model, folder, request.dtype or torch.float32)
+    _write_tokenizer(model, folder)
     request.honoured = True
     probe = check.Probe.of(model)
     request.checks.append(partial(check.check, probe, folder, format, is_rounded))
     if _request.get(None) is None:
         request.checks.pop()()
-    if model.loaded_backbone.task.predicts_next:
-        _warn_of_prompts(model.text)
+    if prefix := model.text.prompt_prefix:
+        log.warning("fw puts %r before this export's prompts. Outside fw, type it.", prefix)
 
 
-def _warn_of_prompts(text: TextFormat) -> None:
-    if prefix := text.prompt_prefix:
-        log.warning("This model expects %r before every prompt. Outside fw, type it.", prefix)
-    last = text.tokenizer("a")["input_ids"][-1]
-    if text.joined and last in text.tokenizer.all_special_ids:
-        log.warning(
-            "Its tokenizer ends every text with %s, and this model was trained on prompts "
-            "without that. Outside fw, leave it out.",
-            text.tokenizer.convert_ids_to_tokens(last),
+def _write_tokenizer(model: HuggingFaceModel, folder: Path) -> None:
+    """It marks a prompt as in training, and carries the record of how the model was prompted."""
+    text, tokenizer = model.text, model.text.tokenizer
+    before, after = marks_of(tokenizer("a", return_special_tokens_mask=True))
+    changes: dict[str, Any] = {}
+    if after and text.joined and model.loaded_backbone.task.predicts_next and tokenizer.is_fast:
+        tokenizer, marks = copy.deepcopy(tokenizer), tokenizer.convert_ids_to_tokens(list(before))
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=[*marks, "$A"],
+            pair=[*marks, "$A", "$B:1"],
+            special_tokens=list(zip(marks, before, strict=True)),
         )
+        # Its own class might append the end again.
+        changes["tokenizer_class"] = "PreTrainedTokenizerFast"
+    tokenizer.save_pretrained(folder)
+    changes[EXPORT_KEY] = attrs.asdict(attrs.evolve(model.prompting, prefix=text.prompt_prefix))
+    file = folder / "tokenizer_config.json"
+    storage.write_json(file, storage.read_json(file) | changes)
 
 
 @torch.no_grad()
-def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
+def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> bool:
     """A plain model, with LoRA and added tokens merged in. Returns whether it is rounded."""
-    changes: dict[str, Any] = {site: slot.active() for site, slot in model.adapters.slots.items()}
+    slots = model.adapters.slots
+    changes: dict[str, Any] = {site: slot.active() for site, slot in slots.items() if slot.active()}
     for site, active in changes.items():
         if not all(hasattr(adapter, "weight_change") for adapter, _ in active):
             raise NotExportable(f"the adapter on {site} cannot be merged into the weights")
     _warn_of_idle_adapters(model)
 
     network: Any = structural_copy(model.network)
-    for site in changes:
+    for site in slots:
         del network.get_submodule(site).adapters
-    # Without a request, each weight of a base that only has an adapter keeps its stored type.
-    if dtype is None and not (any(changes.values()) and _has_untouched_half_base(model)):
-        dtype = torch.promote_types(network.dtype, torch.float32)
     changed = rounded = 0.0
     for site, active in changes.items():
         weight = network.get_submodule(site).weight
@@ -97,16 +106,16 @@ def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | No
         for adapter, factor in active:
             merged = merged + factor * adapter.weight_change()
         changed += float((merged - weight).square().sum())
-        weight.data = merged.to(dtype or weight.dtype)
+        weight.data = merged.to(dtype)
         rounded += float((merged - weight).square().sum())
     if changed and (share := (rounded / changed) ** 0.5) > _MOST_ROUNDING:
         log.warning(
             "Rounding the merged weights to a half type changes them by %.0f%% of what the adapter "
-            "does. --dtype fp32 or --format peft keeps all that it has learned.",
+            "does. Without --dtype, the export keeps all that it has learned.",
             100 * share,
         )
     for parameter in network.parameters():
-        parameter.data = parameter.data.to(dtype or parameter.dtype)
+        parameter.data = parameter.data.to(dtype)
     if model.added_tokens.ids:
         _merge_added_tokens(model, network)
     if settings := model.generation_settings():
@@ -118,8 +127,7 @@ def _write_merged(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | No
     weight_types.check_range(network.named_parameters(), "--dtype")
     with loading.without_progress_bars():
         network.save_pretrained(folder)
-    model.text.tokenizer.save_pretrained(folder)
-    return any(each.dtype in HALF_TYPES for each in network.parameters())
+    return dtype in HALF_TYPES
 
 
 def _with_added_rows(model: HuggingFaceModel, layer: Any, side: str) -> dict[str, torch.Tensor]:
@@ -150,9 +158,10 @@ def _merge_added_tokens(model: HuggingFaceModel, network: Any) -> None:
 
 
 @torch.no_grad()
-def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None) -> bool:
+def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> bool:
     """One LoRA adapter and any added tokens, for `peft` to put on the pretrained model."""
     parts = _single_lora(model)
+    _require_generation_as_base(model)
     _warn_of_idle_adapters(model)
     tensors = {}
     for site, (lora, weight) in parts.items():
@@ -185,13 +194,9 @@ def _write_peft(model: HuggingFaceModel, folder: Path, dtype: torch.dtype | None
     storage.write_json(folder / "adapter_config.json", config)
     if model.loaded_backbone.head_modules:  # for its labels, which the base's config lacks
         model.network.config.to_json_file(folder / "config.json")
-    dtype = dtype or torch.float32
     named = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
     weight_types.check_range(named.items(), "--dtype")
     write_tensors(folder / "adapter_model.safetensors", named)
-    model.text.tokenizer.save_pretrained(folder)
-    if model.generation_settings():
-        _keep_generation_settings(model, folder)
     # peft holds the base, and so added rows, in the type that the base is stored in.
     has_rows = bool(model.added_tokens.ids or model.backbone_changes.saved_modules)
     rounds_rows = has_rows and model.loaded_backbone.stored.dtype in HALF_TYPES
@@ -230,22 +235,28 @@ def _add_other_weights(
     return list(dict.fromkeys(whole)), rows
 
 
-def _keep_generation_settings(model: HuggingFaceModel, folder: Path) -> None:
-    """peft takes these from the base model, so a user has to pass on those that differ."""
-    settings = copy.deepcopy(model.network.generation_config)
-    wanted = model.generation_settings()
-    if changed := {k: v for k, v in wanted.items() if _as_set(v) != _as_set(getattr(settings, k))}:
-        settings.update(**changed)
-        settings.to_json_file(folder / "generation_config.json")
-        log.warning(
-            "peft starts and stops as the base model does. To do so as trained, pass %s to "
-            "generate. The export's generation_config.json has that too.",
-            ", ".join(f"{key}={value}" for key, value in changed.items()),
-        )
-
-
-def _as_set(tokens: int | list[int] | None) -> set[int | None]:
-    return set(tokens) if isinstance(tokens, list) else {tokens}
+def _require_generation_as_base(model: HuggingFaceModel) -> None:
+    """peft starts and stops as the base model does, whatever the adapter's folder says."""
+    if not (settings := model.generation_settings()):
+        return
+    base = model.network.generation_config
+    stops = base.eos_token_id if isinstance(base.eos_token_id, list) else [base.eos_token_id]
+    start = (
+        base.bos_token_id if base.decoder_start_token_id is None else base.decoder_start_token_id
+    )
+    if unknown := [each for each in model.prompting.stops if each not in stops]:
+        problem = f"stop at {model.text.tokenizer.convert_ids_to_tokens(unknown[0])}"
+    elif model.encoder_decoder and (start, base.forced_bos_token_id) != (
+        settings["decoder_start_token_id"],
+        settings["forced_bos_token_id"],
+    ):
+        problem = "begin its outputs as it was trained to"
+    else:
+        return
+    raise UserError(
+        f"peft generates by the base model's settings, so this model would not {problem}. "
+        "Export with --format transformers, which merges the adapter, or with --format fw."
+    )
 
 
 _WRITERS = {"transformers": _write_merged, "peft": _write_peft}
@@ -260,12 +271,6 @@ def _changed_base_weights(model: HuggingFaceModel) -> list[str]:
     modules = [*model.loaded_backbone.head_modules, *changes.saved_modules, *untied]
     others = ("network.final_logits_bias", *(f"network.{name}." for name in modules))
     return [name for name in own if not name.startswith(others)]
-
-
-def _has_untouched_half_base(model: HuggingFaceModel) -> bool:
-    dtype = model.loaded_backbone.stored.dtype
-    is_as_stored = any(each.dtype == dtype for each in model.network.parameters())
-    return dtype in HALF_TYPES and is_as_stored and not _changed_base_weights(model)
 
 
 def _single_lora(model: HuggingFaceModel) -> dict[str, tuple[Any, Any]]:
