@@ -12,7 +12,7 @@ import fw
 from fw.core.text.prompting import Prompting
 from fw.evaluation import CheckedReward
 from tests.models import encoders
-from tests.support.helpers import FW, experiment, train, write_config
+from tests.support.helpers import FW, experiment, tiny_model, train, write_config
 
 
 def example(target="", prompt="q", **extra):
@@ -181,6 +181,23 @@ def test_a_reward_model_reads_the_form_that_it_was_trained_on(trained, is_chat, 
     else:
         expected = plain_score(folder, *texts)
     assert reward([example(prompt="cat", **asked)], [" sat"]) == [expected]
+
+
+def test_each_turn_is_judged_as_a_conversation_with_its_tools():
+    config = judge()
+    folder = config["model"]["pretrained"]
+    policy = tiny_model()
+    policy.text.tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    )
+    messages = [{"role": role, "content": "b"} for role in ["user", "assistant"] * 2]
+    row = {"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    Path("chat.jsonl").write_text(json.dumps(row))
+    [whole] = fw.build("dataset", {"name": "chat", "path": "chat.jsonl"}).examples(policy)
+    assert fw.build("reward", config)(policy.text.turns(whole), ["cat", "cat"]) == [
+        plain_score(folder, text, add_special_tokens=False)
+        for text in ("1 u b . a cat .", "1 u b . a b . u b . a cat .")
+    ]
 
 
 def test_a_reward_model_cuts_an_answer_only_if_it_is_asked_to():

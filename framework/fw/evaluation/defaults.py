@@ -1,24 +1,32 @@
 """What is scored when an experiment names no evaluators."""
 
+import inspect
 from collections.abc import Iterable
 
-from fw.config import DataKey, with_defaults
+from fw.config import Lazy, with_defaults
 from fw.core import Context, Evaluator, ReadsText
 from fw.core.labels import LabelModel
 from fw.core.text.format import has_no_targets
-from fw.evaluation.classification import Classification
-from fw.evaluation.loss_evaluator import Loss
 
 
 def default_evaluators(context: Context, data: str, has_likelihood: bool = True) -> list[Evaluator]:
     """Under another objective, the model and the data need not have a likelihood at all."""
-    examples, key = context.examples(data), DataKey(data)
+    examples = context.examples(data)
     first = examples[0]
     if isinstance(context.model, LabelModel):
-        return [Classification(data=key)] if has_likelihood or first.labels is not None else []
+        is_scored = has_likelihood or first.labels is not None
+        return [_by_name("classification", data)] if is_scored else []
     model = context.model
     has_prompts_alone = isinstance(model, ReadsText) and has_no_targets(model.text, examples)
-    return [Loss(key)] if has_likelihood or (first.target and not has_prompts_alone) else []
+    has_loss = has_likelihood or (first.target and not has_prompts_alone)
+    return [_by_name("loss", data)] if has_loss else []
+
+
+def _by_name(name: str, data: str) -> Evaluator:
+    """Through the registry, so that a user's own wins. That need not take `data`."""
+    evaluator = Lazy[Evaluator]("evaluator", name)
+    takes_data = "data" in inspect.signature(evaluator.component.factory).parameters
+    return (evaluator.replace(data=data) if takes_data else evaluator).build()
 
 
 def reported_scores(evaluators: Iterable[Evaluator], context: Context) -> list[str]:

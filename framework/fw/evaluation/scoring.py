@@ -47,6 +47,12 @@ def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]
     for evaluator in evaluators:
         with evaluation_mode(context), _noting_data(context) as data:
             own, media = split_media(evaluator(context))
+        for name in evaluator.scores:
+            if isinstance(text := media.get(name), str):
+                raise UserError(
+                    f'{type(evaluator).__name__} gave the text {text!r} as its score "{name}". '
+                    "Return a number."
+                )
         all_media |= media
         scores |= {name: float(value) for name, value in own.items()}
         pooled = {name: value for name, value in own.items() if isinstance(value, PooledScore)}
