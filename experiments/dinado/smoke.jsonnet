@@ -13,6 +13,7 @@ function(args={})
     adapt: { max_steps: 3, optimizer: { lr: 0.02 } },
     finetune: { max_steps: 14, optimizer: { lr: 0.02 }, lr_scheduler: 'linear' },
     sampler: { num_samples: 8, top_k: 3, max_new_tokens: 12 },
+    max_unfinished: 0.5,
     steer: { max_steps: 4, optimizer: { lr: 5e-4 } },
     evaluator: { decoder: { num_beams: 2, max_new_tokens: 12 }, metrics: ['token_f1'] },
   } + args)

@@ -206,22 +206,10 @@ def test_a_separate_tokenizer_stays_at_its_revision(monkeypatch):
     assert "say" in run.load_model().text.tokenizer.get_vocab()
 
 
-def test_a_changed_local_tokenizer_is_refused():
+def test_a_run_keeps_its_local_tokenizer():
     save_tokenizer("words", "say")
     run = train(experiment(top={"model": model_config(tokenizer="words")}, max_steps=1))
     save_tokenizer("words", "tell")
-    with pytest.raises(fw.UserError, match="has other tokens"):
-        run.load_model()
-
-
-def test_a_local_tokenizer_with_other_rules_gets_a_warning(messages):
-    save_tokenizer("words")
-    run = train(experiment(top={"model": model_config(tokenizer="words")}, max_steps=1))
-    run.load_model()
-    assert "has changed" not in messages.text
-    file = Path("words/tokenizer.json")
-    file.write_text(
-        json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}})
-    )
-    run.load_model()
-    assert "tokenizer.json has changed since this model was trained" in messages.text
+    assert "say" in run.load_model().text.get_vocab()
+    shutil.rmtree("words")
+    assert "say" in run.load_model().text.get_vocab()

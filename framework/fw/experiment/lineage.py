@@ -16,6 +16,7 @@ from fw.core.runs.checkpoints import Checkpoint, Choice
 from fw.core.runs.stored_models import build_model
 from fw.core.runtime.randomness import Seeds, private_random
 from fw.experiment.plan import stage_configs
+from fw.models.base import HuggingFaceModel
 from fw.train import Trainer, Training
 from fw.train.set_up import set_up_for_scoring
 
@@ -61,15 +62,21 @@ class Lineage:
             if config is None:
                 stages = {stage.id: stage for stage in Run(self.run or "").stages()}
                 choice = stages[self.stage_id].record["default_checkpoint"]
-                return stages[self._before or ""].checkpoints.choose(choice).load_model()
-            model = build_model(Lazy("model", config, place, self.search))
+                model = stages[self._before or ""].checkpoints.choose(choice).load_model()
+            else:
+                model = build_model(Lazy("model", config, place, self.search))
             if (
-                isinstance(model, LabelModel)
+                config
+                and isinstance(model, LabelModel)
                 and isinstance(present, LabelModel)
                 and model.needs_labels
             ):
                 model.set_labels(present.labels)
-            return model
+        if isinstance(model, HuggingFaceModel) and isinstance(present, HuggingFaceModel):
+            known = len(model.backbone_changes.characters)
+            if added := present.backbone_changes.characters[known:]:
+                model.add_characters(added)  # their rows depend on no seed
+        return model
 
     @cached_property
     def _stages(self) -> dict[str, tuple[str, dict[str, Any]]]:

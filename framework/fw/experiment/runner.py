@@ -33,7 +33,7 @@ from fw.evaluation.batch_decoding import remove_journals
 from fw.experiment import divergence, held_out, in_memory, run_writing
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
-from fw.experiment.new_models import new_model
+from fw.experiment.new_models import add_characters, new_model
 from fw.experiment.placement import is_sharded, placed
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.resume import code_record, inputs
@@ -145,6 +145,8 @@ class Runner:
         resumed = self.ranks.on_main(lambda: _resume_point(folder))
         earlier = run.stages()[: planned.position]
         model = self._model_for(planned, resumed, earlier).eval()
+        if not resumed:
+            add_characters(planned, model, self.datasets)
         loggers.open()  # only now, so that a model that fails to load leaves no run with them
         context = self._context(planned, model, folder, resumed, loggers)
 

@@ -122,7 +122,7 @@ class Run:
         """The experiment, as it was evaluated."""
         if not (config := storage.read_json(self.path / "config.json", advice=_RECREATE_ADVICE)):
             raise storage.damaged(self.path / "config.json", "it is empty", _RECREATE_ADVICE)
-        return config
+        return upgrade.config(config, self.info)
 
     @property
     def results(self) -> dict[str, dict[str, Any]]:

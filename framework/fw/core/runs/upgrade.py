@@ -4,6 +4,7 @@ Stored files stay as they are, since checkpoints are checksummed and share them 
 Format 1 was written by two releases. The second added keys, and marked its models `rules: 2`.
 """
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ FORMAT_VERSION = 2
 
 Record = dict[str, Any]
 
+_TEMPLATES = ("prompt", "target", "pair", "label", "domain", "chosen", "rejected")
 _SECOND_CONVENTIONS = Conventions(
     guesses_target_language=True, allows_missing_weights=True, always_pads=True
 )
@@ -63,6 +65,13 @@ def run(info: Record, folder: Path) -> Record:
     return info | {"started": datetime.fromtimestamp(earliest, UTC).isoformat()}
 
 
+def config(experiment: Record, info: Record) -> Record:
+    """Of `config.json`, so that its data sets give the examples that they gave."""
+    if info["format_version"] > 1 or not experiment.get("data"):
+        return experiment
+    return experiment | {"data": {key: _data_set(each) for key, each in experiment["data"].items()}}
+
+
 def stage(record: Record, folder: Path) -> Record:
     """Of `stage.json`. A hash of examples that cannot be made again becomes None."""
     if "conventions" in record:
@@ -97,6 +106,18 @@ def state(saved: Record) -> Record:
         if name.startswith("updaters/"):
             parts[name] = {"other_optimizers": []} | parts[name]
     return saved | {"training": parts, "stopped": False}
+
+
+def _data_set(given: Any) -> Any:
+    """Doubled braces were a brace and then a column, and second speakers were not trained."""
+    if not isinstance(given, dict):
+        return given
+    changed = {"also_second": False} if given.get("name") == "dialogues" else {}
+    for key, value in given.items():
+        if key in _TEMPLATES and isinstance(value, str):
+            value = re.sub(r"\{(\{[^{}]+\})\}", r"{lbrace}\1{rbrace}", value)
+        changed[key] = list(map(_data_set, value)) if key == "parts" else value
+    return changed
 
 
 def _packed_its_prompts(folder: Path) -> bool:

@@ -22,7 +22,7 @@ from fw.core.runtime.randomness import private_random
 from fw.experiment import held_out
 from fw.experiment.data_loading import Datasets
 from fw.experiment.lineage import Lineage
-from fw.experiment.new_models import new_model
+from fw.experiment.new_models import add_characters, new_model, pass_over
 from fw.experiment.plan import Plan, StagePlan
 from fw.experiment.stage_start import prepare_model
 from fw.models.saved import saved, using_placeholders
@@ -93,7 +93,11 @@ class DryRun:
             if model is None or not shape_known or self.needs_earlier_work(parts):
                 shape_known = shape_known and planned.stage.keeps_shape
                 log.info("%s: its config is valid. The rest depends on earlier work.", planned.id)
+                if model:
+                    pass_over(planned, model)
             else:
+                if not (start and start.path.parents[1].name == planned.id):
+                    add_characters(planned, model, self.datasets)
                 model, shape_known = self.run_stage(planned, model, folder)
         return model
 
@@ -121,6 +125,7 @@ class DryRun:
                 context.examples(key)
             prepare_model(self.plan, planned, context)
             shape_known = with_defaults(Stage, planned.stage).dry_run(context)
+        pass_over(planned, context.model)
         if shape_known:
             self.offer(planned, context.model)
         return context.model, shape_known
