@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fw.base.errors import located
 from fw.config import Count, Lazy, UserError, register, suggest
 from fw.core import Batch, Example, Model
 from fw.core.labels import LabelModel
@@ -44,6 +45,8 @@ class RewardModel:
         built = build_model(model)
         if not isinstance(built, LabelModel):
             raise UserError("a reward model is a classifier. Use name: 'classifier'.", ".model")
+        with located(".model"):
+            require_trained(built)
         if built.regression and label is not None:
             raise UserError("this model gives a number, and has no classes. Remove it.", ".label")
         if not built.regression and label not in built.labels:
@@ -52,7 +55,6 @@ class RewardModel:
         self.model, self.with_prompt, self.batch_size = built.eval(), with_prompt, batch_size
         self._column = None if label is None else list(built.labels).index(label)
         self._max_length = max_length and built.text.limit(max_length)
-        self._is_checked = False
 
     def to(self, device: torch.device) -> None:
         self.model.to(device)
@@ -69,9 +71,6 @@ class RewardModel:
             )
 
     def __call__(self, examples: Sequence[Example], texts: Sequence[str]) -> list[float]:
-        if not self._is_checked:  # only now: in a dry run, an earlier stage has yet to train it
-            require_trained(self.model)
-            self._is_checked = True
         encoded = [self._encode(*each) for each in zip(examples, texts, strict=True)]
         if not self._max_length and (cut := max(each.cut for each in encoded)):
             raise UserError(
