@@ -79,7 +79,7 @@ def export(
         log.warning(
             "Plain transformers cannot load this model: %s. So %s is in fw's own format, for "
             "fw generate, fw.load_model, or model: { name: 'saved', run: '%s' }.",
-            obstacle,
+            obstacle.removesuffix("."),
             out,
             out,
         )

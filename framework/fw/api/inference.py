@@ -17,6 +17,7 @@ from fw.core.runtime.devices import HALF_PRECISIONS, Precision, deterministic_ke
 from fw.core.text.prompting import EXPORT_KEY
 from fw.models import load_model
 from fw.models.backbone import loading
+from fw.models.random_weights import require_trained
 from fw.models.saved import is_run
 
 
@@ -52,7 +53,9 @@ def placed_model(
     precision: Precision | None = None,
 ) -> Iterator[tuple[Model, Runtime]]:
     with runtime_of(path, stage, checkpoint, device, precision) as runtime:
-        yield load_model(path, stage, checkpoint).to(runtime.device), runtime
+        model = load_model(path, stage, checkpoint)
+        require_trained(model)
+        yield model.to(runtime.device), runtime
 
 
 def training_data(

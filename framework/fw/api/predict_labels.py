@@ -25,7 +25,6 @@ from fw.data.datasets.token_cache import in_groups
 from fw.data.readers.conll import may_be_word, read_sentences
 from fw.data.readers.formats import format_of, read_rows
 from fw.evaluation.predicting import label_model, predict_labels
-from fw.models.random_weights import require_trained
 from fw.tracking.console import show_messages
 
 log = logging.getLogger(__name__)
@@ -73,7 +72,6 @@ def predict(
     texts = list(templates.texts(table))
     with placed_model(run, stage, checkpoint, device, precision) as (loaded, runtime):
         model = label_model(loaded)
-        require_trained(model)
         limit = max_length or (
             None if trained.get("name") == "conll" else trained.get("max_length")
         )

@@ -13,7 +13,6 @@ from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Example
 from fw.core.examples import Label
 from fw.core.labels import Labelled, LabelModel
-from fw.core.model import NotExportable
 from fw.models.adapters import sites
 from fw.models.backbone.network import load_backbone
 from fw.models.backbone.probing import probe_reader
@@ -23,7 +22,6 @@ from fw.models.base import HuggingFaceModel
 from fw.models.export import formats
 from fw.models.heads.labels import LinearLabelHead
 from fw.models.layouts.layout import Layout
-from fw.models.random_weights import require_trained
 
 
 @register("model", "classifier")
@@ -102,7 +100,6 @@ class Classifier(HuggingFaceModel, LabelModel):
         super().reshape(shape)
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        require_trained(self, NotExportable)
         formats.write(self, folder, format)
 
     def _label_of(self, row: Labelled) -> Label | None:

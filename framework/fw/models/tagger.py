@@ -12,7 +12,6 @@ import torch
 from fw.config import HubName, Lazy, UserError, register
 from fw.core import Adapter, Batch, Example
 from fw.core.labels import Labelled, LabelModel
-from fw.core.model import NotExportable
 from fw.models.backbone.network import load_backbone
 from fw.models.backbone.probing import probe_reader
 from fw.models.backbone.tasks import TAGGER
@@ -21,7 +20,6 @@ from fw.models.base import HuggingFaceModel
 from fw.models.export import formats
 from fw.models.heads.labels import LinearLabelHead
 from fw.models.heads.output_layer import logits_at_positions
-from fw.models.random_weights import require_trained
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +75,6 @@ class Tagger(HuggingFaceModel, LabelModel):
         super().reshape(shape)
 
     def export(self, folder: Path, format: str = "transformers") -> None:
-        require_trained(self, NotExportable)
         formats.write(self, folder, format)
 
     def _example(self, row: Labelled, limit: int | None) -> Example:

@@ -130,15 +130,6 @@ class TextFormat(TextProtocol):
             return self._traits.spell(tokens)
         return self.decode(tokens, prompt)
 
-    def lost_characters(self, example: Example) -> set[str]:
-        """Apart from those that `unwritable` tells of."""
-        if not self._traits:
-            return set()
-        lost = self._traits.lost(example.target_text)
-        if lost and self.unknown_token_id in example.target:
-            lost = {each for each in lost if self.unknown_token_id not in self.tokenize([each])[0]}
-        return lost | self._traits.lost(example.prompt_text)
-
     @cached_property
     def _traits(self) -> TokenizerTraits | None:
         """None for a format with tokens of its own, or one that splits texts apart."""

@@ -1,6 +1,5 @@
 """What a `transformers` tokenizer does to a text besides splitting it, found by trying it."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -36,7 +35,6 @@ def with_marks(ids: Tokens, marks: Marks) -> Tokens:
 class TokenizerTraits:
     def __init__(self, tokenizer: Any, tokenize: Tokenize) -> None:
         self._tokenizer, self._tokenize = tokenizer, tokenize
-        self._kept: dict[str, bool] = {}
 
     def spell(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
@@ -59,19 +57,6 @@ class TokenizerTraits:
                 for number, ids in zip(missing, again, strict=True):
                     found[number] = ids
         return [ids or () for ids in found]
-
-    def lost(self, text: str) -> set[str]:
-        """Its characters that do not come back from their tokens. A run of spaces counts as one."""
-        if not self._lost_in(text):
-            return set()
-        added = sorted(self._tokenizer.added_tokens_encoder, key=len, reverse=True)
-        return self._lost_in(re.sub("|".join(map(re.escape, added)), "a", text) if added else text)
-
-    def _lost_in(self, text: str) -> set[str]:
-        parts = {*text, "  "} if "  " in text else set(text)
-        for part in parts - self._kept.keys():
-            self._kept[part] = part in self.spell(self._tokenize([f"a{part}a"])[0])
-        return {part for part in parts if not self._kept[part]}
 
     def _after(self, prompts: Sequence[str], targets: Sequence[str]) -> list[Tokens | None]:
         wholes = self._tokenize([a + b for a, b in zip(prompts, targets, strict=True)])

@@ -25,6 +25,7 @@ from fw.models.adapters.lora import LowRank
 from fw.models.backbone import loading, weight_types
 from fw.models.base import HuggingFaceModel
 from fw.models.export import check
+from fw.models.random_weights import require_trained
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ def writing_in(dtype: torch.dtype | None) -> Iterator[Request]:
 
 def write(model: HuggingFaceModel, folder: Path, format: str) -> None:
     """Outside `writing_in`, the export is checked at once."""
+    require_trained(model, NotExportable)
     request = _request.get(Request())
     is_rounded = _WRITERS[format](model, folder, request.dtype or torch.float32)
     _write_tokenizer(model, folder)
