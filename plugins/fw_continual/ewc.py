@@ -48,7 +48,10 @@ class Anchor(Stage):
             for number, chunk in enumerate(chunks, 1):
                 context.runtime.stop_if_signalled()
                 batch = Batch(chunk, context.runtime.device)
-                loss = -model.target_log_probs(batch).mean() / len(batch)
+                factors = [each.weight for each in chunk for _ in range(each.scored)]
+                losses = -model.target_log_probs(batch)
+                losses = losses * batch.tensor(factors, losses.dtype)
+                loss = losses.sum() / (sum(factors) or 1) / len(batch)
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 for importance, gradient in zip(importances, gradients, strict=True):
                     importance.addcmul_(gradient, gradient, value=1 / len(examples))

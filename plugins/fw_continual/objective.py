@@ -29,16 +29,20 @@ class TaskLikelihood:
     ewc_weight: NonNegative = 1e6
     """The weight of EWC's penalty, after an `anchor` stage."""
 
+    is_separable = True
+
     def weight(self, example: Example) -> float:
-        return len(example.target)
+        return example.weight * len(example.target)
 
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
-        model, task_targets = continual(model), _count_targets(batch.examples)
+        model, task_targets = continual(model), len(batch.targets)
         generator = _generator_examples(model, batch.examples) if self.generator_weight else []
         both = Batch([*batch.examples, *generator], batch.device)
         with model.auxiliary_losses() as auxiliary:
             losses = -model.target_log_probs(both)
-        values = {"task_loss": losses[:task_targets].mean()}
+        weights = [each.weight for each in both.examples for _ in each.target]
+        losses = losses * both.tensor(weights, losses.dtype)
+        values = {"task_loss": losses[:task_targets].sum() / (_count_targets(batch.examples) or 1)}
         total = values["task_loss"]
         if generator:
             values["generator_loss"] = self._generator_loss(
@@ -62,15 +66,17 @@ class TaskLikelihood:
         """`targets` and `losses` are those of the batch's generator examples."""
         answer = model.text.token(ANSWER)
         weights = 1 + (self.answer_weight - 1) * (targets == answer).to(losses.dtype)
-        whole = [token for each in _generator_examples(model, batch.whole) for token in each.target]
-        whole_weight = len(whole) + (self.answer_weight - 1) * whole.count(answer)
+        whole_weight = sum(
+            each.weight * (len(each.target) + (self.answer_weight - 1) * each.target.count(answer))
+            for each in _generator_examples(model, batch.whole)
+        )
         # The batch's share follows the task's targets, and this term has other ones.
-        denominator = whole_weight * _count_targets(batch.examples) / _count_targets(batch.whole)
-        return (weights * losses).sum() / denominator
+        own, every = _count_targets(batch.examples), _count_targets(batch.whole)
+        return (weights * losses).sum() / (whole_weight * own / every if own else 1)
 
 
-def _count_targets(examples: Sequence[Example]) -> int:
-    return sum(len(example.target) for example in examples)
+def _count_targets(examples: Sequence[Example]) -> float:
+    return sum(example.weight * len(example.target) for example in examples)
 
 
 def _generator_examples(model: ContinualLM, examples: Sequence[Example]) -> list[Example]:
@@ -78,7 +84,12 @@ def _generator_examples(model: ContinualLM, examples: Sequence[Example]) -> list
         raise UserError("an example belongs to no task. Read the data through name: 'task'.")
     skipped = len(model.text.opening)
     return [
-        Example(model.generator_prompt(task), each.prompt[skipped:] + each.target, task=task)
+        Example(
+            model.generator_prompt(task),
+            each.prompt[skipped:] + each.target,
+            task=task,
+            weight=each.weight,
+        )
         for each in examples
         if (task := each.task)
     ]

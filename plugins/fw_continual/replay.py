@@ -11,7 +11,7 @@ import attrs
 
 from fw import Example, Lazy, Model, Stage, StageContext, UserError, register
 from fw.config import THIS_RUN, Count, DataKey, Positive, RunFolder
-from fw.core import Decoder, EarlierStage, write_lines
+from fw.core import Decoder, EarlierStage, derive_seed, write_lines
 from fw.data import read_rows
 from fw.evaluation import Generation, Output, Prompt
 from fw_continual.model import ContinualLM, Task, continual
@@ -20,9 +20,11 @@ from fw_continual.text import ANSWER
 log = logging.getLogger("fw.continual")
 
 SAMPLES = "samples.jsonl"
+_ROUNDS, _SAMPLES_A_ROUND = 8, 64
 
 Sample = dict[str, Any]
-"""`task`, `text`, `tokens` from C to end-of-text, and why it was `rejected`, if it was."""
+"""`task`, `text`, `tokens` from C to end-of-text, and why it was `rejected`, if it was.
+A stored one also has its `weight`."""
 
 
 def share_of(count: int, ratio: float) -> int:
@@ -71,12 +73,41 @@ class Replay(Stage):
 
         if tasks and self.stored is None:
             samples = judged(self._generation(context, tasks, each).write(context.id, file, judged))
+            samples = [
+                sample
+                for task in tasks
+                for sample in self._some_kept(
+                    context, task, [s for s in samples if s["task"] == task.name]
+                )
+            ]
         else:
             samples = list(self._sample_stored(tasks, each, context.seeds.data))
-            context.runtime.ranks.on_main(lambda: write_lines(file, samples))
+        context.runtime.ranks.on_main(lambda: write_lines(file, samples))
         if not tasks:
             log.info("%s: no earlier task shares a module, so nothing is replayed.", context.id)
-        return _counts(context.id, tasks, samples)
+        return _counts(tasks, samples)
+
+    def _some_kept(self, context: StageContext, task: Task, samples: list[Sample]) -> list[Sample]:
+        """If all of a task's are rejected, it draws more, and good ones take their places."""
+        if not all(sample["rejected"] for sample in samples):
+            return samples
+        model, generation = (
+            continual(context.model),
+            self._generation(context, [task], _SAMPLES_A_ROUND),
+        )
+        for number in range(_ROUNDS):
+            again = attrs.evolve(generation, seed=derive_seed(generation.seed, task.name, number))
+            drawn = [
+                judged_sample(model, each) for group in again.run(context.id) for each in group
+            ]
+            if kept := [sample for sample in drawn if not sample["rejected"]]:
+                return [*kept, *samples][: len(samples)]
+        raise UserError(
+            f'every sample of "{task.name}" was rejected, and so were '
+            f"{_ROUNDS * _SAMPLES_A_ROUND} more, so nothing would keep it from being forgotten. "
+            "Train it for longer, or replay real examples: replay_from: 'store', which sets this "
+            f"stage's `stored`. The first samples are in {context.folder / SAMPLES}."
+        )
 
     def _tasks_and_quota(self, context: StageContext) -> tuple[list[Task], int]:
         """The tasks to replay, and how many samples each gets."""
@@ -132,17 +163,9 @@ def judged_sample(model: ContinualLM, output: Output) -> Sample:
     return {"task": output.prompt.task, "text": output.text, "rejected": rejected, "tokens": tokens}
 
 
-def _counts(stage: str, tasks: Sequence[Task], samples: Sequence[Sample]) -> dict[str, int]:
+def _counts(tasks: Sequence[Task], samples: Sequence[Sample]) -> dict[str, int]:
     kept = Counter(sample["task"] for sample in samples if not sample["rejected"])
     rejected = Counter(sample["rejected"] for sample in samples if sample["rejected"])
-    if lost := [task.name for task in tasks if not kept[task.name]]:
-        log.warning(
-            "%s: EVERY REPLAY SAMPLE OF %s WAS REJECTED, so nothing keeps it from being forgotten. "
-            "Train it for longer, or replay stored examples. The samples are in %s.",
-            stage,
-            ", ".join(lost),
-            SAMPLES,
-        )
     return {
         "kept": kept.total(),
         "rejected": rejected.total(),
@@ -174,6 +197,7 @@ class Store(Stage):
             tokens = each.prompt[len(text.opening) :] + each.target
             samples.append(
                 {"task": each.task, "text": text.decode(tokens), "rejected": None, "tokens": tokens}
+                | {"weight": each.weight}
             )
         context.runtime.ranks.on_main(lambda: write_lines(context.folder / SAMPLES, samples))
         return {"stored": count}
@@ -199,7 +223,11 @@ class Replayed:
             split = tokens.index(text.token(ANSWER)) + 1
             examples.append(
                 Example(
-                    tokens[:split], tokens[split:], task=sample["task"], extra={"replayed": True}
+                    tokens[:split],
+                    tokens[split:],
+                    task=sample["task"],
+                    extra={"replayed": True},
+                    weight=sample.get("weight", 1),
                 )
             )
         return examples

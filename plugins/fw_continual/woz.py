@@ -36,7 +36,7 @@ class Woz:
     Args:
         path: One of the published files.
         limit: Only this many of the first dialogues are read.
-        max_length: A longer example is cut, with a warning. By default it is the model's limit.
+        max_length: A longer example is cut. By default, one over the model's limit is an error.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
     """
 

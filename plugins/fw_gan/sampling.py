@@ -21,7 +21,10 @@ class Crops:
 
     def __init__(self, examples: Sequence[Example], length: int) -> None:
         self.examples, self.length = examples, length
-        self.eligible = [index for index, each in enumerate(examples) if len(each) >= length]
+        weights = {row: each.weight for row, each in enumerate(examples) if len(each) >= length}
+        self.eligible = list(weights)
+        is_even = len(set(weights.values())) < 2
+        self._ends = None if is_even else np.cumsum(list(weights.values()))
         if not self.eligible:
             longest = max(map(len, examples))
             raise UserError(f"the longest example has {longest} tokens. Lower it.", ".length")
@@ -30,7 +33,11 @@ class Crops:
 
     def draw(self, seed: int) -> Sequence[int]:
         random = np.random.default_rng(seed)
-        tokens = self.examples[self.eligible[random.integers(len(self.eligible))]].tokens
+        if self._ends is None:
+            number = int(random.integers(len(self.eligible)))
+        else:  # as often as its weight says
+            number = int(self._ends.searchsorted(random.uniform(0, self._ends[-1]), "right"))
+        tokens = self.examples[self.eligible[number]].tokens
         start = random.integers(len(tokens) - self.length + 1)
         return tokens[start : start + self.length]
 

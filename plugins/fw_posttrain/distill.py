@@ -36,6 +36,10 @@ class Distill:
     _teacher: Model = attrs.field(init=False)
     _training: Training = attrs.field(init=False)
     _vocabulary: int | None = attrs.field(default=None, init=False)
+    _ends: list[int] = attrs.field(factory=list, init=False)
+    """The student's end-of-text, and then the tokens at which only the teacher stops."""
+
+    is_separable = True
 
     def __attrs_post_init__(self) -> None:
         if self.decoder and self.likelihood_weight:
@@ -49,13 +53,17 @@ class Distill:
         if isinstance(training.model, ReadsText):
             text = training.model.text
             self._vocabulary = max(text.get_vocab().values()) + 1
+            first = training.examples[0]
+            if not (first.label_list or first.positions):  # so it is tokens that they write
+                stops = self._teacher.stop_tokens() - training.model.stop_tokens()
+                self._ends = [text.end, *sorted(id_ for id_ in stops if id_ < self._vocabulary)]
             if not self.decoder and has_no_targets(text, training.examples):
                 raise UserError("the data has prompts alone. Give it targets, or give a decoder.")
 
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         if self.decoder:
             groups = self._training.sample_examples(self.decoder, batch)
-            samples = [sample for group in groups for sample in group]
+            samples = [self._readable(sample) for group in groups for sample in group]
             batch = attrs.evolve(batch, examples=samples, whole=samples, rows=())
         for example in batch.examples:
             if not example.scored:
@@ -89,5 +97,17 @@ class Distill:
             likelihood = torch.nn.functional.cross_entropy(student, targets, reduction="none")
         if student.shape != teacher.shape:  # the sizes of one family differ in their spare rows
             student, teacher = student[:, : self._vocabulary], teacher[:, : self._vocabulary]
-        softened = [(logits / self.temperature).log_softmax(-1) for logits in (student, teacher)]
+        student, teacher = student / self.temperature, teacher / self.temperature
+        if self._ends[1:]:  # where the teacher would stop, the student is to stop in its own way
+            stopping, least = teacher[:, self._ends].logsumexp(-1), teacher.amin(-1, keepdim=True)
+            teacher[:, self._ends[1:]] = least  # finite, as the reverse divergence needs
+            teacher[:, self._ends[0]] = stopping
+        softened = [logits.log_softmax(-1) for logits in (student, teacher)]
         return torch.stack([self.divergence(*softened), likelihood], 1)
+
+    def _readable(self, sample: Example) -> Example:
+        """It ends where it drew a spare row, which is no token, and which the teacher may lack."""
+        for place, token in enumerate(sample.target):
+            if self._vocabulary and token >= self._vocabulary:
+                return attrs.evolve(sample, target=(*sample.target[:place], self._ends[0]))
+        return sample

@@ -35,6 +35,8 @@ class DPO:
     """Whether dropout stays on, although it adds noise to every log-ratio."""
     _frozen: Model | None = attrs.field(default=None, init=False)
 
+    is_separable = True
+
     def __attrs_post_init__(self) -> None:
         if self.loss == "simpo" and self.reference:
             raise UserError("SimPO has no reference. Remove it.", ".reference")

@@ -22,6 +22,8 @@ class Pairwise:
     centering: NonNegative = 0.0
     """The weight of the square of a pair's summed rewards, which keeps rewards near zero."""
 
+    is_separable = True
+
     def __call__(self, model: Model, batch: Batch) -> Mapping[str, torch.Tensor]:
         answers = both_sides(batch)
         rewards = model(answers)

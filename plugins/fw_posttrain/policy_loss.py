@@ -23,6 +23,8 @@ class PolicyLoss(Objective):
     _at_sampling: dict[tuple[int, ...], torch.Tensor] = attrs.field(factory=dict, init=False)
     _of_reference: dict[tuple[int, ...], torch.Tensor] = attrs.field(factory=dict, init=False)
 
+    is_separable = True
+
     def for_new_samples(self) -> "PolicyLoss":
         """A copy that has forgotten the log-probabilities of the old ones."""
         return attrs.evolve(self)

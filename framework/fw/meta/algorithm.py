@@ -25,7 +25,7 @@ class Meta:
     def __init__(
         self, training: Training, meta_learner: Lazy[MetaLearner] = Lazy("meta_learner", "maml")
     ) -> None:
-        self.updater = training.updater
+        self.training, self.updater = training, training.updater
         self.learner = meta_learner.build(training)
         if isinstance(self.learner, Stateful):
             training.keep("meta_learner", self.learner)
@@ -66,6 +66,7 @@ class Meta:
     ) -> Mapping[str, torch.Tensor | float]:
         totals: dict[str, torch.Tensor | float] = defaultdict(float)
         for episode in next(data["train"]):
+            self.training.state.draws.clear()  # which episodes came before depends on the ranks
             for name, value in self.learner(episode).items():
                 detached = value.detach() if isinstance(value, torch.Tensor) else value
                 totals[name] += detached * episode.share

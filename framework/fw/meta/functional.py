@@ -9,6 +9,7 @@ import torch
 from fw.core import Batch, Episode, Model
 from fw.core.labels import LabelModel
 from fw.meta import second_order
+from fw.train.parallel.engines import training_losses
 from fw.train.training import Training
 
 Tensors = dict[str, torch.Tensor]
@@ -73,7 +74,7 @@ class Functional:
 
         def work() -> tuple[Mapping[str, torch.Tensor], Tensors]:
             with training.runtime.autocast():
-                values = training.objective(training.model, batch)
+                values = training_losses(training.objective, training.model, batch)
             if not values["loss"].requires_grad:
                 return values, {}
             if keep_graph:

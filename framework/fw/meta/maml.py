@@ -57,6 +57,8 @@ class Maml:
         self.inner_weight, self.trusted_functions = inner_weight, trusted_functions
         if not first_order:
             second_order.check_model(training.model)
+        if (training.micro_batch_size or math.inf) < training.batch_size:
+            training.state.splits_episodes = True
         parameters = dict(training.model.named_parameters())
         trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         with located(".adapt"):
@@ -155,7 +157,7 @@ class Maml:
 
     def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
         weight = self.training.objective.weight
-        total = sum(map(weight, batch.examples))
+        total = sum(map(weight, batch.examples)) or 1
         for part in micro_batches(batch.examples, self.training.micro_batch_size):
             yield attrs.evolve(batch, examples=part, share=sum(map(weight, part)) / total)
 

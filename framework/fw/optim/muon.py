@@ -1,5 +1,7 @@
 """Muon for a whole model."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, Literal
 
@@ -58,10 +60,13 @@ class Muon(torch.optim.Optimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
             "adamw_betas": adamw_betas,
+            "knows_layouts": True,  # it is saved, so a stage keeps the rule that it began with
         }
         super().__init__(params, defaults)
         self.embeddings: Collection[torch.Tensor] = set()
         """The matrices that AdamW updates. The `Updater` sets them."""
+        self.transposed: Collection[torch.Tensor] = set()
+        """Those that are stored as [inputs, outputs]. It sets these too."""
 
     def orthogonalises(self, weight: torch.Tensor) -> bool:
         return weight.ndim == 2 and weight not in self.embeddings
@@ -70,12 +75,24 @@ class Muon(torch.optim.Optimizer):
         if closure is not None:
             raise TypeError("Muon takes no closure")
         for group in self.param_groups:
-            if matrices := [each for each in group["params"] if self.orthogonalises(each)]:
+            by_factor = defaultdict(list)
+            for matrix in filter(self.orthogonalises, group["params"]):
+                by_factor[self._rate_factor(matrix, group)].append(matrix)
+            for factor, matrices in by_factor.items():
                 settings = {key: group[key] for key in _OF_MUON}
+                settings["lr"] = group["lr"] * factor
+                settings["weight_decay"] = group["weight_decay"] / factor  # its step stays the same
                 self._step_with(torch.optim.Muon(matrices, **settings))
             if others := [each for each in group["params"] if not self.orthogonalises(each)]:
                 settings = {key: group[key] for key in _OF_BOTH}
                 self._step_with(torch.optim.AdamW(others, betas=group["adamw_betas"], **settings))
+
+    def _rate_factor(self, matrix: torch.Tensor, group: dict[str, Any]) -> float:
+        """torch scales a rate by sqrt(max(1, rows / columns)), taking the rows for outputs."""
+        is_upside_down = group["adjust_lr_fn"] == "original" and matrix in self.transposed
+        if is_upside_down and group.get("knows_layouts"):
+            return math.sqrt(matrix.shape[1] / matrix.shape[0])
+        return 1.0
 
     def _step_with(self, optimizer: Any) -> None:
         """torch's optimizer only lends its rule. The settings and the state stay here."""

@@ -55,9 +55,14 @@ class TorchSchedule(LRScheduler):
             name = type(optimizer).__name__
             raise UserError(f"{name} has no momentum to cycle. Set cycle_momentum: false.")
 
-    def ignores_peak(self, steps: int) -> bool:
-        """Whether it has rates of its own, such as a `max_lr`, that hold even for a peak of 0."""
-        return any(self(step, 0.0) for step in range(min(steps, _STEPS_TRIED)))
+    def overrides(self, peak: float, steps: int) -> bool:
+        """Whether rates of its own, such as a `max_lr`, take the place of that peak.
+
+        A floor below the peak, such as an `eta_min`, does not.
+        """
+        tried = range(min(steps, _STEPS_TRIED))
+        own, given = ([self(step, each) for step in tried] for each in (0.0, peak))
+        return max(own) > peak or (any(own) and own == given)
 
     def _restart(self, peak: float) -> None:
         self._step, self._peak = 0, peak

@@ -51,14 +51,19 @@ class Updater:
         *,
         of_objective: Collection[torch.nn.Parameter] = (),
         embeddings: Collection[torch.Tensor] = (),
+        transposed: Collection[torch.Tensor] = (),
+        has_begun: bool = False,
     ) -> None:
         """`of_objective` are those among `parameters` that are no part of the model.
 
         `embeddings` are the weights of embeddings and output layers, which Muon leaves to AdamW.
+        `transposed` are those that are stored as [inputs, outputs]. A stage that `has_begun` keeps
+        its rates, even if they are not what its groups ask for.
         """
         runtime = runtime or Runtime()
         self.rule, self._ranks, self._engine_reduces = rule, runtime.ranks, engine_reduces
         self._max_steps, self._embeddings = max_steps, set(embeddings)
+        self._transposed, self._has_begun = set(transposed), has_begun
         self._is_sharded = runtime.parallel == "fsdp"
         self._scale = gradients.LossScale(runtime.device) if runtime.precision == "fp16" else None
         named = dict(parameters)
@@ -93,7 +98,7 @@ class Updater:
                 problem = f'the optimizer has no "{key}" for each group. {suggest(key, known)}'
                 raise UserError(problem, ".param_groups")
         if isinstance(optimizer, Muon):
-            optimizer.embeddings = self._embeddings
+            optimizer.embeddings, optimizer.transposed = self._embeddings, self._transposed
             weights = [each for group in groups for each in group.parameters]
             matrices = sum(map(optimizer.orthogonalises, weights))
             others = len(weights) - matrices
@@ -110,16 +115,14 @@ class Updater:
             with located(config.place):
                 schedule.check_length(self._max_steps)
                 schedule.check_optimizer(optimizer)
-            has_own_rate = group.settings.lr is not None or group.settings.optimizer is not None
-            if (
-                has_own_rate
-                and not group.settings.lr_scheduler
-                and schedule.ignores_peak(self._max_steps)
-            ):
-                log.warning(
-                    "%s has rates of its own, which override %s. Give that group its own schedule.",
-                    config.component.name,
-                    group.label,
+            own = group.settings
+            has_own_rate = "lr" in own.overrides() | (own.optimizer.config if own.optimizer else {})
+            is_checked = has_own_rate and not own.lr_scheduler and not self._has_begun
+            if is_checked and schedule.overrides(peak, self._max_steps):
+                raise UserError(
+                    f"{config.component.name} has rates of its own, which would override "
+                    f"{group.label}. Give that group its own lr_scheduler, or remove its lr.",
+                    ".param_groups",
                 )
         self._scheduled.append(_Scheduled(group, optimizer, schedule, peak))
 

@@ -3,13 +3,15 @@
 import hashlib
 import logging
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
+from statistics import fmean
 from typing import Any
 
 import attrs
 
 from fw.config import THIS_RUN, Count, DataKey, Lazy, RunFolder, register
-from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext
+from fw.core import Decoder, EarlierStage, Example, Model, Stage, StageContext, Tokens
 from fw.core.runs import storage
 from fw.core.text.format import encode_targets, target_marks
 from fw.data.readers.formats import read_rows
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 
 OUTPUTS = "outputs.jsonl"
 _VOCABULARY = "vocabulary.sha256"
-_OWN = {"prompt", "output", "prompt_tokens", "output_tokens"}
+_OWN = {"prompt", "output", "prompt_tokens", "output_tokens", "example_weight"}
 
 
 @register("stage", "generate")
@@ -49,7 +51,7 @@ class Generate(Stage):
         generation = Generation.over(context, self.data, self.decoder, self.batch_size)
         file, on_main = context.folder / OUTPUTS, context.runtime.ranks.on_main
         if not on_main(file.exists):
-            generation.write(context.id, file, _rows)
+            generation.write(context.id, file, partial(_rows, context.examples(self.data)))
         on_main(lambda: storage.write_text(file.with_name(_VOCABULARY), _vocabulary(context.model)))
         finished = [row.cells["finished"] for row in read_rows(file)]
         return {
@@ -59,9 +61,15 @@ class Generate(Stage):
         }
 
 
-def _rows(groups: Outputs) -> Iterator[dict[str, Any]]:
+def _rows(examples: Sequence[Example], groups: Outputs) -> Iterator[dict[str, Any]]:
     for output in chain(*groups):
-        yield output.row() | {"prompt_tokens": output.prompt.tokens, "output_tokens": output.tokens}
+        weight = fmean(examples[row].weight for row in output.prompt.rows)
+        yield output.row() | _own_columns(output.prompt.tokens, output.tokens, weight)
+
+
+def _own_columns(prompt: Tokens, output: Tokens, weight: float) -> dict[str, Any]:
+    columns = {"prompt_tokens": prompt, "output_tokens": output}
+    return columns if weight == 1 else columns | {"example_weight": weight}
 
 
 @register("dataset", "generated")
@@ -69,14 +77,23 @@ class Generated:
     """The outputs of a `generate` stage, of this run or another, as the targets of their prompts.
 
     An output that was cut off has no end-of-text token. Other columns become its `extra`.
+    Its weight is the mean of those that the rows with its prompt had.
 
     Args:
         stage: The id of the stage that wrote the examples.
         run: The run that has that stage. By default it is this one.
         limit: Only this many of the first outputs are kept.
+        max_length: A longer example is cut. By default, one over the model's limit is an error.
     """
 
-    def __init__(self, stage: str, run: RunFolder = THIS_RUN, limit: Count | None = None) -> None:
+    def __init__(
+        self,
+        stage: str,
+        run: RunFolder = THIS_RUN,
+        limit: Count | None = None,
+        max_length: Count | None = None,
+    ) -> None:
+        self.max_length = max_length
         earlier = EarlierStage(stage, run)
         self.rows = [row.cells for row in islice(read_rows(earlier.file(OUTPUTS)), limit)]
         self.vocabulary = earlier.file(_VOCABULARY).read_text(encoding="utf-8")
@@ -86,7 +103,7 @@ class Generated:
         """For a stage of your own, whose examples this data set is then to read."""
         rows = (
             {"prompt": each.prompt_text, "output": each.target_text, "finished": True}
-            | {**each.extra, "prompt_tokens": each.prompt, "output_tokens": each.target}
+            | {**each.extra, **_own_columns(each.prompt, each.target, each.weight)}
             for each in examples
         )
 
@@ -113,11 +130,15 @@ class Generated:
             pairs = list(zip(prompts, targets, strict=True))
         examples = (
             Example(
-                *pair, row["prompt"], row["output"], extra={k: row[k] for k in row.keys() - _OWN}
+                *pair,
+                row["prompt"],
+                row["output"],
+                extra={k: row[k] for k in row.keys() - _OWN},
+                weight=row.get("example_weight", 1),
             )
             for pair, row in zip(pairs, rows, strict=True)
         )
-        return [text.fit(example, text.max_length) for example in examples]
+        return [text.fit(example, text.limit(self.max_length)) for example in examples]
 
 
 def _vocabulary(model: Model) -> str:

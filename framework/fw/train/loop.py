@@ -30,6 +30,7 @@ class Loop:
         self.settings, self.training, self.callbacks = settings, training, callbacks
         self.averages, self.best = averages, best
         self.state, self.context, self.runtime = training.state, training.context, training.runtime
+        self._parameters_at_start = set(self.state.objective.parameters().values())
         self._saved = (self.context.step, self.state.reported) if self.context.resumed else None
 
     @property
@@ -66,14 +67,25 @@ class Loop:
         assert state.algorithm is not None
         for updater in self.training.updaters.values():
             updater.schedule(context.step)
+        state.draws.clear()
         try:
-            with self.callbacks.around_step():
+            with self.callbacks.around_step(), self.training.model.auxiliary_losses() as left_out:
                 values = state.algorithm.step(context.step, self.training.data)
         except UserError:
             if state.is_between_steps and context.step:
                 self.save()
                 log.info("Step %d is saved. The same command goes on from it.", context.step)
             raise
+        state.draws.clear()  # an evaluation draws alike, whether or not a step came just before
+        if left_out:
+            raise UserError(
+                "the model's config asks for an auxiliary loss, such as a router's, and this "
+                "algorithm leaves it out. Use training.accumulate, or add what "
+                "model.auxiliary_losses() collects, or switch it off in the model's config.",
+                ".algorithm",
+            )
+        if not context.step:
+            self._refuse_late_parameters()
         context.step += 1
         state.scores, state.reported = {}, False
         values = {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in values.items()}
@@ -140,11 +152,22 @@ class Loop:
         moment = (self.context.step, self.state.reported)
         if moment == self._saved:
             return
+        self._refuse_late_parameters()
         with self.callbacks.around_save():
             self.context.save(self.training.state_dict(), self.best.step)
         if self.runtime.ranks.is_main:
             self.context.checkpoints.retire(self.settings.keep_last, self.settings.keep_every_n)
         self._saved = moment
+
+    def _refuse_late_parameters(self) -> None:
+        updated = {p for updater in self.training.updaters.values() for p in updater.parameters}
+        known = self._parameters_at_start | updated
+        if late := [n for n, p in self.state.objective.parameters().items() if p not in known]:
+            raise UserError(
+                f"{late[0]} was made after the optimizer, and would never train. Make it in the "
+                "objective's constructor or in setup(training), or give it requires_grad=False.",
+                ".objective",
+            )
 
     def _is_due(self, interval: int | Literal["epoch"] | None) -> bool:
         if interval == "epoch":

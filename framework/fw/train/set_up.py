@@ -30,8 +30,8 @@ from fw.train.evaluators import (
     watched_scores,
 )
 from fw.train.loop import Loop
-from fw.train.objectives.frozen_models import warn_of_other_tokens
 from fw.train.objectives.likelihood import check_learnable
+from fw.train.objectives.trial import Trials
 from fw.train.objectives.validation import ObjectiveScores
 from fw.train.parallel.parallelize import ParallelSettings, parallelize
 from fw.train.settings import TrainerSettings
@@ -56,6 +56,7 @@ def set_up(settings: TrainerSettings, context: StageContext) -> Loop:
     _add_data(settings, training)
     _add_parameters(settings, training)
     _add_algorithm(settings, training)
+    Trials(training).before_training(_splits_steps(settings, training))
 
     state = training.state
     own_scores = _objective_scores(settings, training, evaluators)
@@ -157,8 +158,8 @@ def _add_parameters(settings: TrainerSettings, training: Training) -> None:
         parts.to(device)
     for model in parts.given_models:
         log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
-        warn_of_other_tokens(model, training.model)
-        model.to(device)
+        training.state.frozen.guard(model, training.model, training.state.feeds)
+        model.to(device).requires_grad_(False)
     parameters = [*training.model.named_parameters(), *parts.parameters().items()]
     training.add_updater(MAIN, parameters, settings)
 
@@ -167,6 +168,12 @@ def _add_algorithm(settings: TrainerSettings, training: Training) -> None:
     algorithm = training.state.algorithm = settings.algorithm.build(training)
     if isinstance(algorithm, Stateful):
         training.keep("algorithm", algorithm)
+
+
+def _splits_steps(settings: TrainerSettings, training: Training) -> bool:
+    if yields_episodes(settings.data_scheduler):
+        return training.state.splits_episodes
+    return training.context.batch_size < min(settings.batch_size, len(training.examples))
 
 
 def _objective_scores(

@@ -8,6 +8,7 @@ import attrs
 from fw.core import Algorithm, Evaluator, Stateful
 from fw.data import Feed
 from fw.train.objectives.frozen_models import FrozenModels
+from fw.train.objectives.on_policy import Draws
 from fw.train.objectives.parts import ObjectiveParts
 
 Kept = TypeVar("Kept", bound=Stateful)
@@ -33,6 +34,11 @@ class TrainerState:
     algorithm: Algorithm | None = None
     evaluators: Sequence[Evaluator] = ()
     feeds: list[Feed] = attrs.field(factory=list)
+    draws: Draws = attrs.field(factory=Draws)
+    tried: set[tuple[type, str]] = attrs.field(factory=set)
+    """Each class of objective, with a check that it has had."""
+    splits_episodes: bool = False
+    """Whether the algorithm makes micro-batches of an episode's batches, which come whole."""
     has_dropout: bool = True
     is_between_steps: bool = False
     """Set once a step has failed and been undone."""

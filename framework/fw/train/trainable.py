@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from fw.base.errors import located
 from fw.base.patterns import select
@@ -40,6 +41,11 @@ def choose_trainable(model: Model, patterns: Sequence[str] | None) -> str:
         )
     sizes = {name: parameter.numel() for name, parameter in parameters.items()}
     return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
+
+
+def transposed_weights(model: Model) -> list[torch.nn.Parameter]:
+    """Those that are stored as [inputs, outputs], as GPT-2's are."""
+    return [each.weight for each in model.modules() if isinstance(each, Conv1D)]
 
 
 def embedding_weights(model: Model) -> list[torch.nn.Parameter]:

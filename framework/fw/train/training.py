@@ -28,13 +28,14 @@ from fw.evaluation.scoring import without_training
 from fw.optim import Updater, UpdateRule
 from fw.train.branches import data_seed
 from fw.train.objectives import on_policy
-from fw.train.objectives.accumulation import accumulate, checked_weight
-from fw.train.objectives.frozen_models import check_comparable, model_at_start, warn_of_other_tokens
+from fw.train.objectives.accumulation import accumulate
+from fw.train.objectives.frozen_models import check_comparable, model_at_start
 from fw.train.objectives.parts import ObjectiveParts
+from fw.train.objectives.trial import Trials
 from fw.train.parallel.blocks import plain_blocks
 from fw.train.parallel.engines import Engine
 from fw.train.state import Kept, TrainerState
-from fw.train.trainable import embedding_weights
+from fw.train.trainable import embedding_weights, transposed_weights
 
 MAIN = "train"
 
@@ -63,7 +64,7 @@ class Training:
         self.batch_size, self.micro_batch_size = feed.batch_size, feed.micro_batch_size
         self.feed = attrs.evolve(
             feed,
-            weight=checked_weight(objective),
+            weight=objective.weight,
             runtime=context.runtime,
             model=self.model,
             step=lambda: context.step,
@@ -93,6 +94,9 @@ class Training:
         It then has DDP and FSDP2, although its examples are made inside the step.
         """
         chosen = self.objective if objective is None else objective
+        is_shared = self.runtime.ranks.size > 1
+        for batch in batches if self.context.purpose != "estimate" else ():
+            Trials(self).run(chosen, batch.whole, is_shared or len(batch) < len(batch.whole))
         return accumulate(self.engine, self.updater, chosen, batches)
 
     def frozen(self, model: Model | Lazy[Model] | None = None, comparable: bool = False) -> Model:
@@ -104,21 +108,27 @@ class Training:
         if model is None or model is self.model:
             # While the stage is set up, each caller gets its own, which it is free to change.
             if self._reference is None or self.state.algorithm is None:
-                self._reference = self.frozen(model_at_start(self.engine.unsharded, self.context))
+                reference = model_at_start(self.engine.unsharded, self.context)
+                self.state.frozen.add_reference(reference, self.context)
+                self._reference = self._freeze(reference)
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model
         if comparable:
             check_comparable(given, self.model)
         else:
-            warn_of_other_tokens(given, self.model)
+            self.state.frozen.guard(given, self.model, self.state.feeds)
         self.state.frozen.add(given, self.context)
-        self.state.objective.leave_out(given)
-        return self.engine.place_frozen(given.eval().requires_grad_(False))
+        return self._freeze(given)
+
+    def _freeze(self, model: Model) -> Model:
+        self.state.objective.leave_out(model)
+        return self.engine.place_frozen(model.eval().requires_grad_(False))
 
     def sample(self, decoder: Decoder | Lazy[Decoder], batch: Batch) -> list[Sequence[Tokens]]:
         """The model's outputs for each example's prompt, with dropout and gradients off.
 
-        They depend on the seed, the step and the row, and not on how the batch was split.
+        They depend on the seed, the step, the row and the number of the draw in this step, and not
+        on how the batch was split.
         """
         built = decoder.build() if isinstance(decoder, Lazy) else decoder
         seed = derive_seed(self.context.seeds.model, "samples", self.context.step)
@@ -128,7 +138,7 @@ class Training:
             self.engine.evaluating(),
             self.runtime.autocast(),
         ):
-            return on_policy.sample(self.model, built, batch, seed)
+            return on_policy.sample(self.model, built, batch, self.state.draws.seeds(seed, batch))
 
     def sample_examples(
         self, decoder: Decoder | Lazy[Decoder], batch: Batch
@@ -197,6 +207,8 @@ class Training:
             self.engine.reduces,
             of_objective=self.state.objective.parameters().values() if name == MAIN else (),
             embeddings=embedding_weights(self.model),
+            transposed=transposed_weights(self.model),
+            has_begun=self.context.step > 0,
         )
         self.updaters[name] = self.keep(f"updaters/{name}", updater)
         return updater

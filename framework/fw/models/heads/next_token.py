@@ -1,6 +1,5 @@
 """The head of a language model: the logits that predict a batch's targets, whole or in pieces."""
 
-import logging
 from typing import TYPE_CHECKING
 
 import attrs
@@ -15,29 +14,32 @@ from fw.models.layouts.layout import Layout
 if TYPE_CHECKING:
     from fw.models import CausalLM, Seq2SeqLM
 
-log = logging.getLogger(__name__)
-
 
 @attrs.define(eq=False)
 class NextTokenHead:
     _layout: Layout
-    _has_warned: bool = False
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """Whatever the network does to its logits, such as scaling them, still applies."""
         network, (inputs, scored) = self._layout.network, self._layout.for_targets(batch)
         if (wanted := self._wanted_losses()) is not None:
             logits, loss = auxiliary_loss.logits_and_loss(network, inputs, scored, batch.targets)
-            wanted.append(loss)
+            if loss.requires_grad:  # a frozen model's does not
+                wanted.append(loss)
             return logits
-        self._warn_if_loss_is_left_out()
         return output_layer.logits_at(network, inputs, scored)
 
     def states(self, batch: Batch) -> torch.Tensor:
         inputs, scored = self._layout.for_targets(batch)
-        self._warn_if_loss_is_left_out()
-        with output_layer.skipping(self._layout.network) as found:
-            self._layout.network(**inputs)
+        network = self._layout.network
+        if self._wanted_losses() is not None and len(scored):  # which only a whole pass gives
+            found: list[torch.Tensor] = []
+            layer = output_layer.of(network)
+            with layer.register_forward_pre_hook(lambda _, read: found.append(read[0])):
+                self.logits(batch)
+        else:
+            with output_layer.skipping(network) as found:
+                network(**inputs)
         return found[0].flatten(0, -2).index_select(0, scored)
 
     def predict(self, states: torch.Tensor) -> torch.Tensor:
@@ -77,16 +79,8 @@ class NextTokenHead:
         return logit_pieces.LogitsInPieces(layers, model.predict, states, rows)
 
     def _wanted_losses(self) -> list[torch.Tensor] | None:
-        return wanted_auxiliary_losses() if self._layout.traits.has_auxiliary_loss else None
-
-    def _warn_if_loss_is_left_out(self) -> None:
-        trains = self._layout.network.training and torch.is_grad_enabled()
-        if self._layout.traits.has_auxiliary_loss and trains and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "The model's config asks for an auxiliary loss, and this objective leaves it out. "
-                "It can add what model.auxiliary_losses() collects."
-            )
+        can_train = self._layout.traits.has_auxiliary_loss and torch.is_grad_enabled()
+        return wanted_auxiliary_losses() if can_train else None
 
 
 def _has_own_logits(model: Model, method: str) -> bool:

@@ -1,18 +1,14 @@
 """An objective's gradient over the micro-batches of one step."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import attrs
 import torch
 
 from fw.config import UserError
-from fw.core import Batch, Example, Objective
+from fw.core import Batch, Objective
 from fw.optim import Updater
 from fw.train.parallel.engines import Engine
-
-log = logging.getLogger(__name__)
 
 
 def accumulate(
@@ -36,21 +32,3 @@ def accumulate(
                 key, weight = batch.source
                 totals[f"{name}/{key}"] += loss.detach() * (batch.share / weight)
     return totals
-
-
-def checked_weight(objective: Objective) -> Callable[[Example], float]:
-    is_checked = False
-
-    def weight(example: Example) -> float:
-        nonlocal is_checked
-        own = objective.weight(example)
-        if own and example.weight != 1 and not is_checked:
-            is_checked = True
-            if own == objective.weight(attrs.evolve(example, weight=1)):
-                log.warning(
-                    "%s has a weight, which the objective's weight(example) does not use.",
-                    example.where,
-                )
-        return own
-
-    return weight

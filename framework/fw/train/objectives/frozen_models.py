@@ -1,48 +1,109 @@
 """Teachers and references: models that a method reads, and that no checkpoint holds."""
 
 import hashlib
-import logging
-from collections.abc import Sequence
-from typing import cast
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import torch
 
 from fw.config import UserError
-from fw.core import Context, Model, ReadsText, StageContext, TextFormat
+from fw.core import Batch, Context, Model, ReadsText, StageContext, TextFormat
 from fw.core.labels import LabelModel
 from fw.core.model import fingerprints
 from fw.core.runs.weights import HALF_TYPES, structural_copy
-
-log = logging.getLogger(__name__)
+from fw.data import Feed
 
 _NUMBER = "a number"
+
+
+Digest = str | list[list[float]]
+"""A hash of all the weights, or the sum and the norm of each that trains."""
+
+
+class OtherTokens(UserError):
+    """A frozen model was given token ids that mean something else to it."""
 
 
 class FrozenModels:
     """A checkpoint has only their fingerprints, so that a resume notices another teacher."""
 
     def __init__(self) -> None:
-        self._digests: list[str] = []
-        self._expected: Sequence[str] = ()
+        self._digests: list[Digest] = []
+        self._expected: Sequence[Digest] = ()
+        self.has_other_tokens = False
 
     def add(self, model: Model, context: Context) -> None:
         weights = {} if context.purpose == "check" else fingerprints(model)
         self._digests.append(hashlib.sha256(repr(weights).encode()).hexdigest()[:16])
         self._check()
 
-    def state_dict(self) -> list[str]:
+    def add_reference(self, reference: Model, context: Context) -> None:
+        """No hash, since weights that are drawn at random differ in their last bits by processor.
+
+        Those that do not train are the model's own, which its checkpoint vouches for.
+        """
+        has_values = context.purpose not in ("check", "estimate")
+        own = (
+            p.detach().double() for p in reference.parameters() if p.requires_grad and has_values
+        )
+        self._digests.append([[float(each.sum()), float(each.norm())] for each in own])
+        self._check()
+
+    def guard(self, frozen: object, model: Model, feeds: Sequence[Feed]) -> None:
+        """Other tokens are no fault in themselves: a reward model tokenises texts on its own."""
+        if not (isinstance(frozen, Model) and (difference := _token_difference(frozen, model))):
+            return
+        self.has_other_tokens = True
+        differing = {
+            id_ for _, id_ in model.text.get_vocab().items() - frozen.text.get_vocab().items()
+        }
+
+        def check(batch: object) -> None:
+            drawn = [each for feed in feeds for each in feed.drawn or ()]
+            drawn += [variant for each in drawn for variant in each.variants.values()]
+            prompts = {id(each.prompt) for each in drawn}  # a copy or a sample has the very one
+            for example in batch.examples if isinstance(batch, Batch) else ():
+                if id(example.prompt) in prompts and not differing.isdisjoint(example.tokens):
+                    raise OtherTokens(
+                        f"the frozen {type(frozen).__name__} is given the ids of the model that "
+                        f"trains, but has other tokens ({difference}). Use one with the same "
+                        "tokenizer, or encode the examples' texts with its own `text`.",
+                        ".objective",
+                    )
+
+        def checked(method: Callable[..., Any], batch: Batch, *more: Any, **options: Any) -> Any:
+            check(batch)
+            return method(batch, *more, **options)
+
+        frozen.register_forward_pre_hook(lambda _, given: check(given[0] if given else None))
+        for name in {"target_log_probs", "target_logits", "states"}.intersection(dir(frozen)):
+            setattr(frozen, name, partial(checked, getattr(frozen, name)))
+
+    def state_dict(self) -> list[Digest]:
         return [*self._digests, *self._expected[len(self._digests) :]]
 
-    def load_state_dict(self, state: Sequence[str]) -> None:
+    def load_state_dict(self, state: Sequence[Digest]) -> None:
         self._expected = state
         self._check()
 
     def _check(self) -> None:
-        if any(now != then for now, then in zip(self._digests, self._expected, strict=False)):
+        if any(map(_differ, self._digests, self._expected)):
             raise UserError(
                 "a teacher or reference model has other weights than when this stage began, and "
                 "checkpoints do not hold it. Restore it or pin its revision, or pass --redo."
             )
+
+
+def _differ(now: Digest, then: Digest) -> bool:
+    if isinstance(now, str):
+        return now != then
+    if isinstance(then, str):  # a hash cannot tell other weights from other rounding
+        return False
+    return any(
+        math.dist(first, second) > 1e-4 * first[1] for first, second in zip(now, then, strict=False)
+    )
 
 
 def model_at_start(model: Model, context: StageContext) -> Model:
@@ -58,16 +119,6 @@ def model_at_start(model: Model, context: StageContext) -> Model:
     for name, buffer in reference.named_buffers():
         buffer.data = start.get_buffer(name).to(buffer.device, copy=True)
     return reference
-
-
-def warn_of_other_tokens(frozen: object, model: Model) -> None:
-    """No error, since a reward model is given texts, which it tokenises itself."""
-    if _token_difference(frozen, model):
-        log.warning(
-            "The frozen %s has another vocabulary than the model that trains, so the token ids of "
-            "a batch mean nothing to it. Use one with the same tokenizer, or give it texts.",
-            type(frozen).__name__,
-        )
 
 
 def check_comparable(frozen: Model, model: Model) -> None:

@@ -26,6 +26,8 @@ class Likelihood:
     """Whether the loss is the mean over tokens, over each example's mean, or over each example's
     sum."""
 
+    is_separable = True
+
     def __call__(self, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
         for example in batch.examples:
             if not example.scored:

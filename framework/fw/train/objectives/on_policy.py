@@ -1,6 +1,6 @@
 """Sampling from the model that is being trained."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import attrs
@@ -10,17 +10,43 @@ from fw.core import Batch, Decoder, Example, Model, Tokens, derive_seed
 from fw.models.decoding.base import output_text
 
 
-def sample(model: Model, decoder: Decoder, batch: Batch, seed: int) -> list[Sequence[Tokens]]:
-    source = batch.source[0] if batch.source else ""
+class Draws:
+    """Numbers the draws of a step for each row, so that the numbers are the same in any split."""
+
+    def __init__(self) -> None:
+        self._wholes: dict[str, dict[tuple[int, ...], Sequence[Example]]] = defaultdict(dict)
+        """By their data set and their examples' ids, which stay theirs while they are held."""
+        self._counts: Counter[tuple[str, int, int, bool]] = Counter()
+
+    def seeds(self, seed: int, batch: Batch) -> list[int]:
+        source = batch.source[0] if batch.source else ""
+        wholes, ids = self._wholes[source], tuple(map(id, batch.whole))
+        wholes.setdefault(ids, batch.whole)
+        whole, seeds = list(wholes).index(ids), []
+        for row in batch.rows:
+            key = source, whole, row, batch.is_filler
+            further = (whole, self._counts[key]) if whole or self._counts[key] else ()
+            seeds.append(derive_seed(seed, source, row, *further))
+            self._counts[key] += 1
+        return seeds
+
+    def clear(self) -> None:
+        self._wholes.clear()
+        self._counts.clear()
+
+
+def sample(
+    model: Model, decoder: Decoder, batch: Batch, seeds: Sequence[int]
+) -> list[Sequence[Tokens]]:
     by_task: dict[str | None, list[int]] = defaultdict(list)
     for place, example in enumerate(batch.examples):
         by_task[example.task].append(place)
     outputs: dict[int, Sequence[Tokens]] = {}
     for task, places in by_task.items():
         prompts = [_prompt(model, batch.examples[place]) for place in places]
-        seeds = [derive_seed(seed, source, batch.rows[place]) for place in places]
+        own = [seeds[place] for place in places]
         with model.on_task(task):
-            outputs.update(zip(places, decoder(model, prompts, seeds), strict=True))
+            outputs.update(zip(places, decoder(model, prompts, own), strict=True))
     return [outputs[place] for place in range(len(batch))]
 
 

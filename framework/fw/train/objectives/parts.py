@@ -1,20 +1,21 @@
 """What an objective holds: parameters to train, state to save, and models to leave alone."""
 
 import copy
-import logging
+import enum
+import random
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from fw.core import Model, Objective, Stateful
 
-log = logging.getLogger(__name__)
-
 PREFIX = "objective."
-_TORCH_ATTRIBUTES = set(vars(torch.nn.Module()))
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class ObjectiveParts:
@@ -29,7 +30,6 @@ class ObjectiveParts:
         self._models: set[torch.nn.Module] = set()
         self.trains = True
         """Whether its parameters train. A stage keeps to what it began with."""
-        self._known: set[torch.nn.Parameter] = set()
         # A whole model that it is built with is a teacher, or the like.
         self.given_models = list(_outermost_models(self._module()))
         self._models.update(self.given_models)
@@ -51,22 +51,13 @@ class ObjectiveParts:
         """Those that train."""
         with self._own() as module:
             of_models = {each for model in self._models for each in model.parameters()}
-            found = {
+            return {
                 PREFIX + name: each
                 for name, each in module.named_parameters()
                 if each.requires_grad and each not in of_models
             }
-        self._known.update(found.values())
-        return found
 
     def state_dict(self) -> dict[str, Any]:
-        known = len(self._known)
-        self.parameters()
-        if len(self._known) > known:
-            log.warning(
-                "The objective made parameters during a step, and those do not train. "
-                "Make them in its constructor, or in setup(training)."
-            )
         with self._own() as module:
             own = self._other_state()
             return {
@@ -87,24 +78,33 @@ class ObjectiveParts:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """With dropout off. Whatever it counts or remembers inside is forgotten afterwards."""
-        with self._own() as module:
-            modes = {part: part.training for part in module.modules()}
-        attributes, state = _attributes(self.objective), copy.deepcopy(self.state_dict())
-        for name, value in attributes.items():
-            if isinstance(value, list | dict | set):
-                object.__setattr__(self.objective, name, copy.copy(value))
-        for part in modes:
-            part.training = False
-        try:
+        with self.forgetting() as modules:
+            for module in modules:
+                module.training = False
             yield
+
+    @contextmanager
+    def forgetting(self) -> Iterator[list[torch.nn.Module]]:
+        """Gives its own modules. They and it work on copies of their attributes, until it ends."""
+        with self._own() as module:
+            modules = list(module.modules())
+        state = copy.deepcopy(self.state_dict())
+        helpers = [
+            each
+            for each in _attributes(self.objective).values()
+            if type(each).__module__ == type(self.objective).__module__
+            and not isinstance(each, torch.nn.Module | enum.Enum)
+        ]
+        owners = {id(each): each for each in [self.objective, *modules, *helpers]}.values()
+        originals = [(owner, _attributes(owner)) for owner in owners]
+        for owner, attributes in originals:
+            _set_attributes(owner, {name: _copied(value) for name, value in attributes.items()})
+        try:
+            yield modules
         finally:
-            for name in _attributes(self.objective).keys() - attributes.keys():
-                object.__delattr__(self.objective, name)
-            for name, value in attributes.items():
-                object.__setattr__(self.objective, name, value)
+            for owner, attributes in originals:
+                _set_attributes(owner, attributes)
             self.load_state_dict(state)
-            for part, mode in modes.items():
-                part.training = mode
 
     def _other_state(self) -> Stateful | None:
         objective: object = self.objective
@@ -146,10 +146,25 @@ class ObjectiveParts:
 def _attributes(owner: object) -> dict[str, Any]:
     state = object.__getstate__(owner)  # a dict, or a pair of them if it has slots
     parts: Any = state if isinstance(state, tuple) else [state]
-    ignored = _TORCH_ATTRIBUTES if isinstance(owner, torch.nn.Module) else ()
-    return {
-        key: value for part in parts for key, value in (part or {}).items() if key not in ignored
-    }
+    return {key: value for part in parts for key, value in (part or {}).items()}
+
+
+def _set_attributes(owner: object, attributes: Mapping[str, Any]) -> None:
+    for name in _attributes(owner).keys() - attributes.keys():
+        object.__delattr__(owner, name)
+    for name, value in attributes.items():
+        object.__setattr__(owner, name, value)
+
+
+def _copied(value: Any) -> Any:
+    """If it can be changed in place, and is no weight."""
+    if isinstance(value, torch.Tensor):
+        return (
+            value if value.requires_grad or isinstance(value, torch.nn.Parameter) else value.clone()
+        )
+    if isinstance(value, _GENERATORS):
+        return copy.deepcopy(value)
+    return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
 
 
 def _torch_parts(value: Any, name: str) -> Iterator[tuple[str, torch.nn.Module | torch.Tensor]]:

@@ -90,6 +90,7 @@ class ObjectiveScores(Evaluator):
     ) -> list[tuple[float, dict[str, float]]] | str:
         """The weight and the values of each of this rank's micro-batches, or what went wrong."""
         training, parts = self.training, []
+        training.state.draws.clear()
         try:
             for batch in feed.split(whole):
                 with training.runtime.autocast():

@@ -27,7 +27,18 @@ class _Losses(torch.nn.Module):
         self.model = model
 
     def forward(self, batch: Batch, objective: Objective) -> dict[str, torch.Tensor]:
-        return dict(objective(self.model, batch))
+        return training_losses(objective, self.model, batch)
+
+
+def training_losses(objective: Objective, model: Model, batch: Batch) -> dict[str, torch.Tensor]:
+    """With the model's auxiliary loss, such as a router's, unless the objective collects it."""
+    with model.auxiliary_losses() as auxiliary:
+        values = dict(objective(model, batch))
+    if auxiliary:
+        added = torch.stack(auxiliary).sum()
+        values["loss"] = values["loss"] + added
+        values["aux_loss"] = values.get("aux_loss", 0) + added
+    return values
 
 
 def place(model: Model, runtime: Runtime, widens: bool = True) -> Model:
