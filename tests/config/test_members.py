@@ -109,3 +109,17 @@ def test_an_optimizer_is_refused_shards_by_what_it_is_and_not_by_its_name():
     config = experiment(optimizer="renamed", top={"parallel": "fsdp"})
     with pytest.raises(fw.UserError, match=r"train\.optimizer: Adafactor cannot work on shards"):
         fw.Experiment(config).check()
+
+
+def test_a_misspelt_state_member_is_refused_unless_it_stands_alone():
+    @fw.register("lr_scheduler", "with_stats")
+    class WithStats(Misspelt):
+        def stats_dict(self): ...
+
+    @fw.register("lr_scheduler", "forgetful")
+    class Forgetful(WithStats):
+        def load_state_dict(self, state): ...
+
+    fw.build("lr_scheduler", "with_stats", 10)
+    with pytest.raises(fw.UserError, match=r'"stats_dict".* Rename it to "state_dict"'):
+        fw.build("lr_scheduler", "forgetful", 10)

@@ -256,11 +256,37 @@ def test_added_tokens_and_a_classifiers_head_count_as_embeddings():
     assert names == {"wte", "wpe", "score", "0"}
 
 
-@pytest.mark.parametrize(("more", "is_told"), [({"eta_min": 0.01}, True), ({}, False)])
-def test_a_scheduler_that_overrides_a_groups_rate_says_so(more, is_told, messages):
-    schedule = {"name": "cosine_annealing_lr", **more}
-    updater_for({"w": matrix()}, lr_scheduler=schedule, param_groups=[{"match": ["w"], "lr": 0}])
-    assert ("override lr/0" in messages.text) == is_told
+@pytest.mark.parametrize(
+    "schedule",
+    [{"name": "cosine_annealing_lr", "eta_min": 0.01}, {"name": "one_cycle_lr", "max_lr": 1e-5}],
+)
+def test_a_scheduler_that_would_override_a_groups_rate_is_refused(schedule):
+    groups = [{"match": ["w"], "lr": 1e-4}]
+    with pytest.raises(fw.UserError, match="would override lr/0"):
+        updater_for({"w": matrix()}, lr_scheduler=schedule, param_groups=groups)
+
+
+def test_a_floor_below_a_groups_rate_overrides_nothing():
+    schedule, groups = (
+        {"name": "cosine_annealing_lr", "eta_min": 1e-6},
+        [{"match": ["w"], "lr": 1e-4}],
+    )
+    updater = updater_for({"w": matrix()}, lr_scheduler=schedule, param_groups=groups)
+    assert updater.settings() == {"lr/0": 1e-4}
+
+
+@pytest.mark.parametrize("rule", ["original", "match_rms_adamw"])
+@pytest.mark.parametrize("shape", [(4, 16), (16, 4)])
+def test_muon_moves_a_transposed_matrix_as_torch_moves_a_plain_one(rule, shape):
+    plain, gradient = torch.nn.Parameter(torch.randn(shape)), torch.randn(shape)
+    turned = torch.nn.Parameter(plain.detach().T.clone())
+    plain.grad, turned.grad = gradient, gradient.T.clone()
+    settings = {"lr": 0.1, "weight_decay": 0.5, "adjust_lr_fn": rule}
+    ours = fw.build("optimizer", {"name": "muon", **settings}, [turned])
+    ours.transposed = {turned}
+    ours.step()
+    torch.optim.Muon([plain], **settings).step()
+    torch.testing.assert_close(turned.T, plain, rtol=0, atol=3e-3)
 
 
 def test_a_registered_scheduler_of_torchs_is_told_what_a_schedule_is():

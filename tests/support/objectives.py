@@ -89,3 +89,19 @@ class TakesOver:
         values = self.training.accumulate(next(data["train"]))
         self.training.updater.step()
         return values
+
+
+@fw.register("objective", "test_contrastive")
+class Contrastive:
+    """The other rows of a batch are each row's negatives."""
+
+    def __init__(self, noise: float = 0.0):
+        self.noise = noise
+
+    def weight(self, example):
+        return 1
+
+    def __call__(self, model, batch):
+        vectors = torch.nn.functional.normalize(batch.per_example(model.states(batch)), dim=-1)
+        scores = vectors @ (vectors + self.noise * torch.randn_like(vectors)).T
+        return {"loss": torch.nn.functional.cross_entropy(scores, batch.tensor(range(len(batch))))}

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import attrs
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from fw_continual import replay
 from fw_continual.report import summary
 from tests.plugins.continual.sequences import (
     backbone,
+    examples_of,
     fresh_model,
     learn,
     logits_of,
@@ -184,12 +186,20 @@ def test_which_samples_are_rejected(text, finished, rejected):
     assert replay.judged_sample(model, output)["rejected"] == rejected
 
 
-def test_losing_every_sample_is_said_loudly(messages):
+def test_losing_every_sample_is_refused():
     decoder = {"name": "sample", "banned_tokens": ["[ANS]"]}
-    run = train(sequence(method="adapter_lamol", replay_decoder=decoder))
-    (warning,) = (r.getMessage() for r in messages.records if r.levelname == "WARNING")
-    assert "EVERY REPLAY SAMPLE OF up WAS REJECTED" in warning
-    assert run.results["back_learn"]["step"] == 4 and report(run)["replay_rejected"] == 6
+    with pytest.raises(fw.UserError, match=r'every sample of "up" was rejected.*replay_from'):
+        train(sequence(method="adapter_lamol", replay_decoder=decoder))
+
+
+def test_a_weight_counts_as_that_many_copies():
+    model, objective = fresh_model(), fw.build("objective", "task_likelihood")
+    learn(model, "up", [])
+    a, b, c, *_ = examples_of(model, "up")
+    weighted = [attrs.evolve(a, weight=3), b, attrs.evolve(c, weight=0)]
+    torch.testing.assert_close(
+        *(objective(model, fw.Batch(each)) for each in (weighted, [a, a, a, b]))
+    )
 
 
 def test_a_task_with_no_new_module_has_nothing_to_learn_partially(messages):

@@ -1,6 +1,7 @@
 """The algorithm and the evaluator as wholes, against plain loops."""
 
 import json
+from collections import Counter
 from statistics import fmean
 
 import pytest
@@ -11,7 +12,7 @@ import fw
 from fw.core import Runtime
 from fw.testing.conditions import around
 from fw_gan.quality import classifier_accuracy, mean_sentence_bleu
-from fw_gan.sampling import Sampling
+from fw_gan.sampling import Crops, Sampling
 from tests.plugins.gan.test_training import SAMPLING, SMOKE, on_text, smoke
 from tests.support.helpers import train
 
@@ -107,3 +108,9 @@ def test_the_sample_scores_are_those_of_the_saved_samples():
         "real_pseudo_log_likelihood": pseudo_log_likelihood(real[0]),
     }
     assert {name: scores[f"val/{name}"] for name in expected} == pytest.approx(expected, 1e-5)
+
+
+def test_a_crop_is_drawn_as_often_as_its_examples_weight_says():
+    crops = Crops([fw.Example([n] * 4, weight=w) for n, w in enumerate([0, 1, 3, 0])], 4)
+    counts = Counter(crops.draw(seed)[0] for seed in range(1000))
+    assert counts.keys() == {1, 2} and counts[2] == pytest.approx(750, abs=50)

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import fw
 from fw.models.heads import logit_pieces
@@ -127,3 +128,30 @@ def test_a_classifier_learns_a_teachers_classes():
         CLASSIFIER, data, objective=objective, max_steps=4, optimizer={"lr": 3e-4}
     ).metrics
     assert last["train/kl"] < first["train/kl"]
+
+
+@pytest.mark.parametrize("kl", ["forward", "reverse"])
+def test_where_the_teacher_stops_the_student_learns_its_own_end(kl):
+    teacher, own_end = saved_model("teacher", seed=1), 7
+    settings = transformers.GenerationConfig.from_pretrained("teacher")
+    settings.eos_token_id = own_end
+    settings.save_pretrained("teacher")
+    objective = {"name": "distill", "teacher": teacher, "kl": kl}
+    run = with_fw(saved_model(), ROWS, objective=objective, batch_size=4)
+    model = run.load_model()
+    batch = fw.Batch(fw.build("dataset", ROWS).examples(model))
+    student, taught = (plain_logits(load_plain(n), batch).softmax(-1) for n in ("base", "teacher"))
+    taught, least = taught.detach(), taught.detach().amin(-1)
+    taught[:, model.text.end] += taught[:, own_end]
+    taught[:, own_end] = least
+    taught /= taught.sum(-1, keepdim=True)
+    first, second = (taught, student) if kl == "forward" else (student, taught)
+    expected = (first * (first / second).log()).sum(-1).mean()
+    assert run.metrics[0]["train/kl"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_a_student_may_sample_a_spare_row_that_the_teacher_lacks():
+    student = model_config("llama") | {"config": LLAMA | {"vocab_size": 2000}}
+    decoder = {"name": "sample", "max_new_tokens": 8}
+    objective = {"name": "distill", "teacher": saved_model("teacher"), "decoder": decoder}
+    assert with_fw(student, ROWS, objective=objective, batch_size=4).metrics[0]["train/kl"] > 0

@@ -134,10 +134,65 @@ def test_a_step_shows_a_teacher_with_another_vocabulary():
         fw.Experiment(config).check(step=True)
 
 
-def test_a_teacher_with_other_tokens_is_reported(messages):
+@fw.register("objective", "test_judged")
+class Judged(objectives.Taught):
+    def __call__(self, model, batch):
+        texts = [each.prompt_text for each in batch.examples]
+        own = [fw.Example(ids) for ids in self.teacher.text.tokenizer(texts).input_ids]
+        reward = self.teacher(fw.Batch([attrs.evolve(each, labels=0) for each in own])).mean()
+        return {"loss": batch.token_losses(model(batch)).mean() * reward}
+
+
+def test_a_frozen_model_with_other_tokens_takes_only_its_own():
     teacher = {"name": "classifier", "pretrained": encoders.pretrained(), "labels": ["a", "b"]}
-    fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()
-    assert "The frozen Classifier has another vocabulary" in messages.text
+    train(experiment(objective={"name": "test_judged", "teacher": teacher}, max_steps=1))
+    with pytest.raises(fw.UserError, match="frozen Classifier is given the ids of the model"):
+        fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()
+
+
+def test_a_rebuilt_reference_may_differ_in_its_last_bits_alone(monkeypatch):
+    config = experiment(top={"model": pretrained_config("base", adapter="lora")})
+    config["train"]["objective"] = "test_taught"
+    interrupt(config, 6)
+    draw = torch.nn.init.kaiming_uniform_
+
+    def draw_times(factor):
+        monkeypatch.setattr(
+            torch.nn.init, "kaiming_uniform_", lambda *a, **k: draw(*a, **k).data.mul_(factor)
+        )
+
+    draw_times(1.01)
+    with pytest.raises(fw.UserError, match="has other weights than when this stage began"):
+        train(config)
+    draw_times(1 + 2e-7)
+    assert train(config).results["train"]["step"] == 8
+
+
+def test_each_draw_of_a_step_has_its_own_noise_in_any_split():
+    drawn = {}
+
+    @fw.register("algorithm", "test_draws")
+    class Draws:
+        def __init__(self, training, times: int):
+            self.training, self.times = training, times
+
+        def step(self, step, data):
+            decoder = fw.build("decoder", {"name": "sample", "max_new_tokens": 4})
+            own = drawn.setdefault((self.times, self.training.micro_batch_size), {})
+            for whole in range(self.times):
+                for batch in next(data["train"]):
+                    for number in range(self.times):
+                        outputs = self.training.sample(decoder, batch)
+                        for row, [tokens] in zip(batch.rows, outputs, strict=True):
+                            own[whole, number, row] = tokens
+            return {}
+
+    for times, size in (1, 6), (2, 6), (2, 4):
+        settings = {"max_steps": 1, "micro_batch_size": size, "evaluators": []}
+        algorithm = {"name": "test_draws", "times": times}
+        train(experiment(algorithm=algorithm, **settings), f"run{times}{size}")
+    assert drawn[2, 6] == drawn[2, 4] and drawn[1, 6].items() <= drawn[2, 6].items()
+    assert len(set(drawn[2, 6].values())) == 2 * 2 * 6
 
 
 def test_prompts_alone_serve_samples_that_do_not_depend_on_the_split():
@@ -181,11 +236,14 @@ def test_a_weight_counts_as_that_many_copies(per):
     )
 
 
-def test_an_objective_that_ignores_weights_is_reported(messages):
-    config = experiment(objective="test_scaled", max_steps=1)
-    config["data"]["train"]["weight"] = 2
-    train(config)
-    assert "has a weight, which the objective's weight(example) does not use" in messages.text
+def test_a_generate_stage_passes_weights_on():
+    Path("train.csv").write_text("question,answer,w\na,b,1\nc,d,0\ne,f,2\ne,g,4\n")
+    stage = {"id": "made", "name": "generate", "data": "train", "decoder": {"max_new_tokens": 2}}
+    config = experiment([stage])
+    config["data"]["train"]["weight"] = "{w}"
+    run = train(config)
+    made = fw.build("dataset", {"name": "generated", "run": str(run.path), "stage": "made"})
+    assert [each.weight for each in made.examples(run.load_model())] == [1, 0, 3]
 
 
 def test_variants_travel_with_their_example_and_are_shown():
