@@ -123,3 +123,46 @@ def test_a_misspelt_state_member_is_refused_unless_it_stands_alone():
     fw.build("lr_scheduler", "with_stats", 10)
     with pytest.raises(fw.UserError, match=r'"stats_dict".* Rename it to "state_dict"'):
         fw.build("lr_scheduler", "forgetful", 10)
+
+
+def test_half_a_state_is_refused():
+    @fw.register("lr_scheduler", "only_saves")
+    class OnlySaves(Misspelt):
+        def state_dict(self): ...
+
+    with pytest.raises(fw.UserError, match="OnlySaves lacks load_state_dict"):
+        fw.build("lr_scheduler", "only_saves", 10)
+
+
+def test_a_method_in_the_place_of_a_value_is_refused():
+    @fw.register("callback", "always_true")
+    class AlwaysTrue:
+        def __init__(self, training): ...
+
+        def wants_to_stop(self): ...
+
+    with pytest.raises(fw.UserError, match=r"wants_to_stop is a method.*@property"):
+        fw.build("callback", "always_true", None)
+
+
+def test_with_defaults_is_the_component_with_the_defaults():
+    class Kind:
+        factor, broken = 2, False
+
+        def scaled(self, number):
+            return self.factor * self(number) + self.offset
+
+    class Component:
+        offset = 1
+
+        def __call__(self, number):
+            return 10 * number
+
+        @property
+        def broken(self):
+            return self.tpyo
+
+    whole = fw.config.with_defaults(Kind, Component())
+    assert whole.scaled(3) == 61
+    with pytest.raises(AttributeError, match="tpyo"):
+        assert whole.broken

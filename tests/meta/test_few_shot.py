@@ -98,12 +98,12 @@ def test_the_evaluator_uses_the_trained_learner_wherever_it_runs():
     assert scores["val/few_shot_loss_interval"] == pytest.approx((high - low) / 2)
 
 
-def test_reptile_and_ordinary_training_adapt_alike(messages):
+def test_reptile_and_ordinary_training_adapt_alike():
     learner = {"name": "reptile", "inner_lr": 0.01, "inner_steps": 2}
     run = train(smoke(meta_learner=learner, evaluators=None, max_steps=1))
     assert run.results["train"]["val/few_shot_accuracy"] > 100 / 3
-    fw.predict(run, ["open it"])
-    assert "never been trained" in messages.text
+    with pytest.raises(fw.UserError, match="never been trained"):
+        fw.predict(run, ["open it"])
     sizes = {"name": "few_shot", "ways": 3, "shots": 2, "queries": 2, "episodes": 3}
     evaluators = [
         sizes | {"label": name, "meta_learner": learner | {"name": name}}

@@ -17,6 +17,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _LIBRARIES = ("fw", "torch", "typing", "builtins")
 _SIMILARITY = 0.82
+_MISSING = object()
+_PROPERTIES = (property, functools.cached_property)
 _STATE = ("state_dict", "load_state_dict")
 
 
@@ -35,17 +37,28 @@ def with_defaults(kind: type[T], component: object) -> T:
 
 
 class _WithDefaults:
-    def __init__(self, kind: type, component: object) -> None:
+    def __init__(self, kind: type, component: Any) -> None:
         self._kind, self._component = kind, component
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._component(*arguments, **keywords)
+
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # such as its own fields, while it is being copied
+            raise AttributeError(name)
+        declared = inspect.getattr_static(self._kind, name, _MISSING)
+        if declared is _MISSING:
+            return getattr(self._component, name)
         default = getattr(self._kind, name)
-        own = getattr(self._component, name, default)
+        # An AttributeError from inside a property is a fault, and no missing member.
+        is_property = isinstance(inspect.getattr_static(self._component, name, None), _PROPERTIES)
+        own = getattr(self._component, name, *([] if is_property else [default]))
         # An argument may happen to have a method's name, as in `dry_run: true`.
         if own is not default and (callable(own) or not callable(default)):
             return own
-        is_method = inspect.isfunction(inspect.getattr_static(self._kind, name))
-        return functools.partial(default, self._component) if is_method else default
+        if isinstance(declared, property):
+            return declared.__get__(self)
+        return functools.partial(default, self) if inspect.isfunction(declared) else default
 
 
 def required_members(protocol: type) -> list[str]:
@@ -70,19 +83,46 @@ def _is_required(member: object) -> bool:
 
 
 def check_near_misses(component: type, protocol: type, abilities: tuple[type, ...]) -> None:
-    """A misspelt member is never used. That is only a guess, but lost state spoils a resume."""
-    meant = {member: name for name, member in _near_misses(component, protocol, abilities)}
-    # One name such as `stats_dict` alone is no attempt to save anything.
-    own = {name for base in component.__mro__ if _is_users(base) for name in vars(base)}
-    if own.union(meant).issuperset(_STATE):
-        for name in _STATE:
-            if name in meant:
-                raise UserError(
-                    f'{component.__qualname__} has "{meant[name]}", which fw does not use, so a '
-                    f'resume would lose its state. Rename it to "{name}", or begin it with _.'
-                )
+    """For members that would be passed over or misread, and give no error."""
+    _refuse_methods_for_values(component, protocol, abilities)
+    if any(_STATE[0] in vars(each) for each in (protocol, *protocol.__bases__, *abilities)):
+        _refuse_half_a_state(component, _near_misses(component, protocol, abilities))
     if log.isEnabledFor(logging.WARNING):  # it warns only once, so not in a quiet dry run
         warn_of_near_misses(component, protocol, abilities)
+
+
+@functools.cache
+def _refuse_methods_for_values(
+    component: type, protocol: type, abilities: tuple[type, ...]
+) -> None:
+    declared = [
+        *_declared(protocol).items(),
+        *(p for each in abilities for p in vars(each).items()),
+    ]
+    for name, member in declared:
+        is_value = not (name.startswith("_") or callable(member) or isinstance(member, classmethod))
+        if is_value and inspect.isfunction(inspect.getattr_static(component, name, None)):
+            raise UserError(
+                f"{component.__qualname__}.{name} is a method, and fw reads it as a value. "
+                "Add @property."
+            )
+
+
+def _refuse_half_a_state(component: type, near_misses: list[tuple[str, str]]) -> None:
+    """A near miss is only a guess, so one such as `stats_dict` that stands alone is let through."""
+    misspelt = {member: name for name, member in near_misses if member in _STATE}
+    own = {name for base in component.__mro__ if _is_users(base) for name in vars(base)}
+    if misspelt and own.union(misspelt).issuperset(_STATE):
+        member, name = min(misspelt.items())
+        raise UserError(
+            f'{component.__qualname__} has "{name}", which fw does not use, so a resume would '
+            f'lose its state. Rename it to "{member}", or begin it with _.'
+        )
+    if len(lacking := set(_STATE).difference(dir(component))) == 1:
+        raise UserError(
+            f"{component.__qualname__} lacks {min(lacking)}, so a resume would lose its state. "
+            "Write both state_dict and load_state_dict, or neither."
+        )
 
 
 @functools.cache

@@ -242,9 +242,7 @@ class MetaLearner(Protocol):
     @optional
     def adapted(self, model: Any, support: Batch) -> dict[str, torch.Tensor]:
         """For the evaluator `few_shot`: `model.weights` after its inner steps on that batch."""
-        raise UserError(
-            f"a {type(self).__name__} lacks adapted(model, support), which few_shot needs."
-        )
+        raise UserError("the meta-learner lacks adapted(model, support), which few_shot needs.")
 
 
 class Discriminator(Protocol):
@@ -277,6 +275,9 @@ class Evaluator(Protocol):
 
     outputs_per_prompt: int = 1
     """How many outputs it scores for each prompt, one after another."""
+
+    adapts_model: ClassVar[bool] = False
+    """Whether it trains the model on examples first, so that new weights may still be random."""
 
     @property
     def scores(self) -> Sequence[str]:

@@ -16,6 +16,7 @@ from fw.core.runs import storage
 from fw.core.text.format import encode_targets, target_marks
 from fw.data.readers.formats import read_rows
 from fw.evaluation.batch_decoding import BATCH_SIZE, Generation, Outputs
+from fw.models.random_weights import require_trained
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,12 @@ class Generate(Stage):
         return ("batch_size",)
 
     def dry_run(self, context: StageContext) -> bool:
+        require_trained(context.model)
         Generation.over(context, self.data, self.decoder, self.batch_size).dry_run()
         return True
 
     def run(self, context: StageContext) -> dict[str, Any]:
+        require_trained(context.model)
         generation = Generation.over(context, self.data, self.decoder, self.batch_size)
         file, on_main = context.folder / OUTPUTS, context.runtime.ranks.on_main
         if not on_main(file.exists):

@@ -41,6 +41,8 @@ class Loop:
     def run(self) -> dict[str, Any]:
         self.train_mode()
         self.context.model = self.training.model  # under FSDP2, the sharded copy
+        if self.finished and self.state.evaluators and not self.state.scores:
+            self.state.reported = False  # it was resumed at a step that has become its last
         with self.runtime.signals.held(), self.callbacks.around_stage():
             self.end_step()
             while not self.finished and not self.runtime.signalled():
@@ -141,6 +143,9 @@ class Loop:
             record = {name: finite_mean(values) for name, values in self.averages.pop().items()}
             for name, updater in self.training.updaters.items():
                 record |= {f"{name}/{label}": value for label, value in updater.settings().items()}
+            if taken := added.keys() & {*record, *self.state.scores, "stage", "step", "elapsed"}:
+                problem = f'before_report gives "{min(taken)}", which the trainer logs. Rename it.'
+                raise UserError(problem, ".callbacks")
             record |= added
         record |= self.state.scores
         if record:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fw.config import UserError, located, with_defaults
-from fw.core import Evaluator, Objective, StageContext, Stateful
+from fw.core import Evaluator, Model, Objective, StageContext, Stateful
 from fw.core.runs.checkpoints import Checkpoint
 from fw.core.runtime.randomness import GlobalRandom, TrainingRandom
 from fw.data import Feed
@@ -14,9 +14,10 @@ from fw.data.schedulers.episodes import yields_episodes
 from fw.data.schedulers.few_shot import FewShotEpisodes
 from fw.evaluation.defaults import reported_scores
 from fw.evaluation.scoring import dry_run
+from fw.models.random_weights import require_trainable, require_trained
 from fw.train.averages import Averages
 from fw.train.best import BestSoFar
-from fw.train.callbacks.group import Callbacks
+from fw.train.callbacks.group import Callbacks, OnEachRank
 from fw.train.callbacks.profiling import StepProfile
 from fw.train.callbacks.progress import ProgressBar
 from fw.train.callbacks.skips import SkippedUpdates
@@ -35,7 +36,7 @@ from fw.train.objectives.trial import Trials
 from fw.train.objectives.validation import ObjectiveScores
 from fw.train.parallel.parallelize import ParallelSettings, parallelize
 from fw.train.settings import TrainerSettings
-from fw.train.trainable import choose_trainable
+from fw.train.trainable import choose_trainable, refuse_idle_adapters
 from fw.train.training import MAIN, Training
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,11 @@ def set_up(settings: TrainerSettings, context: StageContext) -> Loop:
     dry_run(evaluators, context)
 
     parameter_counts = choose_trainable(model, settings.trainable)
+    if not context.resumed:  # a stage that is under way goes on as it began
+        is_few_shot = settings.data_scheduler.component.factory is FewShotEpisodes
+        require_trainable(model, with_output_layer=not is_few_shot)
+        if settings.trainable is None:
+            refuse_idle_adapters(model)
     parallel = _parallel_settings(settings, context)
     objective = settings.objective.build()
     engine = parallelize(model, runtime, parallel)
@@ -158,6 +164,8 @@ def _add_parameters(settings: TrainerSettings, training: Training) -> None:
         parts.to(device)
     for model in parts.given_models:
         log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
+        if isinstance(model, Model) and not training.context.step:
+            require_trained(model)
         training.state.frozen.guard(model, training.model, training.state.feeds)
         model.to(device).requires_grad_(False)
     parameters = [*training.model.named_parameters(), *parts.parameters().items()]
@@ -202,7 +210,7 @@ def _callbacks(settings: TrainerSettings, training: Training, averages: Averages
     for number, config in enumerate(settings.callbacks):
         callbacks.append(callback := config.build(training))
         if isinstance(callback, Stateful):
-            training.keep(f"fw/callbacks/{number}", callback)
+            training.keep(f"fw/callbacks/{number}", OnEachRank(callback, context.runtime.ranks))
     return Callbacks(callbacks)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fw.base.errors import located
+from fw.base.errors import UserError, located
 from fw.base.patterns import select
 from fw.core import Model
 from fw.core.labels import LabelModel
 from fw.core.model import fixed_parameters, narrowed_parts
 from fw.core.runs.weights import HALF_TYPES
 from fw.models.backbone.added_tokens import AddedTokens
+from fw.models.base import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,18 @@ def choose_trainable(model: Model, patterns: Sequence[str] | None) -> str:
         )
     sizes = {name: parameter.numel() for name, parameter in parameters.items()}
     return f"{sum(sizes[name] for name in chosen):,} of {sum(sizes.values()):,} parameters"
+
+
+def refuse_idle_adapters(model: Model) -> None:
+    """By default the whole network would then train, perhaps at a rate meant for an adapter."""
+    if isinstance(model, HuggingFaceModel) and model.adapters.names:
+        is_whole = model.network.get_input_embeddings().weight.requires_grad
+        if is_whole and not any(each.requires_grad for each in model.adapters.parameters()):
+            raise UserError(
+                "no adapter is in use. Switch one on with an adapters stage's use, or say what "
+                "trains, as in ['network', '!adapters'].",
+                ".trainable",
+            )
 
 
 def transposed_weights(model: Model) -> list[torch.nn.Parameter]:

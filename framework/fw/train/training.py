@@ -25,6 +25,7 @@ from fw.core.runs.stored_models import build_model
 from fw.core.runtime.randomness import private_random
 from fw.data import Feed
 from fw.evaluation.scoring import without_training
+from fw.models.random_weights import require_trained
 from fw.optim import Updater, UpdateRule
 from fw.train.branches import data_seed
 from fw.train.objectives import on_policy
@@ -113,6 +114,8 @@ class Training:
                 self._reference = self._freeze(reference)
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model
+        if not self.context.step:
+            require_trained(given)
         if comparable:
             check_comparable(given, self.model)
         else:

@@ -1,5 +1,6 @@
 """Small continual experiments, through the shipped library."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -77,3 +78,16 @@ def learn(model, name, choices):
 def logits_of(model, name):
     with torch.no_grad():
         return model(fw.Batch(examples_of(model, name)))
+
+
+def accept_samples(monkeypatch, after=0):
+    """A random network seldom writes a whole example, so its first tokens are made into one."""
+    numbers = itertools.count()
+
+    def judged(model, output):
+        words = [token % 256 for token in output.tokens[:2]]
+        tokens = (*words, model.text.token("[ANS]"), *words, model.text.end)
+        rejected = "cut_off" if next(numbers) < after else None
+        return {"task": output.prompt.task, "text": "", "rejected": rejected, "tokens": tokens}
+
+    monkeypatch.setattr("fw_continual.replay.judged_sample", judged)

@@ -70,7 +70,7 @@ def test_mistakes_in_the_last_task_show_before_training():
 
 
 def test_redoing_a_task_whose_data_is_gone_leaves_the_run_whole():
-    config = sequence(THREE)
+    config = sequence(THREE, replay_from="store")
     results = train(config).results
     Path("back-train.csv").unlink()
     with pytest.raises(fw.UserError, match=r'"back-train.csv" does not exist'):

@@ -14,6 +14,7 @@ from fw.testing.conditions import around
 from fw_continual import replay
 from fw_continual.report import summary
 from tests.plugins.continual.sequences import (
+    accept_samples,
     backbone,
     examples_of,
     fresh_model,
@@ -39,7 +40,8 @@ def report(run):
 
 def test_each_stage_changes_only_what_it_should():
     settings = {"batch_size": 4, "optimizer": {"lr": 0.01}, "save_every_n": 2, "keep_last": 9}
-    run = train(sequence(trainer=settings, fit_epochs=1, decision={"optimizer": {"lr": 0.02}}))
+    decision = {"optimizer": {"lr": 0.02}}
+    run = train(sequence(trainer=settings, fit_epochs=1, decision=decision, replay_from="store"))
     assert all(".task_up." in name for name in changed(run, "up_begin", "back_score"))
     decided = changed(run, "back_begin", "back_decide")
     assert {"choices.0", "choices.1"} < decided
@@ -148,7 +150,8 @@ def test_ewcs_importance_adds_up_and_its_penalty_holds_the_weights():
 
 
 @pytest.mark.parametrize("method", ["compositional", "stored_replay", "ewc"])
-def test_a_task_is_appended_without_the_earlier_training_data(method):
+def test_a_task_is_appended_without_the_earlier_training_data(method, monkeypatch):
+    accept_samples(monkeypatch)
     whole = train(sequence(THREE, method=method), "whole")
     before = train(sequence(method=method)).metrics
     longer = sequence(THREE, method=method)
@@ -159,7 +162,8 @@ def test_a_task_is_appended_without_the_earlier_training_data(method):
     assert_same_run(run, whole)
 
 
-def test_only_tasks_that_share_a_module_are_replayed_and_each_equally():
+def test_only_tasks_that_share_a_module_are_replayed_and_each_equally(monkeypatch):
+    accept_samples(monkeypatch)
     model = fresh_model()
     for name, path in {"a": [], "b": [-1, -1], "c": [-1, 0], "d": [-1, 0]}.items():
         learn(model, name, path)
@@ -190,6 +194,15 @@ def test_losing_every_sample_is_refused():
     decoder = {"name": "sample", "banned_tokens": ["[ANS]"]}
     with pytest.raises(fw.UserError, match=r'every sample of "up" was rejected.*replay_from'):
         train(sequence(method="adapter_lamol", replay_decoder=decoder))
+
+
+def test_a_task_that_loses_every_sample_draws_again(monkeypatch):
+    accept_samples(monkeypatch, after=100)
+    model = fresh_model()
+    learn(model, "up", [])
+    learn(model, "back", [0, 0])
+    results = run_stage(model, {"name": "replay", "data": "train"}, range(15))
+    assert (results["kept"], results["rejected"]) == (3, 0)
 
 
 def test_a_weight_counts_as_that_many_copies():

@@ -2,14 +2,23 @@
 
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fw
 from fw.testing.two_ranks import train_on_two_ranks
+from fw.train.callbacks.group import OnEachRank
 from tests.support import toys  # noqa: F401 (registers its components)
-from tests.support.helpers import assert_same_run, experiment, interrupt, saved_steps, train
+from tests.support.helpers import (
+    assert_same_run,
+    experiment,
+    interrupt,
+    saved_steps,
+    train,
+    write_rows,
+)
 
 SEEN = []
 
@@ -141,3 +150,40 @@ def test_a_callback_sees_the_averaged_weights_when_they_are_saved():
 def test_one_rank_stops_them_all():
     run = train_on_two_ranks(fw.Experiment(counting(steps=3, rank=1)), Path("runs"))
     assert run.results["train"]["step"] == 3
+
+
+@fw.register("callback", "test_adding")
+class Adding:
+    def __init__(self, training, key: str | None = None):
+        self.key = key
+
+    def before_report(self):
+        return self.key and {self.key: 1}
+
+
+def test_a_callback_may_add_nothing_to_a_record_and_overwrites_nothing():
+    train(experiment(callbacks=["test_adding"], max_steps=1))
+    for number, key in enumerate(["step", "train/loss"]):
+        with pytest.raises(fw.UserError, match=f'before_report gives "{key}"'):
+            train(experiment(callbacks=[{"name": "test_adding", "key": key}]), f"run{number}")
+
+
+def test_each_rank_gets_its_own_state_back():
+    part = SimpleNamespace(state_dict=lambda: "own", load_state_dict=SEEN.append)
+    for rank, expected in enumerate(["first", "own", "first"]):
+        kept = OnEachRank(part, SimpleNamespace(rank=rank, gather=lambda own: ["first", own]))
+        kept.load_state_dict(kept.state_dict())
+        assert SEEN[-1] == expected
+
+
+def test_a_resumed_stage_that_is_finished_at_once_is_evaluated():
+    config = experiment(max_steps=None, epochs=2, batch_size=2, eval_every_n=None)
+    interrupt(config, 4)
+    write_rows(Path("train.csv"), range(2))
+    run = fw.Experiment(config, "run").train("runs", accept_changes=True)
+    assert run.results["train"] == {"step": 3, "val/loss": fw.evaluate(run)["val/loss"]}
+
+
+def test_a_stage_that_stops_early_still_reports_its_profile(messages):
+    fw.Experiment(counting(steps=4), "run").train("runs", profile=True)
+    assert "in the mean of steps 3 to 4" in messages.text

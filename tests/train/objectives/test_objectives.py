@@ -121,8 +121,10 @@ def test_a_changed_teacher_is_noticed_on_resume():
     config = experiment(objective={"name": "test_taught", "teacher": pretrained_config("teacher")})
     interrupt(config, 6)
     pretrained_config("teacher", seed=2)
-    with pytest.raises(fw.UserError, match="has other weights than when this stage began"):
+    with pytest.raises(fw.UserError, match=r"have changed since stage.*\n.*teacher"):
         train(config)
+    with pytest.raises(fw.UserError, match="has other weights than when this stage began"):
+        fw.Experiment(config, "run").train("runs", accept_changes=True)
 
 
 def test_a_step_shows_a_teacher_with_another_vocabulary():
@@ -139,14 +141,16 @@ class Judged(objectives.Taught):
     def __call__(self, model, batch):
         texts = [each.prompt_text for each in batch.examples]
         own = [fw.Example(ids) for ids in self.teacher.text.tokenizer(texts).input_ids]
-        reward = self.teacher(fw.Batch([attrs.evolve(each, labels=0) for each in own])).mean()
+        reward = self.teacher(
+            fw.Batch([attrs.evolve(each, labels=[0], positions=[0]) for each in own])
+        ).mean()
         return {"loss": batch.token_losses(model(batch)).mean() * reward}
 
 
 def test_a_frozen_model_with_other_tokens_takes_only_its_own():
-    teacher = {"name": "classifier", "pretrained": encoders.pretrained(), "labels": ["a", "b"]}
+    teacher = {"name": "masked_lm", "pretrained": encoders.pretrained()}
     train(experiment(objective={"name": "test_judged", "teacher": teacher}, max_steps=1))
-    with pytest.raises(fw.UserError, match="frozen Classifier is given the ids of the model"):
+    with pytest.raises(fw.UserError, match="frozen MaskedLM is given the ids of the model"):
         fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()
 
 

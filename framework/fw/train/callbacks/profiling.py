@@ -41,6 +41,8 @@ class StepProfile:
         self._activities = [kinds.CPU, kinds.CUDA] if self._on_gpu else [kinds.CPU]
         self._phases: dict[str, float] = defaultdict(float)
         self._operators: dict[str, float] = defaultdict(float)
+        self._unreported: tuple[torch.profiler.profile, int] | None = None
+        """The newest profile, and its step."""
 
     @contextmanager
     def around_step(self) -> Iterator[None]:
@@ -54,8 +56,14 @@ class StepProfile:
         ):
             yield
         self._add(profiler.events())
-        if step == self._steps[-1] and self._context.runtime.ranks.is_main:
-            self._report(profiler)
+        self._unreported = profiler, step
+        if step == self._steps[-1]:
+            self._report()
+
+    @contextmanager
+    def around_stage(self) -> Iterator[None]:
+        yield
+        self._report()  # it may have stopped early
 
     def _add(self, events: Any) -> None:
         """Each event's own time goes to the innermost phase in which it began, on any thread."""
@@ -71,7 +79,12 @@ class StepProfile:
             if event.name not in _PHASES:
                 self._operators[event.name] += own / 1e6
 
-    def _report(self, profiler: torch.profiler.profile) -> None:
+    def _report(self) -> None:
+        newest, self._unreported = self._unreported, None
+        if not (newest and self._context.runtime.ranks.is_main):
+            return
+        profiler, step = newest
+        self._steps = range(self._steps.start, step + 1)
         trace = Logged(self._context.folder).path / "trace.json"
         trace.parent.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(trace))
