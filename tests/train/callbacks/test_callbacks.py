@@ -181,7 +181,7 @@ def test_a_resumed_stage_that_is_finished_at_once_is_evaluated():
     interrupt(config, 4)
     write_rows(Path("train.csv"), range(2))
     run = fw.Experiment(config, "run").train("runs", accept_changes=True)
-    assert run.results["train"] == {"step": 3, "val/loss": fw.evaluate(run)["val/loss"]}
+    assert run.results["train"] == {"step": 3, **fw.evaluate(run)}
 
 
 def test_a_stage_that_stops_early_still_reports_its_profile(messages):

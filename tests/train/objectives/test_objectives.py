@@ -148,7 +148,8 @@ class Judged(objectives.Taught):
 
 
 def test_a_frozen_model_with_other_tokens_takes_only_its_own():
-    teacher = {"name": "masked_lm", "pretrained": encoders.pretrained()}
+    shape = {"model_type": "bert", "hidden_size": 24, "num_hidden_layers": 1}
+    teacher = {"name": "masked_lm", "config": shape, "tokenizer": encoders.pretrained()}
     train(experiment(objective={"name": "test_judged", "teacher": teacher}, max_steps=1))
     with pytest.raises(fw.UserError, match="frozen MaskedLM is given the ids of the model"):
         fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()
