@@ -141,7 +141,7 @@ class Training:
             self.engine.evaluating(),
             self.runtime.autocast(),
         ):
-            return on_policy.sample(self.model, built, batch, self.state.draws.seeds(seed, batch))
+            return on_policy.sample(self.model, built, batch, seed, self.state.draws)
 
     def sample_examples(
         self, decoder: Decoder | Lazy[Decoder], batch: Batch

@@ -3,6 +3,7 @@ from pathlib import Path
 import attrs
 import pytest
 import torch
+import transformers
 
 import fw
 import fw.testing
@@ -148,8 +149,8 @@ class Judged(objectives.Taught):
 
 
 def test_a_frozen_model_with_other_tokens_takes_only_its_own():
-    shape = {"model_type": "bert", "hidden_size": 24, "num_hidden_layers": 1}
-    teacher = {"name": "masked_lm", "config": shape, "tokenizer": encoders.pretrained()}
+    folder = encoders.pretrained(auto=transformers.AutoModelForMaskedLM)
+    teacher = {"name": "masked_lm", "pretrained": folder}
     train(experiment(objective={"name": "test_judged", "teacher": teacher}, max_steps=1))
     with pytest.raises(fw.UserError, match="frozen MaskedLM is given the ids of the model"):
         fw.Experiment(experiment(objective={"name": "test_taught", "teacher": teacher})).check()

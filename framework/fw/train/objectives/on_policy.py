@@ -36,8 +36,9 @@ class Draws:
 
 
 def sample(
-    model: Model, decoder: Decoder, batch: Batch, seeds: Sequence[int]
+    model: Model, decoder: Decoder, batch: Batch, seed: int, draws: Draws | None = None
 ) -> list[Sequence[Tokens]]:
+    seeds = (draws or Draws()).seeds(seed, batch)
     by_task: dict[str | None, list[int]] = defaultdict(list)
     for place, example in enumerate(batch.examples):
         by_task[example.task].append(place)
