@@ -187,7 +187,10 @@ def test_each_turn_is_judged_as_a_conversation_with_its_tools():
     config = judge()
     folder = config["model"]["pretrained"]
     policy = tiny_model()
-    policy.text.tokenizer.chat_template = "{{ tools | length if tools }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    policy.text.tokenizer.chat_template = (
+        "{{ tools | length if tools }}"
+        "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    )
     messages = [{"role": role, "content": "b"} for role in ["user", "assistant"] * 2]
     row = {"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]}
     Path("chat.jsonl").write_text(json.dumps(row))

@@ -19,6 +19,7 @@ from fw.core.runs.logged import split_media
 from fw.core.runtime.randomness import private_random
 from fw.core.scores.example_scores import PooledScore, scores_file
 from fw.evaluation.batch_decoding import remove_journals
+from fw.models.random_weights import require_trained
 
 
 def score_names(evaluators: Iterable[Evaluator]) -> list[str]:
@@ -39,8 +40,17 @@ def predictions_file(context: Context, label: str) -> Path:
     return context.folder / "predictions" / f"{label}-step-{context.step:08d}.jsonl"
 
 
+def check_trained(evaluators: Sequence[Evaluator], context: Context) -> None:
+    """Weights may be random only while a trainer, or the evaluator itself, trains them."""
+    adapts = all(with_defaults(Evaluator, each).adapts_model for each in evaluators)
+    if not (context.training or adapts):
+        require_trained(context.model)
+
+
 def score(evaluators: Iterable[Evaluator], context: Context) -> dict[str, float]:
     """Runs evaluators, with dropout and gradients off, and returns all their scores."""
+    evaluators = list(evaluators)
+    check_trained(evaluators, context)
     scores: dict[str, float] = {}
     by_example: dict[str, Any] = {}
     all_media: dict[str, Any] = {}

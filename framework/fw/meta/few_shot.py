@@ -61,6 +61,8 @@ class FewShot(Evaluator):
     label: str | None = None
     """What the scores' names begin with. By default it is the key of the data set."""
 
+    adapts_model = True
+
     def __attrs_post_init__(self) -> None:
         check_label(self.label)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import fw
+from tests.models import encoders
 from tests.support.helpers import FW, experiment, train, write_config
 
 OWN_LOSS = """
@@ -29,6 +30,15 @@ class ScoreAsText:
 def test_a_score_that_is_a_text_is_refused():
     with pytest.raises(fw.UserError, match=r"'0.5' as its score \"val/half\". Return a number"):
         train(experiment(evaluators=["toy_score_as_text"], max_steps=1))
+
+
+def test_a_head_that_was_never_trained_is_not_scored():
+    model = {"name": "classifier", "pretrained": encoders.pretrained()}
+    config = encoders.experiment(model | {"labels": ["pet", "city", "food"]})
+    config.pop("train", None)
+    config["stages"] = [{"name": "evaluate", "evaluators": ["classification"]}]
+    with pytest.raises(fw.UserError, match="never been trained"):
+        train(config)
 
 
 def test_a_users_evaluator_wins_as_the_default_too():
