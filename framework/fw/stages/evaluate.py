@@ -7,7 +7,7 @@ import attrs
 from fw.config import UserError, register
 from fw.core import Evaluator, Stage, StageContext
 from fw.evaluation import score
-from fw.evaluation.scoring import dry_run, score_names
+from fw.evaluation.scoring import check_trained, dry_run, score_names
 
 
 @register("stage", "evaluate")
@@ -29,6 +29,7 @@ class Evaluate(Stage):
         return () if finished else ("evaluators",)
 
     def dry_run(self, context: StageContext) -> bool:
+        check_trained(self.evaluators, context)
         dry_run(self.evaluators, context)
         return True
 

@@ -112,7 +112,7 @@ def _data_set(given: Any) -> Any:
     """Doubled braces were a brace and then a column, and second speakers were not trained."""
     if not isinstance(given, dict):
         return given
-    changed = {"also_second": False} if given.get("name") == "dialogues" else {}
+    changed: Record = {"also_second": False} if given.get("name") == "dialogues" else {}
     for key, value in given.items():
         if key in _TEMPLATES and isinstance(value, str):
             value = re.sub(r"\{(\{[^{}]+\})\}", r"{lbrace}\1{rbrace}", value)
