@@ -79,3 +79,11 @@ def test_a_file_to_score_is_not_cut_and_the_error_gives_the_config_that_is():
         fw.evaluate(run, "long.csv")
     offered = error.value.message.partition("--data ")[2].strip("'")
     assert fw.evaluate(run, json.loads(offered))["val/loss"] > 0
+
+
+def test_held_out_rows_are_refused_before_the_first_step():
+    config = experiment(report_every_n=1)
+    config["data"]["val"] = LONG
+    with pytest.raises(fw.UserError, match=r"data.val: 2 of 3"):
+        train(config)
+    assert not fw.Run("runs/run").metrics

@@ -93,15 +93,21 @@ def test_a_notebook_shows_one_bar_that_fills():
     assert "train 2/8" not in str(cell.outputs)
 
 
-def test_a_finished_run_takes_a_frame_and_warns_of_numbers_among_sorted_classes(messages):
+def test_a_finished_run_takes_a_frame_and_refuses_numbers_among_sorted_classes():
     frame = pd.DataFrame({"text": ["a", "b", "c"], "label": ["pos", "neg", "pos"]})
     top = {"model": {"name": "classifier", "config": GPT2}, "data": {"train": frame}}
     run = train(experiment(top=top, max_steps=1))
     assert [row["text"] for row in fw.predict(run, frame)] == ["a", "b", "c"]
     assert fw.evaluate(run, frame)["val/loss"] == fw.evaluate(run, "train")["train/loss"]
-    assert "sorted order" not in messages.text
-    fw.evaluate(run, frame.assign(label=[0, 1, 0]))
-    assert messages.text.count('sorted order: 0 is "neg"') == 1
+    with pytest.raises(fw.UserError, match="has the label 0"):
+        fw.evaluate(run, frame.assign(label=[0, 1, 0]))
+
+
+def test_a_class_label_keeps_its_order():
+    table = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]})
+    table = table.cast_column("label", datasets.ClassLabel(names=["pos", "neg"]))
+    top = {"model": {"name": "classifier", "config": GPT2}, "data": {"train": table}}
+    assert list(train(experiment(top=top, max_steps=1)).load_model().labels) == ["pos", "neg"]
 
 
 def test_rows_read_as_their_user_sees_them():

@@ -220,5 +220,5 @@ def _tokenizer_identity(model: Model) -> list[Any] | None:
     ]
     kind = [type(model).__qualname__, can_generate(model)]
     if isinstance(model, LabelModel):
-        kind += [model.labels, model.regression]
+        kind += [model.labels, model.regression, model.label_head.by_name_only]
     return [backend.to_str(), marks, text.joined, text.max_length, text.prompt_prefix, kind]
