@@ -89,15 +89,14 @@ def test_text_reads_a_column_and_not_its_syntax():
 
 @pytest.mark.parametrize("path", ["shards", "shards/*.csv"])
 @pytest.mark.parametrize("changed", ["shards/a.csv", "shards/b.csv"])
-def test_a_finished_run_tells_of_a_changed_or_added_file(path, changed, messages):
+def test_a_finished_run_refuses_a_changed_or_added_file(path, changed):
     write({"shards/a.csv": "question,answer\na,b"})
     config = experiment(max_steps=1)
     config["data"]["train"]["path"] = path
     train(config), train(config)
-    assert "has changed" not in messages.text
     write({changed: "question,answer\na,c"})
-    train(config)
-    assert "data.train has changed" in messages.text
+    with pytest.raises(fw.UserError, match=r"have changed since .*\s+data.train"):
+        train(config)
 
 
 def test_a_glob_of_everything_is_looked_for_below_each_root(monkeypatch):

@@ -71,14 +71,14 @@ def test_other_models_are_asked_for_the_form_itself(family):
 
 
 @pytest.mark.slow
-def test_t5s_missing_characters_are_reported_and_can_be_added(messages):
+def test_t5s_missing_characters_become_tokens(messages):
     forms = ["( size ( string < ) 3 )", "( size ( string <= ) 3 )"]
     path = write_tsv("train.tsv", *(("small", form, "blocks") for form in forms))
     data = {"name": "overnight", "paths": [path]}
     model = model_config("t5", tokenizer="google-t5/t5-small")
     config = parsing_experiment({"train": data, "val": data}, "overnight", model)
-    fw.Experiment(config).check()
-    assert "cannot write 2 words of the targets, such as '<', '<='" in messages.text
+    assert "string <= )" in fw.Experiment(config).check()
+    assert "cannot write" not in messages.text
 
     model = fw.build("model", model)
     model.add_tokens([" <", " <="], special=False)
