@@ -3,10 +3,12 @@ from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import fw
+import fw.models
 from fw.core.runs.stored_models import build_model
 from tests.models import encoders
 from tests.support.helpers import (
@@ -106,6 +108,52 @@ def test_it_loads_with_equal_logits_trains_on_and_exports_against_its_base(case)
     assert_same_logits(staged.load_model(), load_plain(fw.export(staged, "merged")))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("start", ["gaussian", "orthogonal", "mica", "nora"])
+def test_a_start_that_leaves_the_base_alone_has_pefts_logits(start):
+    theirs = save_adapter(settings=ATTENTION | {"init_lora_weights": start})
+    assert_same_logits(fw.load_model("adapter"), theirs)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_table_that_peft_changes_for_one_module_alone_is_refused():
+    save_adapter("t5", {"modules_to_save": ["embed_tokens"]})
+    with pytest.raises(fw.UserError, match="apart from the modules that share its weight"):
+        fw.load_model("adapter")
+
+
+def test_new_tokens_without_rows_must_train_before_they_are_used():
+    save_adapter()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    tokenizer.add_tokens(["say"])
+    tokenizer.save_pretrained("adapter")
+    with pytest.raises(fw.UserError, match="never been trained in added_tokens"):
+        fw.generate("adapter", ["a"])
+    run = train(
+        experiment(top={"model": {"name": "causal_lm", "pretrained": "adapter"}}, max_steps=1)
+    )
+    assert fw.evaluate(run)["val/loss"] > 0
+
+
+def test_the_module_names_of_an_older_transformers_are_translated():
+    text = {key: value for key, value in LLAMA.items() if key != "model_type"}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=text | {"vocab_size": 300, "head_dim": 8},
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained("base")
+    fw.models.text_format("bytes").tokenizer.save_pretrained("base")
+    lora = peft.LoraConfig(target_modules=r".*language_model.*q_proj", init_lora_weights=False)
+    theirs = peft.get_peft_model(load_plain(Path("base").resolve()), lora).eval()
+    theirs.save_pretrained("adapter")
+    tensors = safetensors.torch.load_file(file := "adapter/adapter_model.safetensors").items()
+    old = {k.replace("model.language_model.", "language_model.model."): v for k, v in tensors}
+    safetensors.torch.save_file(old, file)
+    assert_same_logits(fw.load_model("adapter"), theirs)
+
+
 def test_two_adapters_mix_as_pefts_weighted_sum():
     save_adapter(folder="b", seed=1)
     theirs = save_adapter(folder="a")
@@ -134,6 +182,11 @@ def test_a_classifiers_adapter_brings_its_head():
         ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING"),
         ({"use_dora": True}, "DoRA"),
         ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"init_lora_weights": "OLoRA"}, "OLoRA"),
+        ({"init_lora_weights": "astra"}, "astra"),
+        ({"target_modules": ["q_proj"]}, "does not target"),
+        ({"layers_to_transform": 0}, "does not target"),
+        ({"exclude_modules": ["v_proj"]}, "does not target"),
         ({"bias": "all"}, 'bias="all"'),
     ],
 )

@@ -51,6 +51,7 @@ def _take_shape(model: HuggingFaceModel, source: HuggingFaceModel) -> None:
         model.keep_spaces(characters)
     for group in theirs[len(ours) :]:
         model.add_tokens(group["tokens"], group["special"])
+    model.change_tokenizer(source.backbone_changes.tokenizer | model.backbone_changes.tokenizer)
     if isinstance(model, LabelModel) and isinstance(source, LabelModel):
         model.label_head.reshape(source.label_head.shape())
 

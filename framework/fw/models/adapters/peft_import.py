@@ -129,7 +129,9 @@ class _Replacing:
         """An encoder and a decoder share one table, and peft changes it for one module alone."""
         names = [self.names[each] for each in embeddings(self.network)]
         for name in names if names[1:] else ():
-            if "down" in self.by_module.get(name, ()) or self.folder.is_copy(name):
+            parts, weight = self.by_module.get(name, {}), self.network.get_submodule(name).weight
+            is_same = parts.get("weight", weight).to(weight).equal(weight)
+            if "down" in parts or (self.folder.is_copy(name) and not is_same):
                 raise UserError(
                     f'"{self.folder.name}" changes {name} apart from the modules that share its '
                     "weight, which fw cannot. Train it without that module."
