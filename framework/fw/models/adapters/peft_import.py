@@ -229,8 +229,10 @@ class _Replacing:
             self.model.add_tokens(list(tokens), is_special)
             if len(ours) > rows:
                 self.model.mark_rows_random()
-        if (probe := " a".join(new)) and ours.tokenize(probe) != theirs.tokenize(probe):
-            self.model.keep_spaces(new)  # as the model that fw exported it from did
+        characters = [each for each in new if len(each) == 1]
+        probe = "a".join([*characters, ""])
+        if ours.tokenize(probe) != theirs.tokenize(probe):
+            self.model.keep_spaces(characters)  # as the model that fw exported it from did
         if not wanted.items() <= ours.get_vocab().items():
             raise UserError(
                 f'the tokenizer of "{self.folder.name}" numbers its tokens otherwise than this '
