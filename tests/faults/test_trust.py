@@ -175,7 +175,7 @@ def test_what_only_sounds_like_a_key_is_kept(monkeypatch):
 )
 def test_stored_text_reads_back_as_it_was_written(text, monkeypatch):
     monkeypatch.setenv("EOS_TOKEN", "<|end_of_text|>")
-    model = model_config(prompt_prefix=text, config=GPT2 | {"n_positions": 128})
+    model = model_config(prompt_prefix=text, config=GPT2 | {"n_positions": 160})
     config = experiment(top={"model": model})
     config["data"]["val"]["target"] += text
     interrupt(config, 4)
@@ -195,7 +195,7 @@ def test_credentials_in_an_address_are_hidden_and_the_rest_is_kept():
     }
 
 
-def test_a_resumed_model_gets_its_secret_and_a_loaded_one_a_warning(messages):
+def test_a_resumed_model_gets_its_secret_and_a_loaded_one_asks_for_it(monkeypatch):
     given = []
 
     @fw.register("model", "test_locked")
@@ -206,10 +206,13 @@ def test_a_resumed_model_gets_its_secret_and_a_loaded_one_a_warning(messages):
     config = experiment(top={"model": {"name": "test_locked", "passphrase": "abracadabra"}})
     interrupt(config, 4)
     run = train(config)
-    assert given == ["abracadabra"] * 2 and "without its secret" not in messages.text
+    assert given == ["abracadabra"] * 2
     assert not [f for f in run.path.rglob("*") if f.is_file() and b"abraca" in f.read_bytes()]
+    with pytest.raises(fw.UserError, match="FW_SECRET_PASSPHRASE"):
+        run.load_model()
+    monkeypatch.setenv("FW_SECRET_PASSPHRASE", "sesame")
     run.load_model()
-    assert '"passphrase" was stored without its secret' in messages.text
+    assert given[-1] == "sesame"
 
 
 def test_a_run_whose_text_an_earlier_release_hid_resumes():
