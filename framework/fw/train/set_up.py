@@ -158,13 +158,14 @@ def _add_data(settings: TrainerSettings, training: Training) -> None:
 
 def _add_parameters(settings: TrainerSettings, training: Training) -> None:
     parts, device = training.state.objective, training.runtime.device
+    training.state.has_begun = training.context.step > 0
     with located(settings.objective.place):
         parts.to(device)
         with_defaults(Objective, training.objective).setup(training)
         parts.to(device)
     for model in parts.given_models:
         log.info("The objective's %s is neither trained nor saved.", type(model).__name__)
-        if isinstance(model, Model) and not training.context.step:
+        if isinstance(model, Model) and not training.state.has_begun:
             require_trained(model)
         training.state.frozen.guard(model, training.model, training.state.feeds)
         model.to(device).requires_grad_(False)

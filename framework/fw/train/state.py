@@ -39,6 +39,8 @@ class TrainerState:
     """Each class of objective, with a check that it has had."""
     splits_episodes: bool = False
     """Whether the algorithm makes micro-batches of an episode's batches, which come whole."""
+    has_begun: bool = False
+    """Whether the stage had taken steps when it was set up. It then goes on as it began."""
     has_dropout: bool = True
     is_between_steps: bool = False
     """Set once a step has failed and been undone."""

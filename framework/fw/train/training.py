@@ -58,8 +58,6 @@ class Training:
         self.model = engine.model
         self.runtime = context.runtime
         self.objective = objective
-        self.data_seed = data_seed(context)
-        """For an order of data. It also depends on any other run's checkpoint that it began at."""
         self.data: dict[str, DataScheduler] = {}
         self.updaters: dict[str, Updater] = {}
         self.batch_size, self.micro_batch_size = feed.batch_size, feed.micro_batch_size
@@ -79,6 +77,11 @@ class Training:
     def updater(self) -> Updater:
         """The main one, over the trainable parameters of the model and the objective."""
         return self.updaters[MAIN]
+
+    @property
+    def data_seed(self) -> int:
+        """For an order of data. It also depends on any other run's checkpoint that it began at."""
+        return data_seed(self.context)
 
     @property
     def tokens(self) -> int:
@@ -114,7 +117,7 @@ class Training:
                 self._reference = self._freeze(reference)
             return self._reference
         given = build_model(model) if isinstance(model, Lazy) else model
-        if not self.context.step:
+        if not self.state.has_begun:
             require_trained(given)
         if comparable:
             check_comparable(given, self.model)
@@ -211,7 +214,7 @@ class Training:
             of_objective=self.state.objective.parameters().values() if name == MAIN else (),
             embeddings=embedding_weights(self.model),
             transposed=transposed_weights(self.model),
-            has_begun=self.context.step > 0,
+            has_begun=self.state.has_begun,
         )
         self.updaters[name] = self.keep(f"updaters/{name}", updater)
         return updater
