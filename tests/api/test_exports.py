@@ -108,6 +108,13 @@ def test_an_exports_prefix_can_be_replaced_and_does_not_come_with_its_tokenizer(
         assert fw.build("model", model).text.prompt_prefix == ""
 
 
+def test_an_export_keeps_the_prompt_form_of_a_plugins_data_set():
+    folder, form = ROOT / "experiments/sql", {"keys": True, "links": False}
+    files = {"path": str(folder / "questions.json"), "tables": str(folder / "tables.json")}
+    run = trained(model_config("t5"), {"name": "spider", **files, **form})
+    assert fw.load_model(fw.export(run, "out")).prompting.data.items() >= form.items()
+
+
 def test_peft_is_refused_only_if_it_would_run_past_a_learned_stop(chat_model):
     transformers.GenerationConfig(eos_token_id=256).save_pretrained("base")
     run = trained(chat_model, CHATS)
