@@ -61,7 +61,8 @@ class GRPO:
         self.reward = CheckedReward(reward, training.runtime.device, cut_off_reward)
         self.reward.check(training.examples)
         self.decoder = settings.group_decoder(decoder, group_size)
-        self.reward.check_room(training.examples, training.model, self.decoder)
+        if training.examples:
+            self.reward.check_room(training.examples, training.model, self.decoder)
         self.records = sample_records.SampleRecords(training, group_size, save_samples_every_n)
         self.loss = PolicyLoss(
             clip=(1 - clip, 1 + (clip if clip_high is None else clip_high)),
