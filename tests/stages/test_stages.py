@@ -105,7 +105,8 @@ def test_a_stage_starts_from_an_earlier_best_or_from_another_run():
     run = train(experiment([first, back]))
     best = final_weights(run, checkpoint="best")
     torch.testing.assert_close(final_weights(run), best, rtol=0, atol=0)
-    assert changed(run, "a", "b")
+    last = final_weights(run, stage="a", checkpoint="last")
+    assert not all(each.equal(last[name]) for name, each in best.items())
 
     borrowed = {"name": "saved", "run": "runs/run", "stage": "a", "checkpoint": 4}
     other = train(experiment(["toy_idle"], top={"model": borrowed}), "other")
@@ -313,6 +314,7 @@ def test_generation_gets_the_whole_prompt_whatever_the_target():
     config = experiment(
         [{"id": "out", "name": "generate", "data": "val", "decoder": {"max_new_tokens": 1}}]
     )
+    config["data"]["val"]["max_length"] = 64
     Path("val.csv").write_text(f"question,answer\n{'p' * 45},{'t' * 30}\n")
     [row] = read(train(config).path / "stages/out/outputs.jsonl")
     assert len(row["prompt_tokens"]) == 47
