@@ -173,8 +173,10 @@ def test_changed_base_weights_are_refused():
     config = experiment(top={"model": pretrained_config("base", adapter="lora")})
     interrupt(config, 4)
     pretrained_config("base", seed=1)
-    with pytest.raises(fw.UserError, match="not the one that this run began with"):
+    with pytest.raises(fw.UserError, match=r"model\.pretrained: base \(model\.safetensors"):
         train(config)
+    with pytest.raises(fw.UserError, match="not the one that this run began with"):
+        fw.load_model("runs/run")
     pretrained_config("base")
     assert_same_run(train(config), train(config, "unbroken"))
 
@@ -235,5 +237,7 @@ def test_a_finished_run_tells_of_a_changed_folder_and_of_lost_weights(messages):
     assert "has changed" not in messages.text
     Path("texts/b.txt").write_text("say 2")
     shutil.rmtree("runs/run/stages/train/checkpoints")
-    train(config)
-    assert "data.train has changed" in messages.text and "no checkpoint left" in messages.text
+    with pytest.raises(fw.UserError, match=r"finished:\n  data\.train\n"):
+        train(config)
+    fw.Experiment(config, "run").train("runs", accept_changes=True)
+    assert "no checkpoint left" in messages.text

@@ -179,7 +179,7 @@ class _Missing(str):
     """A value that was stored without its secret. No component may be built with it."""
 
 
-def restore(stored: Any, place: str = "") -> Any:
+def restore(stored: Any) -> Any:
     """A stored config, with the secrets that the running experiment or the environment has."""
     known: set[tuple[str, Any]] = set()
     map_texts(lambda name, value: known.add((name, value)), _live_config.get())

@@ -5,7 +5,7 @@ import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -107,8 +107,16 @@ def begin(path: Path, plan: Plan, device: torch.device) -> None:
         "git": _git_state(plan.search.folders[0] if plan.search.folders else Path.cwd()),
         "search": list(dict.fromkeys([*earlier.get("search", []), *map(str, plan.search.roots())])),
         "data": earlier.get("data", {}),
+        "moved": earlier.get("moved", {}),
     }
     storage.write_json(path / "run.json", info)
+
+
+def note_moves(run: Run, moves: Mapping[str, str]) -> None:
+    """Checkpoints are never rewritten, so those that name an old place find the new one here."""
+    info = run.info
+    earlier = {old: moves.get(new, new) for old, new in info.get("moved", {}).items()}
+    storage.write_json(run.path / "run.json", info | {"moved": earlier | dict(moves)})
 
 
 def summarize(run: Run, status: str) -> None:

@@ -194,7 +194,10 @@ def differences(groups: Sequence[Group]) -> Table:
 
 
 def _status(run: Run) -> str:
-    return _progress(run) + (", code changed" if _has_mixed_code(run) else "")
+    if _has_mixed_code(run):
+        return f"{_progress(run)}, code changed"
+    has_accepted = any("accepted_changes" in stage.record for stage in run.stages())
+    return _progress(run) + (", inputs changed" if has_accepted else "")
 
 
 def _progress(run: Run) -> str:

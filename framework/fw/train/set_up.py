@@ -50,7 +50,7 @@ def set_up(settings: TrainerSettings, context: StageContext) -> Loop:
     dry_run(evaluators, context)
 
     parameter_counts = choose_trainable(model, settings.trainable)
-    if not context.resumed:  # a stage that is under way goes on as it began
+    if not context.step:  # a stage that is under way goes on as it began
         is_few_shot = settings.data_scheduler.component.factory is FewShotEpisodes
         require_trainable(model, with_output_layer=not is_few_shot)
         if settings.trainable is None:

@@ -131,3 +131,16 @@ def test_a_sweep_runs_no_new_trial_beside_one_of_other_data(capsys):
     write_rows(Path("val.csv"), range(200, 203))
     assert main([*words, "1,0"]) == 2
     assert "--accept-changes" in capsys.readouterr().err and not Path("runs/exp/seed=1").exists()
+
+
+def test_a_run_follows_its_base_and_its_data_to_their_new_places():
+    config = experiment(top={"model": pretrained_config("base", adapter="lora")})
+    expected = train(config, "unbroken").results
+    interrupt(config, 4)
+    for old, new in [("base", "second"), ("second", "third")]:
+        shutil.move(old, new)
+        config["model"]["pretrained"] = new
+        config["data"]["val"]["path"] = shutil.move(config["data"]["val"]["path"], f"{new}.csv")
+        assert (run := train(config)).results == expected
+    exported = fw.evaluate(fw.export(run, "out", format="fw"), config["data"]["val"])
+    assert exported["val/loss"] == pytest.approx(expected["train"]["val/loss"])

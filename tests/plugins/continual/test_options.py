@@ -80,6 +80,7 @@ def test_redoing_a_task_whose_data_is_gone_leaves_the_run_whole():
 
 def test_an_overlong_test_prompt_is_cut_and_scored(messages):
     config = sequence(["up"])
+    config["data"]["up_test"]["data"]["max_length"] = 64
     Path("up-test.csv").write_text(f"word,answer\n{'a' * 100},A\n")
     assert "up_test/exact_match" in train(config).results["up_score"]
     assert "1 of 1 examples were over the length limit" in messages.text

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -14,7 +15,7 @@ from fw.base import revisions
 from fw.base.paths import SearchPath
 from fw.config import HubName, Lazy, UserError
 from fw.config.construct import Reference
-from fw.config.secrets import redact, restore
+from fw.config.secrets import map_texts, redact, restore
 from fw.core.building import Conventions, building, conditions
 from fw.core.model import Model, fingerprints, fixed_parameters
 from fw.core.runs import kept_folders, upgrade
@@ -155,7 +156,23 @@ def read_description(folder: Path) -> dict[str, Any]:
     description = read_json(folder / "model.json")
     upgrade.check_format(folder, description)
     description.pop("prompting", None)
-    return upgrade.model(description)
+    description = upgrade.model(description)
+    run = _run_of(folder)
+    if moved := run and read_json(run / "run.json").get("moved"):
+        for key in description["source"].keys() & {"config", "kept"}:
+            given = description["source"][key]
+            description["source"][key] = map_texts(partial(_new_place, moved), given)
+    return description
+
+
+def _run_of(folder: Path) -> Path | None:
+    return next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
+
+
+def _new_place(moved: Mapping[str, str], key: str, text: str) -> str:
+    """For a base or a tokenizer whose folder has moved since the checkpoint was written."""
+    is_folder = key in ("pretrained", "tokenizer", "chat_template", "")
+    return moved.get(text.removeprefix("./"), text) if is_folder else text
 
 
 def _recorded_prompting(folder: Path) -> Prompting | None:
@@ -172,11 +189,11 @@ def read_training_data(folder: Path) -> dict[str, Any]:
 def read_model(folder: Path) -> Model:
     description = read_description(folder)
     source, place = description["source"], f"{folder / 'model.json'}: model"
-    run = next((parent for parent in folder.parents if (parent / "run.json").is_file()), None)
+    run = _run_of(folder)
     # The run's own list grows when it is resumed from elsewhere.
     later = read_json(run / "run.json").get("search", []) if run else []
     search = SearchPath.recorded([*source["search"], *later], run)
-    lazy = Lazy[Model]("model", restore(source["config"], place), place, search)
+    lazy = Lazy[Model]("model", restore(source["config"]), place, search)
     kept, archive = source.get("kept", []), folder / kept_folders.FILE
     try:
         files = archive.read_bytes() if kept else b""

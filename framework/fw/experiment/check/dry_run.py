@@ -96,12 +96,15 @@ class DryRun:
                 if model:
                     pass_over(planned, model)
             else:
-                if not (start and start.path.parents[1].name == planned.id):
+                step = start.step if start and start.path.parents[1].name == planned.id else 0
+                if not step:
                     add_characters(planned, model, self.datasets)
-                model, shape_known = self.run_stage(planned, model, folder)
+                model, shape_known = self.run_stage(planned, model, folder, step)
         return model
 
-    def run_stage(self, planned: StagePlan, model: Model, folder: Path) -> tuple[Model, bool]:
+    def run_stage(
+        self, planned: StagePlan, model: Model, folder: Path, step: int = 0
+    ) -> tuple[Model, bool]:
         """Returns the model that it passes on, and whether that has the shape of a real run's."""
         context = StageContext(
             id=planned.id,
@@ -111,6 +114,7 @@ class DryRun:
             folder=folder,
             runtime=self.runtime,
             purpose=self.purpose,
+            step=step,
             seeds=self.plan.seeds.for_stage(planned.id),
             metrics=MetricsFile(folder / "metrics.jsonl"),
             lineage=Lineage(

@@ -125,9 +125,11 @@ def _names_the_same(change: Change, where: str, folder: StageFolder, planned: St
     if (change.path[-1:], change.old) == (("checkpoint",), _DEFAULT):
         return bool(change.new == folder.record["default_checkpoint"])
     place = ".".join((where, *change.path))
-    then = folder.record["sources"].get(place)
-    now = then and sources.sources_of(planned).get(place)
-    return bool(now and then["hashes"] and then["hashes"].items() <= now["hashes"].items())
+    if not (then := folder.record["sources"].get(place)):
+        return False
+    now = sources.sources_of(planned).get(place)
+    # Its record may have the new name already, while the stage's settings keep the first.
+    return bool(now and sources.has_moved(then | {"name": change.old}, now))
 
 
 def _review_data(

@@ -19,7 +19,7 @@ from fw.experiment import run_writing
 from fw.experiment.check.dry_run import dry_run
 from fw.experiment.data_loading import Datasets
 from fw.experiment.plan import Plan, StagePlan
-from fw.experiment.resume import code_record, config_changes, inputs
+from fw.experiment.resume import code_record, config_changes, inputs, sources
 from fw.tracking.console import quiet
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,12 @@ def prepare_run(
 ) -> tuple[int, list[str]]:
     """Returns how many stages are finished, and what to announce.
 
-    Nothing on disk changes until every check has passed.
+    No saved work changes until every check has passed.
     """
     run_writing.repair(path)
     stages = Run(path).stages() if (path / "run.json").exists() else []
+    if moves := sources.moves(stages, plan):  # first, since the checks may load a checkpoint
+        run_writing.note_moves(Run(path), moves)
     point = _find_resume_point(plan, stages, redo, accept_changes)
     if not accept_changes:
         inputs.refuse(point.accepted.inputs, _crashed_code(plan, path, point))

@@ -1,5 +1,6 @@
 """What a stage's config names besides data, such as a reward model or a tokenizer, by content."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from fw.base.checksums import files_sha256
 from fw.config import THIS_RUN, HubName, Lazy, UserError
 from fw.config.construct import Reference, walk
 from fw.core import Run
-from fw.experiment.plan import StagePlan
+from fw.core.runs.run import StageFolder
+from fw.experiment.plan import Plan, StagePlan
 from fw.models.backbone.loading import pretrained_config
 from fw.models.saved import is_run, saved
 
@@ -38,6 +40,21 @@ def differ(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The files that have changed. One that was added or removed beside them does not count."""
     old, new = then["hashes"], now["hashes"]
     return [name for name in old if new.get(name, old[name]) != old[name]]
+
+
+def has_moved(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    same = bool(then["hashes"]) and then["hashes"].items() <= now["hashes"].items()
+    return same and then["name"] != now["name"]
+
+
+def moves(stages: Sequence[StageFolder], plan: Plan) -> dict[str, str]:
+    """The new name of each file or folder that has only moved, by its old one."""
+    found = {}
+    for stage, planned in zip(stages, plan.stages, strict=False):
+        for place, now in sources_of(planned).items():
+            if has_moved(then := stage.record["sources"].get(place, now), now):
+                found[then["name"].removeprefix("./")] = now["name"]
+    return found
 
 
 def _hashes(path: Path) -> dict[str, str]:

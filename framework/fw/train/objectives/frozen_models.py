@@ -108,7 +108,11 @@ def _differ(now: Digest, then: Digest) -> bool:
 
 def model_at_start(model: Model, context: StageContext) -> Model:
     """A copy of the model as the stage got it. It shares the weights that do not train."""
-    start = context.lineage.initial_model(model) if context.step else model
+    start = (
+        context.lineage.initial_model(model)
+        if context.step and context.purpose != "check"
+        else model
+    )
     reference = structural_copy(model)
     if context.purpose == "check":
         return reference
