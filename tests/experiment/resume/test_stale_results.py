@@ -141,6 +141,7 @@ def test_a_run_follows_its_base_and_its_data_to_their_new_places():
         shutil.move(old, new)
         config["model"]["pretrained"] = new
         config["data"]["val"]["path"] = shutil.move(config["data"]["val"]["path"], f"{new}.csv")
-        assert (run := train(config)).results == expected
+        run = train(config)
+        assert run.results == expected
     exported = fw.evaluate(fw.export(run, "out", format="fw"), config["data"]["val"])
     assert exported["val/loss"] == pytest.approx(expected["train"]["val/loss"])
