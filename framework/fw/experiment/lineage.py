@@ -58,10 +58,12 @@ class Lineage:
     def initial_model(self, present: Model) -> Model:
         """Made anew, as this stage got it."""
         place, config = self._model_config
+        stages = {stage.id: stage for stage in Run(self.run or "").stages()}
+        choice = stages[self.stage_id].record["default_checkpoint"]
+        if isinstance(config, Mapping) and config["name"] == "saved":
+            config = {"checkpoint": choice, **config}
         with private_random(torch.device("cpu"), self.seeds.for_stage(self.stage_id).init):
             if config is None:
-                stages = {stage.id: stage for stage in Run(self.run or "").stages()}
-                choice = stages[self.stage_id].record["default_checkpoint"]
                 model = stages[self._before or ""].checkpoints.choose(choice).load_model()
             else:
                 model = build_model(Lazy("model", config, place, self.search))

@@ -32,11 +32,12 @@ class FrozenModels:
     def __init__(self) -> None:
         self._digests: list[Digest] = []
         self._expected: Sequence[Digest] = ()
+        self._hashes: dict[int, str] = {}
+        """Of references, by their number, for a checkpoint that has a hash of one."""
         self.has_other_tokens = False
 
     def add(self, model: Model, context: Context) -> None:
-        weights = {} if context.purpose == "check" else fingerprints(model)
-        self._digests.append(hashlib.sha256(repr(weights).encode()).hexdigest()[:16])
+        self._digests.append(_hash(model, context))
         self._check()
 
     def add_reference(self, reference: Model, context: Context) -> None:
@@ -44,6 +45,8 @@ class FrozenModels:
 
         Those that do not train are the model's own, which its checkpoint vouches for.
         """
+        if context.step:
+            self._hashes[len(self._digests)] = _hash(reference, context)
         has_values = context.purpose not in ("check", "estimate")
         own = (
             p.detach().double() for p in reference.parameters() if p.requires_grad and has_values
@@ -89,18 +92,25 @@ class FrozenModels:
         self._check()
 
     def _check(self) -> None:
-        if any(map(_differ, self._digests, self._expected)):
+        own = [
+            self._hashes.get(number, now) if isinstance(then, str) else now
+            for number, (now, then) in enumerate(zip(self._digests, self._expected, strict=False))
+        ]
+        if any(map(_differ, own, self._expected)):
             raise UserError(
                 "a teacher or reference model has other weights than when this stage began, and "
                 "checkpoints do not hold it. Restore it or pin its revision, or pass --redo."
             )
 
 
+def _hash(model: Model, context: Context) -> str:
+    weights = {} if context.purpose == "check" else fingerprints(model)
+    return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
+
+
 def _differ(now: Digest, then: Digest) -> bool:
-    if isinstance(now, str):
+    if isinstance(now, str) or isinstance(then, str):
         return now != then
-    if isinstance(then, str):  # a hash cannot tell other weights from other rounding
-        return False
     return any(
         math.dist(first, second) > 1e-4 * first[1] for first, second in zip(now, then, strict=False)
     )
@@ -108,14 +118,10 @@ def _differ(now: Digest, then: Digest) -> bool:
 
 def model_at_start(model: Model, context: StageContext) -> Model:
     """A copy of the model as the stage got it. It shares the weights that do not train."""
-    start = (
-        context.lineage.initial_model(model)
-        if context.step and context.purpose != "check"
-        else model
-    )
     reference = structural_copy(model)
     if context.purpose == "check":
         return reference
+    start = context.lineage.initial_model(model) if context.step else model
     for name, parameter in reference.named_parameters():
         if parameter.requires_grad:
             dtype = torch.float32 if parameter.dtype in HALF_TYPES else parameter.dtype
