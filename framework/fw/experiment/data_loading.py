@@ -110,7 +110,8 @@ class Datasets:
         """How it differs, as it was last encoded, from an earlier description."""
         now = self._summaries[key]
         if then["tokens_sha256"] not in (None, now.sha256) or then["examples"] != now.examples:
-            return f"{then['examples']} then, {now.examples} now"
+            counts = f"{then['examples']} then, {now.examples} now"
+            return "other examples" if then["examples"] == now.examples else counts
         if then["examples_sha256"] not in (None, now.whole_sha256):
             return "their tokens are, but not their texts, tasks or extras"
         if then["examples_sha256"] is not None and not now.has_opaque_objects:

@@ -66,9 +66,15 @@ def _scores(run: Run) -> dict[str, float | None]:
         latest = {k: v for each in records if each["stage"] == stage.id for k, v in each.items()}
         final = stage.record.get("results") or {}
         values = final | {name: value for name, value in latest.items() if name not in final}
-        for name in sorted(values, key=lambda name: ("/" not in name, name.startswith("train/"))):
+        for name in sorted(values, key=_prominence):
             is_number = values[name] is None or isinstance(values[name], int | float)
             if is_number and name not in ("step", "elapsed"):
                 scores[f"{stage.id}:{name}"] = values[name]
     # A stage's counts, such as of its outputs, come after every stage's scores.
     return dict(sorted(scores.items(), key=lambda pair: "/" not in pair[0]))
+
+
+def _prominence(name: str) -> tuple[bool, ...]:
+    """The best checkpoint's scores lead, since that is the one which comes out."""
+    is_count = "/" not in name or name == "best/step"
+    return is_count, name.startswith("train/"), not name.startswith("best/")

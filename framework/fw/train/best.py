@@ -59,6 +59,11 @@ class BestSoFar:
         elif periodic:
             self.failures += 1
 
+    def forget_until(self, step: int) -> None:
+        """A score on other data cannot be compared with those to come."""
+        if self.step is not None and self.step <= step:
+            self.step, self.scores, self.failures = None, {}, 0
+
     def results(self) -> dict[str, float]:
         if self.step is None:
             return {}

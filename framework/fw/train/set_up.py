@@ -8,6 +8,7 @@ from typing import Any
 from fw.config import UserError, located, with_defaults
 from fw.core import Evaluator, Model, Objective, StageContext, Stateful
 from fw.core.runs.checkpoints import Checkpoint
+from fw.core.runs.run import StageFolder
 from fw.core.runtime.randomness import GlobalRandom, TrainingRandom
 from fw.data import Feed
 from fw.data.schedulers.episodes import yields_episodes
@@ -81,6 +82,10 @@ def set_up(settings: TrainerSettings, context: StageContext) -> Loop:
     state.reported = not (settings.eval_at_start and state.evaluators)
     if context.resumed:
         _resume(training, context.resumed)
+        scored = {settings.held_out, rule and rule.metric.partition("/")[0]}
+        for accepted in StageFolder(context.folder).record.get("accepted_changes", []):
+            if accepted["change"].partition(" (")[0] in {f"data.{key}" for key in scored}:
+                best.forget_until(accepted["step"])
     if own_scores:
         watched = {*watched_scores(settings).values(), best.rule and best.rule.metric}
         own_scores.is_needed = not watched.isdisjoint(own_scores.scores)

@@ -194,7 +194,7 @@ def test_the_evaluation_interval_is_fixed_when_it_steers_training():
 def test_changed_data_is_refused():
     interrupt(experiment(), 4)
     write_rows(Path("train.csv"), range(1, 23))
-    with pytest.raises(fw.UserError, match=r"data\.train: the examples are not the ones"):
+    with pytest.raises(fw.UserError, match=r"began:\n  data\.train \(other examples\)"):
         train(experiment())
 
 
@@ -282,14 +282,15 @@ def test_a_refused_extension_or_redo_leaves_the_run_as_it_was(changes, redo):
     assert contents() == before
 
 
-def test_a_finished_run_tells_of_changed_data_and_survives_without_checkpoints(messages):
+def test_a_finished_run_without_checkpoints_keeps_its_results_and_notices_changed_data():
     results = train(experiment()).results
     shutil.rmtree("runs/run/stages/train/checkpoints")
-    write_rows(Path("train.csv"), range(23))
     assert train(experiment()).results == results
-    assert "data.train has changed since" in messages.text and "data.val has" not in messages.text
     with pytest.raises(fw.UserError, match="Restore it, or pass --redo train"):
         train(experiment([trainer(), trainer(id="next")]))
+    write_rows(Path("train.csv"), range(23))
+    with pytest.raises(fw.UserError, match=r"finished:\n  data\.train\nRestore"):
+        train(experiment())
 
 
 def test_a_mistake_in_a_later_stage_shows_before_any_training():

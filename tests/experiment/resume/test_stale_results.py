@@ -112,6 +112,27 @@ def test_a_model_of_another_run_may_not_change_under_a_stage():
         train(config)
 
 
+def test_nor_may_the_run_that_a_stage_started_from():
+    train(experiment(max_steps=1), "parent")
+    config = experiment(top={"model": {"name": "saved", "run": "runs/parent"}}, max_steps=1)
+    assert train(config).results == train(config).results
+    train(experiment(max_steps=2), "parent")
+    with pytest.raises(fw.UserError, match=r"runs/parent \(its weights"):
+        train(config)
+
+
+def test_the_best_is_chosen_anew_once_other_held_out_data_is_accepted(capsys):
+    def config(steps):
+        return experiment(max_steps=steps, eval_every_n=2, best={}, optimizer={"lr": 0.01})
+
+    before = train(config(6)).results["train"]["best/val/loss"]
+    Path("val.csv").write_text("question,answer\nQ,ZXQJ#@\n")
+    results = accept(config(10)).results["train"]
+    assert results["best/step"] > 6 and results["best/val/loss"] > before
+    assert not main(["runs", "runs"])
+    assert "train:best/val/loss" in capsys.readouterr().out
+
+
 def test_a_finished_run_refuses_a_changed_tokenizer():
     pretrained_config("words")
     train(config := experiment(top={"model": model_config(tokenizer="words")}, max_steps=1))

@@ -22,17 +22,20 @@ Sources = dict[str, dict[str, Any]]
 
 
 def sources_of(planned: StagePlan) -> Sources:
-    """Without any that is gone. Checkpoints vouch for a stage's own model on a hub or in a run."""
+    """Without any that is gone. Checkpoints pin a stage's own model on a hub."""
     found = {}
     for part in walk([planned.config, planned.model]):
         if isinstance(part, Reference) and part.annotation in (Path, HubName):
             with suppress(UserError):
                 if isinstance(part.value, str) and (path := Path(part.resolve())).exists():
                     found[part.place] = {"name": part.value, "hashes": _hashes(path)}
-    for part in walk(planned.config):
-        if isinstance(part, Lazy) and part.kind == "model":
-            with suppress(UserError):
-                found = _other_model(part) | found
+    models = [p for p in walk(planned.config) if isinstance(p, Lazy) and p.kind == "model"]
+    starts = [
+        p for p in walk(planned.model) if isinstance(p, Lazy) and p.component.factory is saved
+    ]
+    for model in [*models, *starts]:
+        with suppress(UserError):
+            found = _other_model(model) | found
     return found
 
 
