@@ -10,7 +10,7 @@ import torch
 import fw
 from fw.testing.two_ranks import train_on_two_ranks
 from tests.support import objectives, toys  # noqa: F401
-from tests.support.helpers import assert_same_run, experiment, final_weights, train
+from tests.support.helpers import assert_same_run, experiment, final_weights, model_config, train
 
 LARGEST = []
 
@@ -86,6 +86,24 @@ class Late(torch.nn.Module):
         return {"loss": -model.target_log_probs(batch).mean()}
 
 
+@fw.register("objective", "test_per_example")
+class PerExample:
+    def __init__(self, how: str):
+        self.how = how
+
+    def weight(self, example):
+        return 1
+
+    def __call__(self, model, batch):
+        log_probs = model.target_log_probs(batch)
+        if self.how == "mean_over_tokens":
+            return {"loss": -log_probs.mean()}
+        sums = batch.per_example(log_probs)
+        rewards = batch.tensor([each.scored for each in batch.examples], torch.float32)
+        baseline = rewards.mean() if self.how == "batch_baseline" else 1
+        return {"loss": -((rewards - baseline) * (sums - sums.detach())).mean()}
+
+
 @fw.register("algorithm", "test_own_objective")
 class OwnObjective:
     uses_engine = True
@@ -112,6 +130,27 @@ def test_in_batch_negatives_are_refused_before_training(more):
     config = experiment(**{"objective": "test_contrastive"} | more)
     with pytest.raises(fw.UserError, match=r"train.objective: .*remove micro_batch_size"):
         fw.Experiment(config).check()
+
+
+def per_example(how, **settings):
+    Path("train.csv").write_text("question,answer\na,b\nc,d\ne,f\ng,h\ni,a longer answer\n")
+    objective = {"name": "test_per_example", "how": how}
+    top = {"model": model_config(dropout=False)}
+    return experiment(top=top, objective=objective, max_steps=1, evaluators=[], **settings)
+
+
+@pytest.mark.parametrize(
+    ("how", "what"), [("mean_over_tokens", "loss"), ("batch_baseline", "gradient's norm")]
+)
+def test_a_dependence_is_found_that_the_first_rows_or_the_loss_do_not_show(how, what):
+    with pytest.raises(fw.UserError, match=f"its {what} on 2 examples"):
+        train(per_example(how, micro_batch_size=1))
+
+
+def test_a_policy_gradient_with_a_fixed_baseline_may_be_split():
+    split, whole = (train(per_example("fixed", micro_batch_size=n), f"by{n}") for n in (1, 6))
+    norms = [run.metrics[0]["train/grad_norm"] for run in (split, whole)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
 
 
 def test_in_batch_negatives_train_if_no_step_is_split():

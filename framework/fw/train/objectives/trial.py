@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ _SEARCHED = 10_000
 
 @attrs.frozen
 class Trials:
-    """They take no gradients, and leave no trace in the model, the objective or the generators."""
+    """They leave no trace in the model, the objective or the generators."""
 
     _training: "Training"
 
@@ -109,14 +110,18 @@ class Trials:
             )
 
     def _check_split(self, objective: Objective, examples: list[Example]) -> None:
-        counted = [each for each in examples if objective.weight(each)]
+        # A mean with the wrong denominator shows only if the parts differ in length.
+        counted = sorted(filter(objective.weight, examples), key=lambda each: each.scored)
         half = 2 if len(counted) >= 4 and (self._training.micro_batch_size or 4) >= 4 else 1
         # Copies are the hardest negatives, and so they show even if the model is well trained.
         copies = [*counted[:half], *map(attrs.evolve, counted[:half])]
-        for rows in (counted[: 2 * half], copies) if len(counted) > 1 else ():
-            if difference := self._difference(objective, rows):
+        for rows in ([*counted[:half], *counted[-half:]], copies) if len(counted) > 1 else ():
+            # A policy gradient's loss is 0 however it is split, so its gradient has to tell.
+            is_blind = self._has_gradients and abs(self._loss(objective, rows)) < 1e-5
+            what = "gradient's norm" if is_blind else "loss"
+            if difference := self._difference(objective, rows, is_blind):
                 raise UserError(
-                    f"its loss on {len(rows)} examples is {difference[0]:.4g}, but "
+                    f"its {what} on {len(rows)} examples is {difference[0]:.4g}, but "
                     f"{difference[1]:.4g} if they come in two parts, so micro-batches or ranks "
                     "would change what is learnt. If its rows depend on each other, as with "
                     "in-batch negatives, remove micro_batch_size and use one rank. Otherwise make "
@@ -125,21 +130,47 @@ class Trials:
                     ".objective",
                 )
 
-    def _difference(self, objective: Objective, rows: list[Example]) -> tuple[float, float] | None:
-        """The loss of the whole and of its halves, if noise does not explain their difference."""
+    @property
+    def _has_gradients(self) -> bool:
+        """Sharded weights give theirs only in a step."""
+        return self._training.model is self._training.engine.unsharded
+
+    def _difference(
+        self, objective: Objective, rows: list[Example], by_gradient: bool
+    ) -> tuple[float, float] | None:
+        """What the whole and its halves give, if noise does not explain their difference."""
+
+        def measure(*parts: range) -> float:
+            if by_gradient:
+                return self._gradient_norm(objective, rows, parts)
+            return sum(self._loss(objective, rows, part) for part in parts)
+
         wholes, halves, middle = [], [], len(rows) // 2
+        are_close = partial(math.isclose, rel_tol=0.1, abs_tol=1e-4)
         for _ in range(_REPEATS):
-            wholes.append(self._loss(objective, rows))
+            wholes.append(measure(range(len(rows))))
             try:
-                parts = range(middle), range(middle, len(rows))
-                halves.append(sum(self._loss(objective, rows, part) for part in parts))
+                halves.append(measure(range(middle), range(middle, len(rows))))
             except _Failed:  # it needs more rows, as a batch's variance does
                 return wholes[0], math.nan
             low, high = sorted([wholes, halves], key=min)
             spread = max(max(each) - min(each) for each in (wholes, halves))
-            if min(high) - max(low) <= spread or self._are_close(min(high), max(low)):
+            if min(high) - max(low) <= spread:
+                return None
+            if (are_close if by_gradient else self._are_close)(min(high), max(low)):
                 return None
         return wholes[0], halves[0]
+
+    @torch.enable_grad()
+    def _gradient_norm(
+        self, objective: Objective, whole: list[Example], parts: Sequence[range]
+    ) -> float:
+        loss = torch.stack([self._scaled_loss(objective, whole, part) for part in parts]).sum()
+        if not loss.requires_grad:
+            return 0.0
+        trained = [each for each in self._training.model.parameters() if each.requires_grad]
+        gradients = torch.autograd.grad(loss, trained, allow_unused=True)
+        return math.hypot(*(float(each.float().norm()) for each in gradients if each is not None))
 
     def _are_close(self, first: float, second: float) -> bool:
         training = self._training
@@ -148,20 +179,22 @@ class Trials:
         return math.isclose(first, second, rel_tol=1e-2, abs_tol=3e-2)
 
     def _loss(self, objective: Objective, whole: list[Example], rows: range | None = None) -> float:
+        return float(self._scaled_loss(objective, whole, rows or range(len(whole))))
+
+    def _scaled_loss(self, objective: Objective, whole: list[Example], rows: range) -> torch.Tensor:
         """Of those rows, times their share."""
         model, runtime = self._training.model, self._training.runtime
-        rows = rows or range(len(whole))
         own = [whole[row] for row in rows]
         try:
             share = sum(map(objective.weight, own)) / sum(map(objective.weight, whole))
             batch = Batch(own, runtime.device, share, whole, rows=rows)
             with runtime.autocast():
-                loss = share * float(objective(model, batch)["loss"])
+                loss = share * torch.as_tensor(objective(model, batch)["loss"]).double()
         except OtherTokens:
             raise
         except Exception as error:
             raise _Failed from error
-        if not math.isfinite(loss):
+        if not loss.isfinite():
             raise _Failed
         return loss
 
