@@ -221,3 +221,17 @@ def test_an_adapter_keeps_its_tokenizer_and_config_but_needs_its_bases_weights()
 def test_every_shipped_experiments_run_exports(file):
     run = fw.Experiment.load(file).train("runs")
     assert fw.load_model(fw.export(run, "out")).prompting.data == run.load_model().prompting.data
+
+
+def test_peft_takes_added_rows_that_fit_an_untied_head_with_spare_ones():
+    """As with Flan-T5, whose config says that its head is tied."""
+    fw.build("model", model_config("t5")).export(Path("small"))
+    network = transformers.AutoModelForSeq2SeqLM.from_pretrained("small")
+    network.resize_token_embeddings(320, mean_resizing=False)
+    network.lm_head.weight = torch.nn.Parameter(torch.randn_like(network.lm_head.weight))
+    network.save_pretrained("small")
+    model = {"name": "seq2seq_lm", "pretrained": "small", "adapter": "lora"}
+    stages = [{"id": "new", "name": "add_tokens", "tokens": ["<x>"]}, trainer(max_steps=1)]
+    run = train(experiment(stages, top={"model": model}))
+    config = json.loads((fw.export(run, "out", format="peft") / "adapter_config.json").read_text())
+    assert "lm_head" in config["modules_to_save"]

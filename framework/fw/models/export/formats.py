@@ -220,9 +220,12 @@ def _add_other_weights(
     if changes.untied or (is_tied and {names[each] for each in sides}.intersection(saved)):
         whole += [names[each] for each in sides]  # peft gives each its own copy
     elif ids and head is not None and not is_tied:
-        # peft's rows have no bias, and making room for them may tie the output layer.
-        would_be_tied = ids.stop > len(head.weight) and network.config.tie_word_embeddings
-        whole += [names[head]] if head.bias is not None or would_be_tied else []
+        if network.config.tie_word_embeddings:  # peft would give the head the embedding's rows
+            alike = [each for each in names if getattr(each, "weight", None) is embedding.weight]
+            sides |= dict.fromkeys(alike, "input")
+            whole += [names[each] for each in sides]
+        elif head.bias is not None:  # peft's rows have no bias
+            whole.append(names[head])
     for name in whole:
         layer = network.get_submodule(name)
         has_rows = ids and layer in sides
