@@ -50,6 +50,14 @@ def test_code_loses_what_is_assigned_to_a_secrets_name():
     )
 
 
+def test_a_variables_default_and_a_connection_strings_password_are_hidden():
+    code = 'os.environ.get("JUDGE_API_KEY", "{}"), os.getenv("JUDGE", "small")'
+    assert scrub_code(code.format("abc")) == code.format("<hidden>")
+    assert redact({"conn": "Server=x;Password=abc;Port=1"}) == {
+        "conn": "Server=x;Password=<hidden>;Port=1"
+    }
+
+
 def test_a_component_is_built_with_a_hidden_secret_only_from_the_environment(monkeypatch):
     @fw.register("metric", "test_judged")
     class Judged:

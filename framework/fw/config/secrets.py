@@ -40,10 +40,14 @@ _WELL_KNOWN_TOKEN = re.compile(
     r"|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"  # a JSON Web Token
     r"|(?<=Bearer )(?=\S*\d)[\w.=+/-]{16,}"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|(?i:(?<=;password=)|(?<=;pwd=)|(?<=;accountkey=))[^;\s\"'{}]+"  # in a connection string
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]+-----END [A-Z ]*PRIVATE KEY-----",
     re.ASCII,
 )
 _ASSIGNMENT = re.compile(r"""([\w-]+)["']?\]?\s*(?::[\w .|]+=|[:=])\s*[bf]?(["'])([^"'\n]+)\2""")
+_DEFAULT = re.compile(
+    r"""(?:getenv|environ\.\w+)\(\s*["'](\w+)["'],\s*(?:default=)?(["'])([^"'\n]+)\2"""
+)
 
 _MIN_SEARCHED_LENGTH = 6
 """A shorter secret is hidden in its own place only, since it may be part of any text."""
@@ -104,14 +108,14 @@ def scrub(message: str) -> str:
 
 
 def scrub_code(source: str) -> str:
-    """As a message. Also hides each text that is assigned to a secret's name."""
+    """As a message. Also hides each text that a secret's name is assigned, or has as a default."""
 
     def hide(found: re.Match[str]) -> str:
         name, quote, value = found.groups()
         hidden = found[0].removesuffix(value + quote) + HIDDEN + quote
         return hidden if _is_secret(name, value) else found[0]
 
-    return scrub(_ASSIGNMENT.sub(hide, source))
+    return scrub(_DEFAULT.sub(hide, _ASSIGNMENT.sub(hide, source)))
 
 
 def map_texts(change: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
