@@ -73,7 +73,9 @@ class SearchPath:
 
     def _choose(self, name: str, found: Sequence[Path]) -> Path:
         first, *others = found
-        for other in others:
+        for other in (
+            others if Path(name).parts else ()
+        ):  # "." is in every root, and means the first
             if not self.is_recorded and not _are_alike(first, other):
                 raise UserError(
                     f'"{name}" may mean {first} or {other}, and they differ. Give the full path '

@@ -11,9 +11,8 @@ from fw.config import UserError
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
 _NAMED = 5
-_SPLIT = re.compile(
-    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev|eval)(?![a-z])"
-)
+_HELD_OUT = re.compile(r"(?:test|testing|val|valid|validation|dev|eval|h[eo]ld[-_]?out)(?:set)?")
+_SPLIT = re.compile(rf"(?<![a-z])(?:(train|training)(?:set)?|{_HELD_OUT.pattern})(?![a-z])")
 
 
 def list_files(
@@ -40,6 +39,13 @@ def refuse_mixed_splits(files: Sequence[Path], named: Path) -> None:
     for file in files:
         for word in _SPLIT.finditer(str(file.absolute()).lower()):
             (training if word[1] else held_out).setdefault(word.string[: word.start()], file)
+    # So does a table that is called just test.csv, beside one whose name tells no split.
+    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+    for file in tables:
+        if _HELD_OUT.fullmatch(file.stem.lower()):
+            held_out.setdefault(f"{file.parent}/*", file)
+        elif not _SPLIT.search(file.stem.lower()):
+            training.setdefault(f"{file.parent}/*", file)
     if start := min(training.keys() & held_out.keys(), default=None):
         raise UserError(
             f"{named} takes in both {training[start]} and {held_out[start]}, which is held out by "
