@@ -135,3 +135,9 @@ def test_cider_is_ten_for_perfect_distinct_outputs():
 def test_misaligned_references_are_refused(name, references):
     with pytest.raises(fw.UserError, match="list"):
         metric(name)(["ab", "cd"], references)
+
+
+@pytest.mark.parametrize("name", ["bleu", "exact_match", "rouge", "token_f1"])
+def test_an_accent_counts_alike_whether_or_not_it_is_composed(name):
+    composed, decomposed = "un caf\u00e9 au lait chaud", "un cafe\u0301 au lait chaud"
+    assert fw.build("metric", name)([decomposed], [[composed]]) == pytest.approx(100)

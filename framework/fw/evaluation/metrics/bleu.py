@@ -1,5 +1,6 @@
 """BLEU and self-BLEU, on sacrebleu."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -50,9 +51,12 @@ class Bleu:
             return scorer(self.tokenize)
         either = scorer("13a")
         usual, chinese = either.tokenizer, scorer("zh").tokenizer
-        either.tokenizer = lambda text: (
-            usual(text) if spaced(text) == text else chinese(spaced(text))
-        )
+
+        def tokenize(text: str) -> str:
+            composed = unicodedata.normalize("NFC", text)
+            return str(usual(composed) if spaced(text) == composed else chinese(spaced(text)))
+
+        either.tokenizer = tokenize
         return either
 
 

@@ -1,7 +1,6 @@
 """Metrics that score each prediction against its closest reference, and average, on 0-100."""
 
 import string
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -76,7 +75,7 @@ class _RougeTokenizer:
         self._english = tokenizers.DefaultTokenizer(stem)
 
     def tokenize(self, text: str) -> list[str]:
-        words = _LETTERS_AND_DIGITS.findall(spaced(unicodedata.normalize("NFC", text.lower())))
+        words = _LETTERS_AND_DIGITS.findall(spaced(text.lower()))
         return [self._english.tokenize(word)[0] if word.isascii() else word for word in words]
 
 

@@ -1,5 +1,7 @@
 """Finding words in any script."""
 
+import unicodedata
+
 import regex
 
 # "Complex_Context" is Unicode's name for Thai, Lao, Khmer, Burmese and their kin.
@@ -9,8 +11,8 @@ _UNSPACED = regex.compile(
 
 
 def spaced(text: str) -> str:
-    """With spaces round each character of a script that puts none between its words."""
-    return str(_UNSPACED.sub(r" \g<0> ", text))
+    """In NFC, with spaces round each character of a script that puts none between its words."""
+    return str(_UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFC", text)))
 
 
 def split_words(text: str) -> list[str]:

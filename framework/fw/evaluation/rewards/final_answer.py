@@ -14,7 +14,8 @@ from fw.evaluation.rewards.rules import reference_of
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 # A hyphen straight after a word or a number is no sign, as in "5-3".
 _NUMBER = regex.compile(
-    rf"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+))?"
+    rf"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?(?P<top>(?:{_DIGITS})(?:[eE][-+]?\d\d?\b)?)"
+    r"(?:/(?P<bottom>\d+))?"
 )
 _BOX = "\\boxed{"
 # A box that the length limit or a stop has cut off ends with the text.
@@ -36,7 +37,7 @@ _LAYOUT = {
 """LaTeX that leaves a value as it is, with what takes its place."""
 _FRACTION = regex.compile(r"(?<!\d\s*)\\[dt]?frac\s*(?|\{(-?\d+)\}|(\d))\s*(?|\{(\d+)\}|(\d))")
 _LATEX = regex.compile(r"[\\^√π]")
-_ALGEBRA = regex.compile(r"[\d)][\s)]*[-+*/,]\s*[-(\da-z]|[a-z]\s*[-+*/]\s*\d|\d[xyzi]\b")
+_ALGEBRA = regex.compile(r"[\d)][\s)]*[-+*/,:]\s*[-(\da-z]|[a-z]\s*[-+*/]\s*\d|\d[xyzi]\b")
 _WORD = regex.compile(r"\p{L}{2}")
 
 
