@@ -10,6 +10,7 @@ import pytest
 import fw
 from fw.cli import main
 from fw.config.jsonnet import evaluate_code
+from fw.train.supervised import Supervised
 from tests.support.helpers import ROOT, experiment, train
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -62,7 +63,8 @@ def test_the_optimizers_settings_train():
 
 def test_the_step_that_logs_a_text():
     [code] = [code for language, code in blocks("logging.md") if language == "python"]
-    exec(f"class Logging(Supervised):\n{textwrap.indent(code, '    ')}", scope := globals() | {})
+    scope = {"fw": fw, "Supervised": Supervised}
+    exec(f"class Logging(Supervised):\n{textwrap.indent(code, '    ')}", scope)
     fw.register("algorithm", "test_logging")(scope["Logging"])
     [text] = train(experiment(algorithm="test_logging", max_steps=2)).stage().logged.media()
     assert text.name == "train/first_prompt" and text.value.startswith("say ")

@@ -81,7 +81,7 @@ def replaying_samples(file: Path) -> Iterator[None]:
     """Rounding can change a sample, so a run trains on those that the CPU's run drew first."""
 
     def first_drawn(
-        call: Callable[[], Any], _model: Any, _decoder: Any, batch: Any, seed: int
+        call: Callable[[], Any], _model: Any, _decoder: Any, batch: Any, seed: int, *_draws: Any
     ) -> Any:
         return _SAMPLES.setdefault((file, seed, *(each.prompt for each in batch.examples)), call())
 

@@ -30,6 +30,13 @@ RELEASES = ["08a8f54", "08b3b96"]
 
 INTENDED_BREAKS = ["as_now", "rehearse", "by_first_rules", "gan", "TextFormat(rules)"]
 """Whatever has one of these in its name may be gone. The changelog needs a step for each."""
+NEW_DEFAULTS = [
+    *["dataset dialogues: also_second", "logger wandb: project"],
+    *["metric bleu: tokenize", "metric self_bleu: tokenize"],
+    *["model causal_lm: prompt_prefix", "model seq2seq_lm: prompt_prefix"],
+    *["model saved: checkpoint", "stage adapters: load.checkpoint"],
+]
+"""These must stay, but with another default. Each needs a step too."""
 
 ENTRY_POINT_GROUPS = {"fw.plugins", "fw.commands", "fw.chat"}
 FLAGS_OF_OTHER_PROGRAMS = {
@@ -213,6 +220,8 @@ def broken_arguments(kind, name, text, is_last):
     for argument, default in then.items():
         if argument not in now:
             yield f"{kind} {name}: {argument}", "is gone"
+        elif f"{kind} {name}: {argument}" in NEW_DEFAULTS:
+            continue
         elif is_last and is_other_default(default, now[argument]):
             yield f"{kind} {name}: {argument}", f"its default was {default}"
     for argument, default in now.items():
@@ -340,4 +349,5 @@ def test_the_changelog_has_an_upgrade_step_for_each_intended_break():
     under_headings = re.findall(r"(?ims)^(#+) [^\n]*upgrad.*?\n(.*?)(?=^(?!\1#)#+ |\Z)", changelog)
     steps = _BLOCK.sub("", "".join(text for _, text in under_headings))
     code = " ".join(re.findall(r"`([^`]+)`", steps))
-    assert [name for name in INTENDED_BREAKS if not mentions(code, name)] == []
+    arguments = [re.split("[ .]", each)[-1] for each in NEW_DEFAULTS]
+    assert [name for name in [*INTENDED_BREAKS, *arguments] if not mentions(code, name)] == []

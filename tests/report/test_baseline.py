@@ -13,6 +13,7 @@ import fw
 from fw.cli import main
 from fw.core.scores.example_scores import FORMULAS, scores_file
 from fw.evaluation.classification import _accuracy_and_f1, _correlations
+from fw.evaluation.metrics.entities import entity_scheme
 from fw.report import intervals
 from tests.support.helpers import experiment, train, trainer
 
@@ -75,8 +76,8 @@ def test_each_formula_gives_the_score_of_the_examples_that_were_drawn():
     classes = [generator.choices("xyz", k=12) for _ in range(2)]
     numbers = [[generator.random() for _ in range(12)] for _ in range(2)]
     for function, pair, more in [
-        (_accuracy_and_f1, [other_tags, tags], ["O", "B-X", "I-X"]),
-        (_accuracy_and_f1, classes, ["x", "y", "z"]),
+        (_accuracy_and_f1, [other_tags, tags], entity_scheme(["O", "B-X", "I-X"])),
+        (_accuracy_and_f1, classes, {}),
         (_correlations, numbers, "val"),
     ]:
         found = [resampled(score, chosen) for score in function(*pair, more)]

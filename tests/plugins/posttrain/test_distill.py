@@ -14,6 +14,7 @@ from tests.support.helpers import (
     model_config,
     plain_logits,
     plain_loss,
+    train,
 )
 
 ROWS = {
@@ -110,7 +111,6 @@ CLASSIFIER = model_config("llama") | {"name": "classifier", "labels": ["a", "b"]
 @pytest.mark.parametrize(
     ("teacher", "data", "message"),
     [
-        (CLASSIFIER, ROWS, "it predicts the classes"),
         (model_config(prompt_prefix="Hint: "), ROWS, "teacher.prompt_prefix: it reads the very"),
         (model_config(), ROWS | {"target": ""}, "prompts alone"),
     ],
@@ -121,9 +121,12 @@ def test_what_could_only_mislead_is_refused(teacher, data, message):
 
 
 def test_a_classifier_learns_a_teachers_classes():
-    teacher = CLASSIFIER | {"config": LLAMA | {"initializer_range": 0.3}}
-    objective = {"name": "distill", "teacher": teacher}
     data = ROWS | {"target": "", "label": "a"}
+    teacher = CLASSIFIER | {"config": LLAMA | {"initializer_range": 0.3}}
+    train({"model": teacher, "data": {"train": data}, "train": {"max_steps": 1}}, "teacher")
+    objective = {"name": "distill", "teacher": {"name": "saved", "run": "runs/teacher"}}
+    with pytest.raises(fw.UserError, match="it predicts the classes"):
+        with_fw(model_config(), ROWS, objective=objective)
     first, *_, last = with_fw(
         CLASSIFIER, data, objective=objective, max_steps=4, optimizer={"lr": 3e-4}
     ).metrics
