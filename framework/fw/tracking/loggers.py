@@ -95,7 +95,7 @@ class Wandb:
             id=id_file.read_text(encoding="utf-8").strip(),
             resume="allow" if chosen == "online" else None,
             name=run.path.name,
-            dir=run.path,
+            dir=run.path.absolute(),  # its own process stays in the folder where it first began
             config=_scrubbed(run.config),
             project=project or os.environ.get("WANDB_PROJECT") or "fw",
             entity=entity,
@@ -129,7 +129,7 @@ class Wandb:
 
         value: object
         if media.kind == "picture":
-            value = wandb.Image(str(folder / media.value))
+            value = wandb.Image(str(folder.absolute() / media.value))
         elif media.kind == "table":
             cells = [[row.get(column) for column in media.columns] for row in media.value]
             columns: list[str | int] = list(map(str, media.columns))
