@@ -73,10 +73,10 @@ class SearchPath:
 
     def _choose(self, name: str, found: Sequence[Path]) -> Path:
         first, *others = found
-        for other in (
-            others if Path(name).parts else ()
-        ):  # "." is in every root, and means the first
-            if not self.is_recorded and not _are_alike(first, other):
+        if self.is_recorded or Path(name) == Path():  # "." is in every root, and means the first
+            return first
+        for other in others:
+            if not _are_alike(first, other):
                 raise UserError(
                     f'"{name}" may mean {first} or {other}, and they differ. Give the full path '
                     "of the one that you mean."

@@ -53,8 +53,8 @@ class Bleu:
         usual, chinese = either.tokenizer, scorer("zh").tokenizer
 
         def tokenize(text: str) -> str:
-            composed = unicodedata.normalize("NFC", text)
-            return str(usual(composed) if spaced(text) == composed else chinese(spaced(text)))
+            composed, apart = unicodedata.normalize("NFC", text), spaced(text)
+            return str(usual(composed) if apart == composed else chinese(apart))
 
         either.tokenizer = tokenize
         return either

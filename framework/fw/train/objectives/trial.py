@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -146,7 +145,7 @@ class Trials:
             return sum(self._loss(objective, rows, part) for part in parts)
 
         wholes, halves, middle = [], [], len(rows) // 2
-        are_close = partial(math.isclose, rel_tol=0.1, abs_tol=1e-4)
+        are_close = _norms_are_close if by_gradient else self._are_close
         for _ in range(_REPEATS):
             wholes.append(measure(range(len(rows))))
             try:
@@ -155,9 +154,7 @@ class Trials:
                 return wholes[0], math.nan
             low, high = sorted([wholes, halves], key=min)
             spread = max(max(each) - min(each) for each in (wholes, halves))
-            if min(high) - max(low) <= spread:
-                return None
-            if (are_close if by_gradient else self._are_close)(min(high), max(low)):
+            if min(high) - max(low) <= spread or are_close(min(high), max(low)):
                 return None
         return wholes[0], halves[0]
 
@@ -221,6 +218,10 @@ class Trials:
 
 class _Failed(Exception):
     """The objective gave no finite loss."""
+
+
+def _norms_are_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=0.1, abs_tol=1e-4)
 
 
 def _is_separable(objective: Objective) -> bool:
