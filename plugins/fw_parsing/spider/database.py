@@ -92,7 +92,7 @@ def columns_with_words(
                 continue
             name, source = quoted(schema.original[column]), quoted(schema.original[table])
             cells = connection.execute(f"SELECT {name} FROM {source} WHERE typeof({name}) = 'text'")
-            words = (word.lower() for (cell,) in cells for word in splitter.words(cell))
+            words = (term for (cell,) in cells for term in splitter.terms(cell))
             for word in {word for word in words if word in wanted}:
                 found[word].append(column)
     return dict(found)

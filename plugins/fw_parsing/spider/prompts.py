@@ -26,7 +26,7 @@ def parser_prompts(
     """For a `sql_parser`. Words are linked to the columns that have them in the file `cells_in`."""
     assert isinstance(model.text, SqlFormat)
     splitter = model.text.splitter
-    words = [[w.lower() for w in splitter.words(q) if may_be_value(w)] for q in questions]
+    words = [list(filter(may_be_value, splitter.terms(question))) for question in questions]
     found = columns_with_words(cells_in, schema, set().union(*words), splitter) if cells_in else {}
     return [
         Question(question, schema, {word: found[word] for word in own if word in found}).as_prompt()

@@ -37,8 +37,8 @@ def links(question: Question) -> dict[tuple[int, int], Link]:
     return found
 
 
-def may_be_value(word: str) -> bool:
-    return word.lower() not in STOP_WORDS and any(map(str.isalnum, word)) and not is_number(word)
+def may_be_value(term: str) -> bool:
+    return term not in STOP_WORDS and any(map(str.isalnum, term)) and not is_number(term)
 
 
 def _by_name(question: Question) -> Iterator[tuple[int, int, Link]]:
@@ -52,8 +52,8 @@ def _by_name(question: Question) -> Iterator[tuple[int, int, Link]]:
 
 def _by_value(question: Question) -> Iterator[tuple[int, int, Link]]:
     schema, by_type = question.schema, {"number": Link.NUMBER, "time": Link.TIME}
-    for word, text in enumerate(question.words):
-        is_numeric, holders = is_number(text), question.cells.get(text.lower(), ())
+    for word, term in enumerate(question.splitter.terms(question.text)):
+        is_numeric, holders = is_number(question.words[word]), question.cells.get(term, ())
         for name, column in enumerate(schema.columns if is_numeric or holders else ()):
             if column in holders:
                 yield word, name, Link.CELL

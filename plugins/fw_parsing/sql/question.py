@@ -20,7 +20,7 @@ WORD = re.compile(
     rf"(?<![\w.,-]){_NUMBER.pattern}(?![-./:@]?\w)|[A-Z]'[A-Z]\w+|{spelling.WORD.pattern}"
 )
 """It keeps -5, 10,000 and O'Brien whole, since a value is a span of whole words."""
-_RANGE = re.compile(rf"(?<![-\w.,/:@])({_NUMBER.pattern})-(?={_NUMBER.pattern}(?![-.,/:@]?\w))")
+_RANGE = re.compile(rf"(?<![-\w.,/:@])({_NUMBER.pattern})-({_NUMBER.pattern})(?![-.,/:@]?\w)")
 # Korean has spaces, but none between a value and its particle. The last is Thai and its kin.
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Hangul}\p{Line_Break=Complex_Context}]"
@@ -37,15 +37,25 @@ class Splitter:
 
     def spans(self, text: str, word: re.Pattern[str] = WORD) -> list[tuple[int, int]]:
         if self.fine:  # a symbol is a word by itself, and ends a number
-            text = _RANGE.sub(r"\1#", _UNSPACED.sub("#", self.spelled(text)))
+            text = _RANGE.sub(r"\1#\2", self._masked(text))
         return [match.span() for match in word.finditer(text)]
 
     def words(self, text: str, word: re.Pattern[str] = WORD) -> list[str]:
         return [self.spelled(text[start:end]) for start, end in self.spans(text, word)]
 
+    def terms(self, text: str) -> list[str]:
+        """For each word, what it is looked up as among cells: a part of `555-1234` as the whole."""
+        ranges = _RANGE.finditer(self._masked(text)) if self.fine else ()
+        wholes = {place: each[0] for each in ranges for place in range(*each.span())}
+        spelled = self.spelled(text)
+        return [wholes.get(start, spelled[start:end]).lower() for start, end in self.spans(text)]
+
     def spelled(self, text: str) -> str:
         """The keyboards of those scripts also give digits and signs as wide as a character."""
         return text.translate(_WIDE_IN_NUMBERS) if self.fine else text
+
+    def _masked(self, text: str) -> str:
+        return _UNSPACED.sub("#", self.spelled(text))
 
 
 def is_number(text: str) -> bool:
@@ -61,7 +71,7 @@ class Question:
     text: str = attrs.field(converter=_on_one_line)
     schema: Schema
     cells: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
-    """For some of its words, in lower case, the columns that have them in a cell."""
+    """For some of its words' terms, the columns that have them in a cell."""
     splitter: Splitter = Splitter()
 
     @functools.cached_property

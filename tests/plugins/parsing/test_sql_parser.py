@@ -16,9 +16,11 @@ from fw.core import Episode
 from fw.core.runs.stored_models import read_model, write_model
 from fw_parsing.layers import IMPOSSIBLE
 from fw_parsing.spider.database import columns_with_words, read_schema
+from fw_parsing.spider.prompts import parser_prompts
 from fw_parsing.sql import nodes
 from fw_parsing.sql.attention import RelationAttention, in_groups
 from fw_parsing.sql.graph import Graph
+from fw_parsing.sql.linking import Link, links
 from fw_parsing.sql.question import Question, Splitter
 from fw_parsing.sql.relations import TYPES
 from tests.meta.learners import learner_for
@@ -217,6 +219,24 @@ def test_values_are_linked_where_a_database_is_given(messages):
     shutil.copy(music(), "databases/town/town.sqlite")
     with pytest.raises(fw.UserError, match=r"town.sqlite.*no such table: person"):
         town(databases="databases")
+
+
+@pytest.mark.parametrize(
+    ("asked", "linked"),
+    [
+        ("Who has 555-1234?", ["555", "-", "1234"]),
+        ("谁有555-1234", ["555", "-", "1234"]),
+        ("Who has 555 or 555-9999?", []),
+    ],
+)
+def test_a_cell_that_looks_like_a_range_is_linked_only_as_a_whole(asked, linked):
+    file = Path("book.sqlite")
+    with closing(sqlite3.connect(file)) as connection:
+        connection.executescript("CREATE TABLE t (phone); INSERT INTO t VALUES ('555-1234')")
+    [prompt] = parser_prompts(sql_parser(), [asked], read_schema(file), file)
+    question = Question.from_prompt(prompt, Splitter())
+    found = [word for (word, _), link in links(question).items() if link == Link.CELL]
+    assert [question.words[word] for word in found] == linked
 
 
 def test_fw_generate_answers_about_a_sqlite_file_and_runs_only_on_request(capsys):
