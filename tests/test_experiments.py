@@ -67,6 +67,7 @@ def test_the_data_libraries_name_the_real_files(library, real_data):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pretrained_distilgpt2_has_its_known_loss_on_e2e(real_data):
     overrides = {"train.max_steps": 1, "train.batch_size": 8, "train.trainable": ["ln_f"]}
     overrides["data.test.limit"] = 20

@@ -17,6 +17,7 @@ from tools.bench.gpu.work import SHAPES, Work, save_model
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gpu_check_needs_no_download_and_no_wandb():
     Path("sitecustomize.py").write_text("import sys; sys.modules['wandb'] = None")
     path = os.pathsep.join(filter(None, [str(Path.cwd()), os.environ.get("PYTHONPATH")]))
@@ -70,6 +71,7 @@ def test_the_gpu_check_tells_a_missing_extra_from_a_failure(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_kills_change_nothing_in_a_smoke_experiment():
     command = [sys.executable, "-m", "tools.kills", "--kills", "6", gpu_check.SMOKE["finetune"]]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -14,6 +14,7 @@ from fw.testing.conditions import around
 from fw.train import Trainer
 from fw_gan.sampling import Sampling
 from tests.support.helpers import experiment, model_config, train, trainer, write_config
+from tests.support.matrix import exhaustive
 from tests.support.sizes import lora, save_llama, train_in_processes
 
 pytestmark = pytest.mark.cuda
@@ -157,7 +158,9 @@ def test_the_estimate_is_within_a_fifth(case, capsys, record_property):
     assert report(record_property, estimate / peak) == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.parametrize(("parallel", "adapter"), [("ddp", None), ("fsdp", None), ("fsdp", "lora")])
+@pytest.mark.parametrize(
+    ("parallel", "adapter"), [exhaustive("ddp", None), exhaustive("fsdp", None), ("fsdp", "lora")]
+)
 def test_the_estimate_for_two_ranks_is_within_a_fifth(parallel, adapter, capsys, record_property):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")

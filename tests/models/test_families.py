@@ -22,6 +22,7 @@ from tests.support.helpers import (
     train,
     trainer,
 )
+from tests.support.matrix import exhaustive
 
 LETTERS = [chr(code) for code in range(33, 127)]
 
@@ -212,7 +213,7 @@ def test_the_trained_model_is_freed_before_its_export_is_loaded(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["google/flan-t5-small", "facebook/bart-large-cnn"])
+@pytest.mark.parametrize("name", ["google/flan-t5-small", exhaustive("facebook/bart-large-cnn")])
 @torch.no_grad()
 def test_a_real_model_gives_the_loss_and_the_text_of_transformers(name):
     prompts = [

@@ -70,7 +70,7 @@ def assert_trains_a_chat_model_a_classifier_and_dpo():
 
 
 @pytest.mark.slow
-def test_from_a_wheel_the_guide_runs_as_written(environment):
+def test_from_a_wheel_the_libraries_load_and_the_guide_runs_as_written(environment):
     sh("pip wheel ./source --wheel-dir wheels")
     sh(f"pip install --ignore-installed {next(Path('wheels').glob('*.whl'))}")
     shutil.rmtree("source")
@@ -78,6 +78,12 @@ def test_from_a_wheel_the_guide_runs_as_written(environment):
     assert str(installed.resolve()) in sh("python -c 'import fw; print(fw.__file__)'")
     for package in installed.parent.glob("fw*/__init__.py"):
         assert package.with_name("py.typed").exists()
+    libraries = [f"import '{f.parent.name}/{f.name}'" for f in ROOT.glob("plugins/*/*.libsonnet")]
+    Path("libraries.jsonnet").write_text(
+        f"{{ found: std.map(std.type, [{', '.join(libraries)}]) }}"
+    )
+    code = "from fw.config.jsonnet import *; print(evaluate_file(Path('libraries.jsonnet')))"
+    assert sh(f'python -c "{code}"').count("function") == 4
 
     guide = (ROOT / "docs/new-method.md").read_text("utf-8")
     for language, code in re.findall(r"```(\w+)\n(.*?)```", guide, re.DOTALL):
@@ -93,7 +99,8 @@ def test_from_a_wheel_the_guide_runs_as_written(environment):
 
 
 @pytest.mark.slow
-def test_from_a_git_url_the_starters_and_the_libraries_work(environment):
+@pytest.mark.exhaustive
+def test_from_a_git_url_the_starters_work(environment):
     for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
         sh(f"git -C source {words}")
     sh(f"pip install --ignore-installed git+{Path('source').resolve().as_uri()}")
@@ -103,12 +110,6 @@ def test_from_a_git_url_the_starters_and_the_libraries_work(environment):
     sh("pytest my-method")
     sh("fw train --config my-method/experiments/smoke.jsonnet --logdir runs")
     assert fw.Run("runs/smoke").results["train"]["step"] == 6
-    libraries = [f"import '{f.parent.name}/{f.name}'" for f in ROOT.glob("plugins/*/*.libsonnet")]
-    Path("libraries.jsonnet").write_text(
-        f"{{ found: std.map(std.type, [{', '.join(libraries)}]) }}"
-    )
-    code = "from fw.config.jsonnet import *; print(evaluate_file(Path('libraries.jsonnet')))"
-    assert sh(f'python -c "{code}"').count("function") == 4
     assert_trains_a_chat_model_a_classifier_and_dpo()
 
 

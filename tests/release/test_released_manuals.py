@@ -54,7 +54,7 @@ RUN_PAGES = [
     "08b3b96/plugins.md",
     "08b3b96/concepts.md",
     "08b3b96/notebooks.md",
-    pytest.param("08a8f54/new-method.md", marks=pytest.mark.slow),
+    pytest.param("08a8f54/new-method.md", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
     pytest.param("08b3b96/new-method.md", marks=pytest.mark.slow),
     pytest.param("08b3b96/examples.md", marks=pytest.mark.slow),
     pytest.param("08b3b96/grpo.md", marks=pytest.mark.slow),

@@ -18,6 +18,10 @@ ONE_FOR_EACH_ALGORITHM = {
 }
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def cases(values, always):
     """`values` by their ids. Those whose ids are not among `always` are marked exhaustive."""
     assert set(always) <= set(values)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from fw.cli import main
-from tests.support.helpers import FW, ROOT, experiment, write_config
+from tests.support.helpers import FW, experiment, write_config
+from tests.support.matrix import exhaustive, smoke_experiments
 from tests.support.sizes import lora, save_llama, train_in_processes
 
 LLAMA_7B = {"name": "causal_lm", "config": {"model_type": "llama", "vocab_size": 32000}}
@@ -41,16 +42,14 @@ def test_it_says_what_to_change(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "smoke", sorted(ROOT.glob("experiments/*/smoke.jsonnet")), ids=lambda file: file.parent.name
-)
-def test_every_method_gets_an_estimate(smoke, capsys):
-    assert not main(["estimate", "--config", str(smoke), "--gpus", "1", "--json"])
+@smoke_experiments
+def test_every_method_gets_an_estimate(file, capsys):
+    assert not main(["estimate", "--config", str(file), "--gpus", "1", "--json"])
     assert max(each["device_bytes"] for each in json.loads(capsys.readouterr().out).values()) > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapter", ["lora", None])
+@pytest.mark.parametrize("adapter", ["lora", exhaustive(None)])
 def test_the_estimate_for_a_cpu_is_within_a_fifth(adapter, record_property):
     save_llama(layers=12, width=512)
     config = experiment(top={"model": lora(adapter=adapter)}, max_steps=2)

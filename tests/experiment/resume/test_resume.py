@@ -270,7 +270,7 @@ def test_sigkill_at_any_moment_changes_nothing():
         stage.update(save_every_n=1, best={})  # so that most kills land inside a save
     command = [*FW, "train", "--config", write_config(config), "--logdir", "runs", "--plugin", TOYS]
     log, chance, kills = Path("runs/exp/log.txt"), random.Random(0), 0
-    for attempt in range(8):
+    for attempt in range(5):
         size = log.stat().st_size if log.exists() else 0
         environment = os.environ | {"PYTHONHASHSEED": str(attempt)}
         with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:

@@ -26,6 +26,7 @@ from tests.plugins.continual.sequences import (
     task,
 )
 from tests.support.helpers import assert_same_run, final_weights, train
+from tests.support.matrix import exhaustive
 
 THREE = ("up", "back", "twice")
 
@@ -307,7 +308,7 @@ def test_the_commands_pick_a_tasks_path(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ewc", "stored_replay"])
+@pytest.mark.parametrize("method", ["ewc", exhaustive("stored_replay")])
 def test_the_baselines_pass_every_check(method):
     fw.testing.check(fw.Experiment(sequence(method=method, ewc_weight=10)))
 

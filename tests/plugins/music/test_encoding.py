@@ -79,6 +79,7 @@ def test_files_without_usable_notes_are_counted_and_named(real_data, messages):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_count_models_have_their_known_losses_on_the_piano_data(real_data):
     train, val = (
         [pair for piece in tokens_of(real_data / "piano" / split) for pair in pairwise([0, *piece])]

@@ -12,6 +12,7 @@ from fw_parsing.parser import merge_scores
 from fw_parsing.recurrent import LSTMDecoder
 from tests.meta.learners import SENTENCES, parser_config, tiny_parser
 from tests.support.helpers import ROOT, experiment, model_config, tiny_model, train
+from tests.support.matrix import exhaustive
 
 ENCODERS = ["transformer", "lstm", "bert"]
 SMOKE = ROOT / "experiments" / "meta" / "smoke.jsonnet"
@@ -268,7 +269,9 @@ def test_a_missing_or_misplaced_vocabulary_stage():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("encoder", "decoder"), [("lstm", "lstm"), ("bert", "transformer")])
+@pytest.mark.parametrize(
+    ("encoder", "decoder"), [("lstm", "lstm"), exhaustive("bert", "transformer")]
+)
 def test_the_other_layers_pass_every_check(encoder, decoder):
     model = parser_config(encoder, decoder=decoder)
     fw.testing.check(fw.Experiment.load(SMOKE, overrides={"model": model}))

@@ -23,6 +23,7 @@ from fw_parsing.sql.printing import to_sql
 from fw_parsing.sql.question import Question, Splitter
 from fw_parsing.sql.relations import TYPES, relation_types
 from tests.plugins.parsing.databases import music, sql_parser
+from tests.support.matrix import exhaustive
 
 ASKED = "Which songs' names aren't 100% \"Ode\" `x` ; -- or 007, -5 and 2.5?"
 
@@ -31,9 +32,7 @@ ASKED = "Which songs' names aren't 100% \"Ode\" `x` ; -- or 007, -5 and 2.5?"
     ("file", "key", "expressible", "matching", "longest"),
     [
         ("dev.json", "question", 1034, 1022, 47),
-        pytest.param(
-            "spider_syn/train_spider.json", "SpiderQuestion", 6995, 6979, 65, marks=pytest.mark.slow
-        ),
+        exhaustive("spider_syn/train_spider.json", "SpiderQuestion", 6995, 6979, 65),
     ],
 )
 def test_gold_queries_come_back_from_their_actions(

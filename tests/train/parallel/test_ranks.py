@@ -29,6 +29,7 @@ from tests.support.helpers import (
     untimed,
     write_config,
 )
+from tests.support.matrix import exhaustive
 
 slow = pytest.mark.slow
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -160,7 +161,7 @@ def signalled(config, step):
 
 
 @slow
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", [exhaustive("ddp"), "fsdp"])
 def test_two_ranks_resume_to_the_bit_after_one_is_signalled(parallel):
     config = experiment(top={"parallel": parallel, "precision": "fp16"}, save_every_n=None)
     assert "Traceback" not in launched(2, signalled(config, 2), status=143)

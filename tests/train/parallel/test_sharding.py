@@ -118,6 +118,7 @@ def test_a_full_disk_on_one_rank_stops_all_and_keeps_the_checkpoint_before(monke
     assert "Earlier checkpoints are intact" in (run.path / "log.txt").read_text()
 
 
+@pytest.mark.exhaustive
 def test_no_rank_holds_the_whole_model_on_the_host(record_property):
     def peak(name, attempts, **size):
         parameters = save_llama(dtype=torch.float32, **size)
