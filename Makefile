@@ -31,7 +31,7 @@ test-slow: install
 	$(PYTEST) -m slow
 
 test-cuda: install
-	$(PYTEST) -m cuda
+	$(PYTEST) -m cuda tests/cuda
 
 test-all: install
 	$(PYTEST) --exhaustive
