@@ -12,7 +12,7 @@ local gate(says, score) = { says: says, score: score, args: { method: 'gate', sp
   about: |||
     A Transformer-XL of three layers learns 144 piano performances from ASAP (Foscarin et al., 2020) for 12,000 steps, and each arm goes on from it for 2,500 more with the likelihood on.
     In `bert` it also plays [against a pretrained BERT](gan.md) at every fifth step, and in `fresh_bert` against one that is not pretrained. `likelihood` has no discriminator, and `likelihood, cooled` samples that model at a temperature of 0.95 from the top 32.
-    A second BERT, which no generator meets, tells 256 samples of 1,024 tokens from the test pieces. Its accuracy should fall towards 0.5 at the same test loss.
+    The judge is a second BERT, which no generator meets, under a linear SVM that is fitted on the training pieces and 512 samples of 1,024 tokens. It tells blocks of 512 more from those of the test pieces, and its accuracy should fall towards 0.5 at the same test loss.
     The seeds share the starting generator and both BERTs. A machine that lacks those trains them again, to weights that differ if its processor does.
   |||,
   finding: null,

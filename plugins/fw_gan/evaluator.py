@@ -1,22 +1,27 @@
 """Scoring a generator's free samples against held-out data."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 import attrs
-import numpy as np
 import torch
 
-from fw import Batch, Example, Lazy, Model, UserError, register
+from fw import Lazy, Model, UserError, register
 from fw.config import Count, DataKey
 from fw.core import Context, Decoder, Tokens
-from fw.data import micro_batches
 from fw.evaluation import Generation, Prompt
-from fw_gan.masked_lm import MaskedLM, masked_lm
-from fw_gan.quality import balanced, classifier_accuracy, full_blocks, mean_sentence_bleu
+from fw_gan.judge import Judge
+from fw_gan.masked_lm import masked_lm
+from fw_gan.quality import (
+    MAX_TRAIN_BLOCKS,
+    Classifier,
+    balanced,
+    classifier_accuracy,
+    full_blocks,
+    mean_sentence_bleu,
+    spread,
+)
 
 _BLEU, _SELF_BLEU = (2, 3, 4, 5), (2, 3, 4)
-_JUDGE_BATCH_SIZE = 32
 
 
 @register("evaluator", "samples")
@@ -45,18 +50,27 @@ class Samples:
     pseudo-log-likelihood."""
     classifier_samples: Count = 256
     """The number of samples that the classifier has to tell from the data."""
+    classifier_data: DataKey | None = None
+    """A data set to fit the classifier on, against half of those samples. It is then scored on
+    `data` and the other half. By default it is fitted on the first 80% of both, as published."""
     block_length: Count = 128
-    """The number of tokens that the judge reads at a time."""
+    """The number of tokens that the classifier decides on at a time."""
     quarters: bool = False
-    """Whether the classifier is also tried on the samples' first and last quarters alone."""
+    """Whether the classifier is also scored on the samples' first and last quarters alone. It
+    needs `classifier_data`."""
     likelihood_samples: Count = 200
     """The number of samples whose pseudo-log-likelihood is taken."""
 
     def __attrs_post_init__(self) -> None:
         if self.judge and self.block_length > self.length:
             raise UserError(f"a sample has only {self.length} tokens. Lower it.", ".block_length")
-        if self.quarters and not self.judge:
-            raise UserError("it needs a judge.", ".quarters")
+        if self.classifier_data and not self.judge:
+            raise UserError("it needs a judge.", ".classifier_data")
+        if self.classifier_data == self.data:
+            problem = "the classifier is scored on this data set. Name another, such as 'train'."
+            raise UserError(problem, ".classifier_data")
+        if self.quarters and not self.classifier_data:
+            raise UserError("it needs a judge, and classifier_data such as 'train'.", ".quarters")
         if self.quarters and self.block_length > self.length // 4:
             raise UserError(
                 f"a quarter of a sample has only {self.length // 4} tokens. Lower it.",
@@ -89,7 +103,7 @@ class Samples:
 
     def __call__(self, context: Context) -> dict[str, float]:
         drawn = self._generate(context)
-        real = [example.tokens[1:] for example in context.examples(self.data)]
+        real = _pieces(context, self.data)
         own, others = drawn[: self.samples], drawn[self.samples :][: self.other_samples]
         values = [
             *mean_sentence_bleu(own, real, _BLEU).values(),
@@ -97,10 +111,10 @@ class Samples:
         ]
         if self.judge:
             judge = self._build_judge(context, self.judge)
-            for part in self._parts().values():
-                fake = [tokens[part] for tokens in drawn[: self.classifier_samples]]
-                values.append(self._accuracy(context, judge, real, fake))
-            values += [self._likelihood(context, judge, each) for each in (drawn, real)]
+            values += self._accuracies(context, judge, real, drawn[: self.classifier_samples])
+            for pieces in (drawn, real):
+                first = [each[: self.length] for each in pieces[: self.likelihood_samples]]
+                values.append(judge.pseudo_log_likelihood(first))
         return dict(zip(self.scores, values, strict=True))
 
     def _generate(self, context: Context) -> list[Tokens]:
@@ -121,44 +135,33 @@ class Samples:
         seed = context.seeds.model
         return Generation(context.model, decoder, prompts, context.runtime, seed, self.batch_size)
 
-    def _build_judge(self, context: Context, lazy: Lazy[Model]) -> MaskedLM:
+    def _build_judge(self, context: Context, lazy: Lazy[Model]) -> Judge:
         vocabulary = context.model.begin([(context.model.text.start,)]).logits.shape[-1]
         with torch.device("cpu"):
-            judge = masked_lm(lazy.build(), vocabulary, lazy.place)
-        if judge.positions < self.block_length:
-            problem = f"it takes {judge.positions} tokens. Lower the evaluator's block_length."
-            raise UserError(problem, lazy.place)
-        return judge.to(context.runtime.device).eval()
+            model = masked_lm(lazy.build(), vocabulary, lazy.place)
+        return Judge(model.to(context.runtime.device).eval(), context.runtime)
 
-    def _accuracy(
-        self, context: Context, judge: MaskedLM, real: Sequence[Tokens], fake: Sequence[Tokens]
-    ) -> float:
-        runtime, features = context.runtime, []
+    def _accuracies(
+        self, context: Context, judge: Judge, real: Sequence[Tokens], fake: Sequence[Tokens]
+    ) -> list[float]:
+        """One for each of `_parts`."""
+        if self.classifier_data is None:
+            classes = balanced(self._blocks(real), self._blocks(fake))
+            return [classifier_accuracy(*map(judge.features, classes))]
+        known = spread(_pieces(context, self.classifier_data), MAX_TRAIN_BLOCKS)
+        half = len(fake) // 2
+        classes = balanced(self._blocks(known), self._blocks(fake[:half]), MAX_TRAIN_BLOCKS)
+        classifier = Classifier(*map(judge.features, classes))
+        accuracies = []
+        for part in self._parts().values():
+            others = [each[part] for each in fake[half:]]
+            classes = balanced(self._blocks(real), self._blocks(others))
+            accuracies.append(classifier.accuracy(*map(judge.features, classes)))
+        return accuracies
 
-        def highest_logits(blocks: Sequence[Tokens]) -> np.ndarray:
-            batch = Batch([Example([0], block) for block in blocks], runtime.device)
-            with runtime.autocast():
-                logits = judge.unmasked(batch, blocks)
-            return logits.amax(1).double().cpu().numpy()
+    def _blocks(self, pieces: Sequence[Tokens]) -> list[Tokens]:
+        return [block for tokens in pieces for block in full_blocks(tokens, self.block_length)]
 
-        classes = [
-            [block for tokens in each for block in full_blocks(tokens, self.block_length)]
-            for each in (real, fake)
-        ]
-        for blocks in balanced(*classes):
-            parts = micro_batches(blocks, _JUDGE_BATCH_SIZE)
-            features.append(np.concatenate(list(runtime.share_out(highest_logits, parts))))
-        return classifier_accuracy(*features)
 
-    def _likelihood(self, context: Context, judge: MaskedLM, pieces: Sequence[Tokens]) -> float:
-        """Blocks are as long as the judge takes. A piece that is shorter is one block."""
-        runtime = context.runtime
-
-        def mean_log_probability(piece: Tokens) -> float:
-            blocks = full_blocks(piece[: self.length], judge.positions) or [piece[: self.length]]
-            batch = Batch([Example([0], block) for block in blocks], runtime.device)
-            with runtime.autocast():
-                logits = [judge.masked_in_turn(batch, block, len(block)) for block in blocks]
-            return -float(batch.token_losses(torch.cat(logits)).mean())
-
-        return fmean(runtime.share_out(mean_log_probability, pieces[: self.likelihood_samples]))
+def _pieces(context: Context, key: DataKey) -> list[Tokens]:
+    return [example.tokens[1:] for example in context.examples(key)]

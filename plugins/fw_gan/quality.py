@@ -10,7 +10,7 @@ import numpy as np
 from fw import UserError
 from fw.core import Tokens
 
-_MAX_TRAIN_BLOCKS, _MAX_TEST_BLOCKS = 5000, 1000
+MAX_TRAIN_BLOCKS, _MAX_TEST_BLOCKS = 5000, 1000
 
 
 def mean_sentence_bleu(
@@ -57,23 +57,42 @@ def full_blocks(tokens: Tokens, length: int) -> list[Tokens]:
     return [tokens[at : at + length] for at in range(0, len(tokens) - length + 1, length)]
 
 
-def balanced(real: Sequence[Tokens], fake: Sequence[Tokens]) -> list[list[Tokens]]:
-    """Equally many of each, evenly spread over the larger class, and still in order."""
-    size = min(len(real), len(fake), _MAX_TRAIN_BLOCKS + _MAX_TEST_BLOCKS)
+def spread(items: Sequence[Tokens], size: int) -> list[Tokens]:
+    """At most `size` of them, evenly spaced, and still in order."""
+    size = min(size, len(items))
+    return [items[number * len(items) // size] for number in range(size)]
+
+
+def balanced(
+    real: Sequence[Tokens], fake: Sequence[Tokens], most: int = MAX_TRAIN_BLOCKS + _MAX_TEST_BLOCKS
+) -> list[list[Tokens]]:
+    """Equally many of each."""
+    size = min(len(real), len(fake), most)
     if size < 2:
         raise UserError(
             f"the classifier has {len(real)} real and {len(fake)} generated blocks, and needs at "
             "least 2 of each. Lower the evaluator's block_length, or draw more samples."
         )
-    return [[each[number * len(each) // size] for number in range(size)] for each in (real, fake)]
+    return [spread(real, size), spread(fake, size)]
+
+
+class Classifier:
+    """A linear SVM with C = 1, on standardised features."""
+
+    def __init__(self, real: np.ndarray, fake: np.ndarray) -> None:
+        from sklearn import pipeline, preprocessing, svm  # here, since it takes a second
+
+        # `SVC` solves this too, but takes minutes where the classes overlap.
+        machine = svm.LinearSVC(C=1, loss="hinge", tol=0.1, max_iter=10**6, random_state=0)
+        self._is_real = pipeline.make_pipeline(preprocessing.StandardScaler(), machine)
+        self._is_real.fit(np.concatenate([real, fake]), np.repeat([1, 0], [len(real), len(fake)]))
+
+    def accuracy(self, real: np.ndarray, fake: np.ndarray) -> float:
+        predict = self._is_real.predict
+        return float(predict(real).mean() + 1 - predict(fake).mean()) / 2
 
 
 def classifier_accuracy(real: np.ndarray, fake: np.ndarray) -> float:
-    """Of a linear SVM that is fitted on each class's first 80%, and scored on the rest."""
-    from sklearn import svm  # here, since it takes a second
-
-    cut = min(len(real) * 4 // 5, _MAX_TRAIN_BLOCKS)
-    fitted, scored = (np.concatenate([real[s], fake[s]]) for s in (slice(cut), slice(cut, None)))
-    mean, deviation = fitted.mean(0), fitted.std(0) + 1e-12
-    machine = svm.SVC(C=1, kernel="linear").fit((fitted - mean) / deviation, np.repeat([1, 0], cut))
-    return float(machine.score((scored - mean) / deviation, np.repeat([1, 0], len(scored) // 2)))
+    """It is fitted on each class's first 80%, and scored on the rest."""
+    cut = min(len(real) * 4 // 5, MAX_TRAIN_BLOCKS)
+    return Classifier(real[:cut], fake[:cut]).accuracy(real[cut:], fake[cut:])

@@ -5,13 +5,17 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 
 import fw
 from fw.core import Runtime
 from fw.data import Feed
+from fw_gan.judge import Judge
 from fw_gan.losses import LOSSES, gradient_penalty, scores_of
 from fw_gan.ppo import Ppo, Ratios
-from fw_gan.quality import balanced, classifier_accuracy, mean_sentence_bleu
+from fw_gan.quality import Classifier, balanced, classifier_accuracy, mean_sentence_bleu
 from fw_gan.sampling import Crops, Sampling, gumbel_noise, straight_through
 from fw_gan.temperature import InverseTemperature
 from tests.plugins.music.pieces import random_tokens, tiny_xl
@@ -210,6 +214,25 @@ def test_the_classifier_is_at_chance_for_one_distribution_and_its_classes_are_eq
     assert classifier_accuracy(real, fake) == pytest.approx(0.5, abs=0.07)
     assert classifier_accuracy(real, fake + np.array([2, 0, 0])) == pytest.approx(0.841, abs=0.05)
     assert balanced(range(8), range(4)) == [[0, 2, 4, 6], [0, 1, 2, 3]]
+
+
+def test_the_classifier_decides_as_libsvm_does():
+    random = np.random.default_rng(0)
+    mixing = random.normal(size=(6, 6))
+    real, fake = (random.normal(mean, size=(600, 6)) @ mixing for mean in (0, 0.5))
+    exact = make_pipeline(StandardScaler(), SVC(C=1, kernel="linear"))
+    exact.fit(np.concatenate([real[:300], fake[:300]]), np.repeat([1, 0], 300))
+    both = np.concatenate([real[300:], fake[300:]])
+    said_real = exact.predict(both) == 1
+    assert Classifier(real[:300], fake[:300]).accuracy(both[said_real], both[~said_real]) > 0.98
+
+
+@torch.no_grad()
+def test_the_judge_reads_a_long_block_in_windows():
+    model, blocks = masked_lm().eval(), torch.randint(9, (3, 29))
+    logits = torch.cat([model.network(input_ids=each).logits for each in blocks.split(12, 1)], 1)
+    found = Judge(model, Runtime()).features(blocks.tolist())
+    np.testing.assert_allclose(found, logits.amax(1), atol=1e-6)
 
 
 @torch.no_grad()

@@ -172,7 +172,7 @@ def test_the_text_example_learns():
     [
         ({"stages.adversarial.algorithm.sampling.length": 40}, "the longest example"),
         ({"stages.bert.model.vocabulary": 311}, r"evaluators\.2\.judge: it has 311 tokens"),
-        ({"stages.bert.model.positions": 4, "stages.bert.data_scheduler.length": 4}, "it takes 4"),
+        ({"stages.after.evaluators.2.classifier_data": "val"}, "is scored on this data set"),
     ],
 )
 def test_a_mistake_in_a_stage_with_saved_models_shows_before_any_training(overrides, message):

@@ -11,7 +11,13 @@ from torch.nn.functional import softplus
 import fw
 from fw.core import Runtime
 from fw.testing.conditions import around
-from fw_gan.quality import balanced, classifier_accuracy, full_blocks, mean_sentence_bleu
+from fw_gan.quality import (
+    Classifier,
+    balanced,
+    classifier_accuracy,
+    full_blocks,
+    mean_sentence_bleu,
+)
 from fw_gan.sampling import Crops, Sampling
 from tests.plugins.gan.test_training import SAMPLING, SMOKE, on_text, smoke
 from tests.support.helpers import train
@@ -114,6 +120,7 @@ def test_a_separate_judge_scores_the_quarters_of_samples_from_another_runs_first
     first = smoke(method="likelihood", separate_judge=True, evaluator=None).train("first")
     sizes = {"length": 16, "samples": 1, "other_samples": 1, "likelihood_samples": 1}
     evaluator = sizes | {"classifier_samples": 40, "block_length": 2, "quarters": True}
+    evaluator["classifier_data"] = "train"
     run = smoke(separate_judge=True, start=str(first.path), evaluator=evaluator).train("runs")
     assert list(run.results) == ["before", "adversarial", "after"]
     assert run.results["before"]["val/loss"] == first.results["before"]["val/loss"]
@@ -121,16 +128,18 @@ def test_a_separate_judge_scores_the_quarters_of_samples_from_another_runs_first
     assert first.results["judge"]["val/loss"] != first.results["bert"]["val/loss"]
     lines = next((run.path / "stages/after/predictions").glob("samples*.jsonl")).read_text()
     drawn = model.text.tokenize([json.loads(line)["output"] for line in lines.splitlines()])
-    val = {"name": "midi", "path": str(SMOKE.parent / "scales"), "limit": 2}
-    real = [each.target for each in fw.build("dataset", val).examples(model)]
 
     @torch.no_grad()
-    def accuracy(fake):
+    def features(key, fake):
+        data = run.config["data"][key] | {"path": str(SMOKE.parent / "scales")}
+        real = [each.target for each in fw.build("dataset", data).examples(model)]
         classes = [[b for each in own for b in full_blocks(each, 2)] for own in (real, fake)]
         logits = [judge(input_ids=torch.tensor(each)).logits for each in balanced(*classes)]
-        return classifier_accuracy(*(each.amax(1).double().numpy() for each in logits))
+        return [each.amax(1).double().numpy() for each in logits]
 
-    expected = [accuracy([each[at : at + 4] for each in drawn]) for at in (0, 12)]
+    classifier = Classifier(*features("train", drawn[:20]))
+    quarters = [[each[at : at + 4] for each in drawn[20:]] for at in (0, 12)]
+    expected = [classifier.accuracy(*features("val", each)) for each in quarters]
     names = [f"val/classifier_accuracy_{each}_quarter" for each in ("first", "last")]
     assert [run.results["after"][name] for name in names] == expected
     assert expected[0] != expected[1]
