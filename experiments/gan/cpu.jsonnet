@@ -52,10 +52,13 @@ function(args={})
     algorithm: {
       batch_size: 64,
       sampling: { length: 64, spans: 2, memory: 64 },
-      // The pretrained one trains only its head.
-      discriminator_updates: { after: null, optimizer: { lr: if method == 'bert' || method == 'gate' then 1e-3 else 3e-4 }, lr_scheduler: 'constant' },
+      discriminator_updates: { after: null, optimizer: { lr: 3e-4 }, lr_scheduler: 'constant' },
       generator_updates: if method != 'gate' then falling(options.rate) { after: head_start },
-      discriminator: std.get({ fresh_bert: { model: { name: 'masked_lm' } + masked_lm }, cnn: { slices: 16, filters: 64 } }, method, {}),
+      discriminator:
+        if method == 'cnn' then { slices: 16, filters: 64 }
+        else if method == 'fresh_bert' then { model: { name: 'masked_lm' } + masked_lm }
+        // The published one trains only its head. So small a BERT then stays near chance.
+        else { frozen_layers: [] },
     },
     evaluator: {
       data: 'test',

@@ -11,7 +11,8 @@ local gate(says, score) = { says: says, score: score, args: { method: 'gate', sp
   title: 'Transformer-GAN',
   about: |||
     A Transformer-XL of three layers learns 144 piano performances from ASAP (Foscarin et al., 2020) for 12,000 steps, and each arm goes on from it for 2,500 more with the likelihood on.
-    In `bert` it also plays [against a pretrained BERT](gan.md) at every fifth step, and in `fresh_bert` against one that is not pretrained. `likelihood` has no discriminator, and `likelihood, cooled` samples that model at a temperature of 0.95 from the top 32.
+    In `bert` it also plays [against a pretrained BERT](gan.md) at every fifth step, and in `fresh_bert` against one that is not pretrained. Both train their layers: with those frozen, as published, this small BERT fails the last gate.
+    `likelihood` has no discriminator, and `likelihood, cooled` samples that model at a temperature of 0.95 from the top 32.
     The judge is a second BERT, which no generator meets, under a linear SVM that is fitted on the training pieces and 512 samples of 1,024 tokens. It tells blocks of 512 more from those of the test pieces, and its accuracy should fall towards 0.5 at the same test loss.
     The seeds share the starting generator and both BERTs. A machine that lacks those trains them again, to weights that differ if its processor does.
   |||,
@@ -30,6 +31,7 @@ local gate(says, score) = { says: says, score: score, args: { method: 'gate', sp
   gates: [
     gate("The starting generator's validation loss, for which bigrams have 4.05,", 'before:test/loss') { below: 3.5 },
     gate("The judge's accuracy on its samples", 'before:test/classifier_accuracy') { above: 0.65, below: 0.9 },
-    gate("The discriminator's margin when the generator's updates begin", 'adversarial:train/discriminator_margin') { above: 0 },
+    // One that tells nothing has a margin within about 0.02 of 0.
+    gate("The discriminator's margin when the generator's updates begin", 'adversarial:train/discriminator_margin') { above: 0.05 },
   ],
 }
