@@ -14,7 +14,7 @@ local falling(lr) = { optimizer: { lr: lr }, lr_scheduler: { name: 'linear', war
 local head_start = 250;  // the discriminator's
 
 function(args={})
-  local options = { method: 'bert', rate: 2e-4, length: 1, split: 'test', start: null } + args;
+  local options = { method: 'bert', rate: 2e-5, length: 1, split: 'test', start: null } + args;
   local method = helpers.one_of('method', options.method, ['bert', 'cnn', 'fresh_bert', 'likelihood', 'pretrain', 'gate']);
   local splits = { val: piano.valid, test: piano.test };
   local pipeline = gan({
