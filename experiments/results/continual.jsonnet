@@ -1,4 +1,4 @@
-// At 3e-4, a tuning run of an arm that replays stops, since all its samples are malformed.
+// At 3e-4, the tuning run of `compositional` stops, since all its replay samples are malformed.
 local adapter_rates = [1e-3, 3e-3, 8e-3];
 local control(method, rates) = { name: method, args: { method: method }, tune: { rate: rates }, against: 'compositional' };
 
@@ -13,7 +13,7 @@ local replay_gates(when) = [
   title: 'Continual adapters',
   about: |||
     distilgpt2 learns RNNLG's restaurants, WOZ and RNNLG's hotels in turn, each in four passes over 1,000 examples. The method, `compositional`, makes three more to decide which modules a later task reuses.
-    `adapter_lamol` shares all modules and replays, `adapter_cl` shares none, and `finetune` trains the whole network without replay. Each arm takes the best of four rates, in runs with 250 examples a task; at the lowest, 0.0003, the two that replay write no usable sample.
+    `adapter_lamol` shares all modules and replays, `adapter_cl` shares none, and `finetune` trains the whole network without replay. Each arm takes the best of four rates, in runs with 250 examples a task; at the lowest, 0.0003, `compositional` writes no usable replay sample, so `adapter_lamol`, whose first task is the same, does not try it.
     The scores are after the last task: ROUGE on test acts that the training file lacks, and joint-goal accuracy on 100 test dialogues.
     The paper trains GPT-2 on five tasks, for 12 passes over 2,500 to 6,500 examples.
   |||,
