@@ -53,6 +53,13 @@ def test_linear_has_the_derivatives_of_a_matrix_product(onednn, transposed):
     assert_same_derivatives(cpu_kernels.linear, lambda x, w, b: x @ w + b, *inputs)
 
 
+def test_a_vocabulary_alone_can_go_through_onednn(onednn, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn_for_logits", lambda: True)
+    inputs = torch.randn(5, 8) / 4, torch.randn(8200, 8).T / 16, torch.randn(8200)
+    assert_same_derivatives(cpu_kernels.linear, lambda x, w, b: x @ w + b, *inputs)
+
+
 def test_dropout_has_its_rate_and_follows_the_seed():
     def dropped(seed):
         torch.manual_seed(seed)

@@ -91,6 +91,14 @@ if cpu_kernels.prefers_onednn():
     _CASES["Matrix products through oneDNN"] = _Case(
         lambda: replaced(cpu_kernels, "prefers_onednn", lambda: False), 2, 768, 16
     )
+elif cpu_kernels.prefers_onednn_for_logits():
+    _CASES["A decoding step's logits through oneDNN"] = _Case(
+        lambda: replaced(cpu_kernels, "prefers_onednn_for_logits", lambda: False),
+        2,
+        768,
+        16,
+        decoder={"name": "greedy"},
+    )
 elif cpu_kernels.has_wide_onednn():
     _CASES["Decoding steps through oneDNN"] = _Case(
         lambda: replaced(cpu_kernels, "has_wide_onednn", lambda: False),

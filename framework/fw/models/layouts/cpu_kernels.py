@@ -15,6 +15,7 @@ ROOM = "fw_room"
 # Below these sizes, the call costs more than it saves.
 _MIN_WEIGHTS, _MIN_ROWS, _MIN_ELEMENTS = 2**16, 4, 2**15
 _FEW_ROWS, _MOST_KEYS, _MOST_ARRANGED = 64, 1024, 2**22
+_MANY_COLUMNS = 2**13
 _BITS_WITHIN_A_BIN = 19
 """Of the 23 in a mantissa, which leaves 16 bins for each power of two."""
 
@@ -39,8 +40,14 @@ def prefers_onednn() -> bool:
 
     The choice rests on the hardware and not on a timing, so that a resumed run makes it again.
     """
+    return prefers_onednn_for_logits() and has_wide_onednn()
+
+
+@functools.cache
+def prefers_onednn_for_logits() -> bool:
+    """On an AMD processor without those units, MKL is slow only for a matrix of many columns."""
     capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch has none
-    return "AMD" in capabilities.get("cpu_name", "") and has_wide_onednn()
+    return "AMD" in capabilities.get("cpu_name", "") and torch_internals.onednn_works()
 
 
 @functools.cache
@@ -91,7 +98,7 @@ def linear(
     if _is_plain(rows) and torch.backends.mkldnn.enabled and _is_large(rows, matrix):
         if _is_decoding_step(rows, matrix) and has_wide_onednn():
             return torch_internals.onednn_linear(rows, matrix, bias)
-        if prefers_onednn():
+        if prefers_onednn() or (matrix.shape[1] >= _MANY_COLUMNS and prefers_onednn_for_logits()):
             result: torch.Tensor = _Product.apply(rows, matrix, bias)
             return result
     return torch.nn.functional.linear(rows, matrix.T, bias)
