@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from fw import Lazy, Model, UserError, register
+from fw import Example, Lazy, Model, UserError, register
 from fw.config import Count, DataKey
 from fw.core import Context, Decoder, Tokens
 from fw.evaluation import Generation, Prompt
@@ -103,7 +103,7 @@ class Samples:
 
     def __call__(self, context: Context) -> dict[str, float]:
         drawn = self._generate(context)
-        real = _pieces(context, self.data)
+        real = _pieces(context.examples(self.data))
         own, others = drawn[: self.samples], drawn[self.samples :][: self.other_samples]
         values = [
             *mean_sentence_bleu(own, real, _BLEU).values(),
@@ -148,7 +148,7 @@ class Samples:
         if self.classifier_data is None:
             classes = balanced(self._blocks(real), self._blocks(fake))
             return [classifier_accuracy(*map(judge.features, classes))]
-        known = spread(_pieces(context, self.classifier_data), MAX_TRAIN_BLOCKS)
+        known = _pieces(spread(context.examples(self.classifier_data), MAX_TRAIN_BLOCKS))
         half = len(fake) // 2
         classes = balanced(self._blocks(known), self._blocks(fake[:half]), MAX_TRAIN_BLOCKS)
         classifier = Classifier(*map(judge.features, classes))
@@ -163,5 +163,5 @@ class Samples:
         return [block for tokens in pieces for block in full_blocks(tokens, self.block_length)]
 
 
-def _pieces(context: Context, key: DataKey) -> list[Tokens]:
-    return [example.tokens[1:] for example in context.examples(key)]
+def _pieces(examples: Sequence[Example]) -> list[Tokens]:
+    return [example.tokens[1:] for example in examples]

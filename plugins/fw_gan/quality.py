@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fw import UserError
 from fw.core import Tokens
 
 MAX_TRAIN_BLOCKS, _MAX_TEST_BLOCKS = 5000, 1000
+T = TypeVar("T")
 
 
 def mean_sentence_bleu(
@@ -57,7 +59,7 @@ def full_blocks(tokens: Tokens, length: int) -> list[Tokens]:
     return [tokens[at : at + length] for at in range(0, len(tokens) - length + 1, length)]
 
 
-def spread(items: Sequence[Tokens], size: int) -> list[Tokens]:
+def spread(items: Sequence[T], size: int) -> list[T]:
     """At most `size` of them, evenly spaced, and still in order."""
     size = min(size, len(items))
     return [items[number * len(items) // size] for number in range(size)]

@@ -36,26 +36,30 @@ class Splitter:
     """Whether each end of `20-30` is a word, and each character of a script such as Chinese."""
 
     def spans(self, text: str, word: re.Pattern[str] = WORD) -> list[tuple[int, int]]:
-        if self.fine:  # a symbol is a word by itself, and ends a number
-            text = _RANGE.sub(r"\1#\2", self._masked(text))
-        return [match.span() for match in word.finditer(text)]
+        return self._spans(self._masked(text), word)
 
     def words(self, text: str, word: re.Pattern[str] = WORD) -> list[str]:
         return [self.spelled(text[start:end]) for start, end in self.spans(text, word)]
 
     def terms(self, text: str) -> list[str]:
         """For each word, what it is looked up as among cells: a part of `555-1234` as the whole."""
-        ranges = _RANGE.finditer(self._masked(text)) if self.fine else ()
+        masked, spelled = self._masked(text), self.spelled(text)
+        ranges = _RANGE.finditer(masked) if self.fine else ()
         wholes = {place: each[0] for each in ranges for place in range(*each.span())}
-        spelled = self.spelled(text)
-        return [wholes.get(start, spelled[start:end]).lower() for start, end in self.spans(text)]
+        spans = self._spans(masked, WORD)
+        return [wholes.get(start, spelled[start:end]).lower() for start, end in spans]
 
     def spelled(self, text: str) -> str:
         """The keyboards of those scripts also give digits and signs as wide as a character."""
         return text.translate(_WIDE_IN_NUMBERS) if self.fine else text
 
     def _masked(self, text: str) -> str:
-        return _UNSPACED.sub("#", self.spelled(text))
+        """A symbol is a word by itself, and ends a number."""
+        return _UNSPACED.sub("#", self.spelled(text)) if self.fine else text
+
+    def _spans(self, masked: str, word: re.Pattern[str]) -> list[tuple[int, int]]:
+        parted = _RANGE.sub(r"\1#\2", masked) if self.fine else masked
+        return [match.span() for match in word.finditer(parted)]
 
 
 def is_number(text: str) -> bool:
