@@ -10,7 +10,7 @@ import attrs
 
 from fw import Example, Model, UserError, register
 from fw.config import Count
-from fw.data import read_lines, read_rows
+from fw.data import Row, parsed_cell, read_lines, read_rows
 
 
 class Pair(NamedTuple):
@@ -92,12 +92,17 @@ class SciTldr(Corpus):
     ) -> None:
         pairs = []
         for row in islice(read_rows(path, encoding=encoding), limit):
-            for column in ("source", "target"):
-                if not _are_texts(row[column]):
-                    raise UserError(f"{row.origin} needs a list of texts as its {column}.")
-            abstract = " ".join(" ".join(row["source"]).split())
-            pairs += [Pair(abstract, summary.strip()) for summary in row["target"]]
+            abstract = " ".join(" ".join(_texts(row, "source")).split())
+            pairs += [Pair(abstract, summary.strip()) for summary in _texts(row, "target")]
         super().__init__(path, pairs, max_length)
+
+
+def _texts(row: Row, column: str) -> list[str]:
+    cell = parsed_cell(row, column)
+    texts: list[str] = [cell] if isinstance(cell, str) else cell
+    if not _are_texts(texts):
+        raise UserError(f"{row.origin} needs a text, or a list of texts, as its {column}.")
+    return texts
 
 
 def _are_texts(value: Any) -> bool:

@@ -11,12 +11,13 @@ import attrs
 from fw import UserError, register
 from fw.config import Count
 from fw.core import Context
-from fw.data import read_rows
+from fw.data import Row, parsed_cell, read_rows
 from fw.evaluation import DecodingEvaluator, mean_score
 from fw_continual.corpora import Corpus, Pair
 
 _AGGREGATES = dict(enumerate(["", "MAX", "MIN", "COUNT", "SUM", "AVG"]))
 _OPERATORS = dict(enumerate("=><"))
+_ENDING = re.compile(r"\.\w+(\.(gz|bz2|xz|zst|zip))?$", flags=re.IGNORECASE)
 _OPERATOR = re.compile(" ([=><]) ")
 _QUERY = re.compile(
     r"SELECT (?:(MAX|MIN|COUNT|SUM|AVG)\((.*?)\)|(.*?))(?: WHERE (.*))?", flags=re.DOTALL
@@ -32,6 +33,7 @@ class WikiSql(Corpus):
     Args:
         path: One of the published files of questions, such as `dev.jsonl`.
         tables: The file of their tables. By default it is beside them, such as `dev.tables.jsonl`.
+            Questions that have their own `table`, as on the hub, need none.
         limit: Only this many of the first questions are kept.
         max_length: A longer example is cut. By default, one over the model's limit is an error.
         encoding: The files' text encoding, such as `cp1252`, if it is not Unicode.
@@ -45,33 +47,63 @@ class WikiSql(Corpus):
         max_length: Count | None = None,
         encoding: str | None = None,
     ) -> None:
-        tables = tables or path.with_suffix(".tables.jsonl")
-        if not tables.exists():
-            raise UserError(f"{tables} does not exist. Name the file of the tables.", ".tables")
-        headers = {row["id"]: row["header"] for row in read_rows(tables, encoding=encoding)}
-        pairs = []
-        for row in islice(read_rows(path, encoding=encoding), limit):
-            if (header := headers.get(row["table_id"])) is None:
-                raise UserError(f"{row.origin} is about a table that {tables} lacks.", ".tables")
-            try:
-                prompt = f"{row['question'].strip()} Columns: {' | '.join(header)}"
-                pairs.append(Pair(prompt, write_query(row["sql"], header)))
-            except (AttributeError, KeyError, TypeError, ValueError) as error:
-                raise UserError(
-                    f"{row.origin} is no WikiSQL question ({type(error).__name__}: {error}). Its "
-                    f"sql needs sel, agg and conds, with columns from 0 to {len(header) - 1}."
-                ) from error
-        super().__init__(path, pairs, max_length)
+        rows = list(islice(read_rows(path, encoding=encoding), limit))
+        if all("table" in row.cells for row in rows):
+            headers = list(map(_header, rows))
+        else:
+            headers = _headers_in(tables or _tables_beside(path), rows, encoding)
+        super().__init__(path, list(map(_pair, rows, headers)), max_length)
+
+
+def _tables_beside(path: Path) -> Path:
+    """Such as dev.tables.jsonl.gz for dev.jsonl.gz, or else the published dev.tables.jsonl."""
+    name = _ENDING.sub("", path.name)
+    for ending in (path.name.removeprefix(name), ".jsonl"):
+        if (file := path.with_name(f"{name}.tables{ending}")).exists():
+            return file
+    raise UserError(f"{file} does not exist. Name the file of the tables.", ".tables")
+
+
+def _headers_in(file: Path, rows: Sequence[Row], encoding: str | None) -> list[Sequence[str]]:
+    by_id = {each["id"]: each for each in read_rows(file, encoding=encoding)}
+    for row in rows:
+        if row["table_id"] not in by_id:
+            raise UserError(f"{row.origin} is about a table that {file} lacks.", ".tables")
+    return [_header(by_id[row["table_id"]]) for row in rows]
+
+
+def _header(row: Row) -> Sequence[str]:
+    """Of a table, or of a question that has its own."""
+    table = parsed_cell(row, "table") if "table" in row.cells else None
+    header = table.get("header") if isinstance(table, dict) else parsed_cell(row, "header")
+    if not isinstance(header, list):
+        raise UserError(f"{row.origin} needs a list of the columns' names as its table's header.")
+    return header
+
+
+def _pair(row: Row, header: Sequence[str]) -> Pair:
+    try:
+        prompt = f"{row['question'].strip()} Columns: {' | '.join(header)}"
+        return Pair(prompt, write_query(parsed_cell(row, "sql"), header))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{row.origin} is no WikiSQL question ({type(error).__name__}: {error}). Its sql needs "
+            f"sel, agg and conds, with columns from 0 to {len(header) - 1}, aggregates from 0 to "
+            f"{max(_AGGREGATES)} and operators from 0 to {max(_OPERATORS)}."
+        ) from error
 
 
 def write_query(sql: Mapping[str, Any], header: Sequence[str]) -> str:
     columns = dict(enumerate(header))  # so that a negative number is no column
     selected, aggregate = columns[sql["sel"]], _AGGREGATES[sql["agg"]]
     query = f"SELECT {aggregate}({selected})" if aggregate else f"SELECT {selected}"
-    conditions = [
-        f"{columns[column]} {_OPERATORS[operator]} {value}"
-        for column, operator, value in sql["conds"]
-    ]
+    given, conditions = sql["conds"], []
+    if isinstance(given, Mapping):  # the hub has a list for each part
+        given = zip(given["column_index"], given["operator_index"], given["condition"], strict=True)
+    for column, operator, value in given:
+        if value is None:
+            raise ValueError("a condition has no value")
+        conditions.append(f"{columns[column]} {_OPERATORS[operator]} {value}")
     return f"{query} WHERE {' AND '.join(conditions)}" if conditions else query
 
 

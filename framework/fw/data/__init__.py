@@ -8,6 +8,7 @@ from fw.data.datasets.token_cache import cached_examples
 from fw.data.disk_cache import cached_arrays
 from fw.data.readers import Format, detect_format, read_hub, read_lines, read_rows
 from fw.data.readers.rows import Row
+from fw.data.readers.spelled import parsed_cell
 from fw.data.schedulers import Cursor, Feed, Stream, micro_batches
 from fw.data.schedulers.episodes import EpisodeCursor
 from fw.data.schedulers.kernels import KernelEpisodes
@@ -28,6 +29,7 @@ __all__ = [
     "detect_format",
     "encode_rows",
     "micro_batches",
+    "parsed_cell",
     "read_hub",
     "read_lines",
     "read_rows",

@@ -3,6 +3,7 @@ import json
 import re
 from pathlib import Path
 
+import pandas
 import pytest
 
 import fw
@@ -32,6 +33,28 @@ def test_a_wikisql_question_comes_with_its_columns_and_its_query():
     assert pair[:2] == ("How many? Columns: Player | No. | Time (s)", QUERY)
 
 
+@pytest.mark.parametrize("ending", ["csv", "jsonl.gz", "parquet"])
+def test_wikisql_and_scitldr_are_read_as_pandas_saves_them(ending):
+    def saved(name, row):
+        table, path = pandas.DataFrame([row]), f"{name}.{ending}"
+        if ending == "jsonl.gz":
+            table.to_json(path, orient="records", lines=True)
+        else:
+            getattr(table, f"to_{ending}")(path, index=False)
+        return path
+
+    def read(name, row):
+        return [p[:2] for p in fw.build("dataset", {"name": name, "path": saved("q", row)}).pairs]
+
+    expected = [("How many? Columns: Player | No. | Time (s)", QUERY)]
+    parts = {"column_index": [1, 0], "operator_index": [1, 0], "condition": ["3", "Ann and Bo"]}
+    as_on_the_hub = {"question": "How many?", "sql": SQL | {"conds": parts}}
+    assert read("wikisql", as_on_the_hub | {"table": {"header": HEADER}}) == expected
+    saved("q.tables", {"id": "1-1", "header": HEADER})
+    assert read("wikisql", as_on_the_hub | {"table_id": "1-1"}) == expected
+    assert read("scitldr", {"source": ["A.", "B."], "target": "C."}) == [("A. B.", "C.")]
+
+
 @pytest.mark.parametrize(
     ("output", "right"),
     [
@@ -58,6 +81,7 @@ def test_which_queries_are_right(output, right):
     [
         ({"table_id": "2-2"}, r"q.jsonl:1 is about a table that .*q.tables.jsonl lacks"),
         ({"sql": SQL | {"sel": -1}}, "q.jsonl:1 is no WikiSQL question.* from 0 to 2"),
+        ({"sql": SQL | {"conds": [[0, 0, None]]}}, "a condition has no value"),
         ({"sql": "SELECT a"}, "q.jsonl:1 is no WikiSQL question"),
     ],
 )
@@ -104,7 +128,7 @@ def test_scitldr_is_read_as_published(real_data):
         rows = list(map(json.loads, file.read_bytes().splitlines()))
         assert len(rows) == papers and len(pairs) == sum(len(row["target"]) for row in rows)
     write_rows("s.jsonl", {"source": ["One."], "target": []})
-    with pytest.raises(fw.UserError, match=r"s.jsonl:1 needs a list of texts as its target"):
+    with pytest.raises(fw.UserError, match=r"s.jsonl:1 needs a text, .* as its target"):
         fw.build("dataset", {"name": "scitldr", "path": "s.jsonl"})
 
 

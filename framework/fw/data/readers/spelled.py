@@ -9,6 +9,7 @@ from typing import Any
 
 from fw.config import UserError
 from fw.data.readers.json_rows import decode
+from fw.data.readers.rows import Row
 
 _TOKEN = re.compile(
     r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|dtype=[^)]*|shape=\([^)]*\)"""
@@ -32,6 +33,11 @@ def spelled(cell: Any, where: str) -> Any:
             if end == len(source):
                 return value
     return cell
+
+
+def parsed_cell(row: Row, column: str) -> Any:
+    """The cell. In a file of texts, such as CSV, one that spells a list or a dict becomes that."""
+    return row[column] if row.separator is None else spelled(row[column], row.origin)
 
 
 def _from_python(text: str) -> str:
