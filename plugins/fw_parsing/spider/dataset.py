@@ -16,6 +16,7 @@ from fw_parsing.spider import execution, spelling
 from fw_parsing.spider.prompts import has_grammar, parser_prompts
 from fw_parsing.spider.schema import Schema, read_schemas
 from fw_parsing.spider.syntax import Unparsable
+from fw_parsing.sql import grammar
 
 log = logging.getLogger("fw.parsing")
 
@@ -111,6 +112,14 @@ class Spider(Pairs):
                 len(examples),
                 lacking[0]["origin"],
                 lacking[0]["inexpressible"],
+            )
+        if blind := [each for each in examples if grammar.RULE_IDS["unknown"] in each.target]:
+            log.info(
+                "%d of %d queries have a value that is not in the question, and is written as 1. "
+                "The first is %s.",
+                len(blind),
+                len(examples),
+                blind[0].extra["origin"],
             )
         return examples
 

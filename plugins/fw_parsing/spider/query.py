@@ -57,10 +57,14 @@ class Query(NamedTuple):
     right: "Query | None" = None
 
 
-def parse(query: str, schema: Schema) -> Query:
+def parse(query: str, schema: Schema, scoped: bool = False) -> Query:
+    """As in the official scores, an alias holds for the whole query, and its last use wins.
+
+    With `scoped` it holds for its own SELECT first, as in SQL.
+    """
     root = syntax.tree(syntax.standard(query))
     try:
-        return _Reader(root, schema).query(root)
+        return _Reader(root, schema, scoped).query(root)
     except RecursionError as error:
         raise Unparsable("it is nested too deeply") from error
 
@@ -83,9 +87,8 @@ def _unwrapped(node: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, root: Any, schema: Schema) -> None:
-        self.schema = schema
-        # As in the official scores, an alias holds for the whole query, and its last use wins.
+    def __init__(self, root: Any, schema: Schema, scoped: bool) -> None:
+        self.schema, self.scoped = schema, scoped
         tables = [each for each in root.walk() if each.key == "table" and each.alias]
         tables.sort(key=lambda table: table.this.meta.get("start", 0))
         self.aliases = {table.alias.lower(): table.name.lower() for table in tables}
@@ -167,10 +170,14 @@ class _Reader:
             distinct, node = True, _unwrapped(node.expressions[0])
         if node.key == "star":
             return Column("*", aggregate, distinct)
+        if node.is_string:
+            raise Unparsable(f'"{node.name}" is quoted as a text. Put a name in backticks instead')
         if node.key != "column":
             raise _unsupported(node)
         name, qualifier = _only(node, {"this", "table"}).name.lower(), node.table.lower()
         tables = [self.aliases.get(qualifier, qualifier)] if qualifier else scope
+        if self.scoped and qualifier and (source := syntax.source(node)):
+            tables = [source.name.lower()]
         for table in tables:
             if name in self.schema.tables.get(table, ()):
                 return Column(f"{table}.{name}", aggregate, distinct)

@@ -1,7 +1,6 @@
 """Prompts and targets as words, spelled so that a name or a value can be copied as it stands."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 from fw_parsing.spider import syntax
@@ -63,7 +62,7 @@ def target(query: str) -> str:
 
     nodes = list(root.walk())
     # A table that is joined with itself, or that a subquery refers back to, needs its alias.
-    sources = {id(node): _source(node) for node in nodes if node.key == "column" and node.table}
+    sources = {id(n): syntax.source(n) for n in nodes if n.key == "column" and n.table}
     columns = [(node, sources[id(node)]) for node in nodes if sources.get(id(node))]
     distant = {
         id(table) for node, table in columns if table.parent_select is not node.parent_select
@@ -71,7 +70,7 @@ def target(query: str) -> str:
 
     def keeps_alias(table: Any) -> bool:
         namesakes = [
-            t for t in _tables(table.parent_select) if t.name.lower() == table.name.lower()
+            t for t in syntax.tables(table.parent_select) if t.name.lower() == table.name.lower()
         ]
         return len(namesakes) > 1 or id(table) in distant
 
@@ -93,22 +92,6 @@ def _spelled(token: Any) -> str:
         return str(token.text).lower()
     inside = re.sub(r"^%|%$", " % ", token.text.replace("'", "''"))
     return f"' {inside} '"
-
-
-def _tables(select: Any) -> Collection[Any]:
-    clauses = [select.args.get("from_"), *(select.args.get("joins") or ())]
-    return [clause.this for clause in clauses if clause and clause.this.key == "table"]
-
-
-def _source(column: Any) -> Any:
-    """The table that a qualified column belongs to, by SQL's own rules of scope."""
-    select = column.parent_select
-    while select:
-        for table in _tables(select):
-            if table.alias_or_name.lower() == column.table.lower():
-                return table
-        select = select.parent_select
-    return None
 
 
 def as_sql(words: str) -> str:

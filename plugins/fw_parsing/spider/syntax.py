@@ -71,6 +71,22 @@ def tree(query: str) -> Any:
     return statements[0]
 
 
+def tables(select: Any) -> list[Any]:
+    clauses = [select.args.get("from_"), *(select.args.get("joins") or ())]
+    return [clause.this for clause in clauses if clause and clause.this.key == "table"]
+
+
+def source(column: Any) -> Any:
+    """The table that a qualified column belongs to, by SQL's own rules of scope."""
+    select = column.parent_select
+    while select:
+        for table in tables(select):
+            if table.alias_or_name.lower() == column.table.lower():
+                return table
+        select = select.parent_select
+    return None
+
+
 def _with_join_conditions(tokens: Iterable[Any]) -> Iterator[Any]:
     """sqlglot takes time exponential in a chain of joins without ON, so each gets ON TRUE."""
     kinds, lacks_condition = sqlglot().TokenType, [False]  # one for each open bracket

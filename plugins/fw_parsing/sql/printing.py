@@ -27,6 +27,11 @@ class _Printer:
         self._columns = dict(zip(question.nodes.columns, self.schema.columns, strict=True))
         self._tables = dict(zip(question.nodes.tables, self.schema.tables, strict=True))
         self._aliases = (f"t{n}" for n in count(1) if f"t{n}" not in self.schema.tables)
+        self._text_columns = {
+            self._qualified(column)
+            for column in self.schema.columns
+            if self.schema.types[column] == "text"
+        }
         self._used: list[list[str]] = []
         """For each query that is open, the tables whose columns it has named."""
 
@@ -66,8 +71,11 @@ class _Printer:
 
     def _column(self, node: Step) -> str:
         column = self._columns[int(node)]
-        self._used[-1].append(table := self.schema.columns[column])
-        return f"{self._name(table)}.{self._name(column)}"
+        self._used[-1].append(self.schema.columns[column])
+        return self._qualified(column)
+
+    def _qualified(self, column: str) -> str:
+        return f"{self._name(self.schema.columns[column])}.{self._name(column)}"
 
     def _name(self, key: str) -> str:
         return quoted(self.schema.original[key])
@@ -98,12 +106,18 @@ class _Printer:
         if operator in ("in", "not in"):
             operand = f"({self.query()})"
         elif operator == "between":
-            operand = f"{self._operand()} AND {self._operand()}"
+            operand = f"{self._compared_with(subject)} AND {self._compared_with(subject)}"
         elif operator in ("like", "not like"):
             operand = self._pattern()
         else:
-            operand = self._operand()
+            operand = self._compared_with(subject)
         return f"{subject} {grammar.COMPARISONS.get(operator, operator.upper())} {operand}"
+
+    def _compared_with(self, subject: str) -> str:
+        """Beside a column of texts, SQLite would turn the number 1.10 into '1.1'."""
+        operand = self._operand()
+        is_respelled = is_number(operand) and "." in operand and operand != str(float(operand))
+        return f"'{operand}'" if is_respelled and subject in self._text_columns else operand
 
     def _pattern(self) -> str:
         operand = self._operand(as_text=True)

@@ -25,7 +25,8 @@ _RANGE = re.compile(rf"(?<![-\w.,/:@])({_NUMBER.pattern})-({_NUMBER.pattern})(?!
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Hangul}\p{Line_Break=Complex_Context}]"
 )
-_WIDE_IN_NUMBERS = {ord(each) + 0xFEE0: each for each in "0123456789.-"}
+_IN_NUMBERS = {ord(each) + 0xFEE0: each for each in "0123456789.-"} | {ord("\N{MINUS SIGN}"): "-"}
+_SIGN_AND_CURRENCY = regex.compile(r"(?<![\w.,-])-(\p{Currency_Symbol})(?=\.?[0-9])")
 
 
 @attrs.frozen
@@ -39,7 +40,8 @@ class Splitter:
         return self._spans(self._masked(text), word)
 
     def words(self, text: str, word: re.Pattern[str] = WORD) -> list[str]:
-        return [self.spelled(text[start:end]) for start, end in self.spans(text, word)]
+        spelled = self.spelled(text)
+        return [spelled[start:end] for start, end in self.spans(text, word)]
 
     def terms(self, text: str) -> list[str]:
         """For each word, what it is looked up as among cells: a part of `555-1234` as the whole."""
@@ -50,8 +52,8 @@ class Splitter:
         return [wholes.get(start, spelled[start:end]).lower() for start, end in spans]
 
     def spelled(self, text: str) -> str:
-        """The keyboards of those scripts also give digits and signs as wide as a character."""
-        return text.translate(_WIDE_IN_NUMBERS) if self.fine else text
+        """As long as `text`, with numbers in ASCII, and the sign of `-$80` beside its digits."""
+        return _SIGN_AND_CURRENCY.sub(r"\1-", text.translate(_IN_NUMBERS)) if self.fine else text
 
     def _masked(self, text: str) -> str:
         """A symbol is a word by itself, and ends a number."""

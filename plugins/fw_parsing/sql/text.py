@@ -89,12 +89,13 @@ class SqlFormat(TextProtocol):
             raise UserError(
                 "this parser never cuts a question or a schema. Remove it.", ".max_length"
             )
-        examples = []
+        # A parser of format 1, which has no wildcards, keeps its targets, so that it resumes.
+        examples, scoped = [], self.first_state.wildcards
         for prompt, sql in zip(prompts, targets, strict=True):
             question = Question.from_prompt(prompt, self.splitter)
             example = Example(self._graph(question).as_tokens(), NO_TARGET, prompt, sql)
             try:
-                query = parse(sql, question.schema) if sql else None
+                query = parse(sql, question.schema, scoped) if sql else None
                 actions = to_actions(query, question, self.first_state) if query else NO_TARGET
                 examples.append(attrs.evolve(example, target=actions))
             except Unparsable as reason:

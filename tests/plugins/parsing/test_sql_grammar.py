@@ -50,7 +50,7 @@ def test_gold_queries_come_back_from_their_actions(
     def comes_back(example):
         schema = example.extra["schema"]
         texts = model.text.decode(example.target, example.prompt_text), example.target_text
-        return exact_set_match(*(parse(text, schema) for text in texts), schema)
+        return exact_set_match(*(parse(text, schema, scoped=True) for text in texts), schema)
 
     assert (len(examples), sum(map(comes_back, examples))) == (expressible, matching)
     assert max(len(each.target) for each in examples) <= longest + 1  # END
@@ -114,6 +114,12 @@ def test_subqueries_stop_nesting():
             "SELECT Song.Song_Name FROM Song JOIN Singer ON Song.SingerId = Singer.Id WHERE "
             "Singer.Singer_Name = 'O''Neil' AND Song.Song_Name LIKE '%love%' AND "
             "Song.Released >= 1990 OR Song.Released < 1",
+        ),
+        (
+            "Called 1.10, from \N{MINUS SIGN}80 to -$2.50, or $3-$4",
+            "select id from singer where singer_name='1.10' and id between -80 and -2.5 or id=4",
+            "SELECT Singer.Id FROM Singer WHERE Singer.Singer_Name = '1.10' AND "
+            "Singer.Id BETWEEN -80 AND -2.50 OR Singer.Id = 4",
         ),
         (
             "?",

@@ -182,6 +182,13 @@ def test_a_query_outside_the_grammar_is_not_trained_on_but_is_scored(messages):
     assert both.metrics[0]["train/loss"] == pytest.approx(first.metrics[0]["train/loss"], rel=1e-4)
 
 
+def test_an_alias_is_learned_as_the_table_of_its_own_select():
+    text, prompt = sql_parser().text, Question("?", read_schema(music())).as_prompt()
+    sql = "select {0}.singer_name from singer as {0} except select a.song_name from song as a"
+    reused, apart = text.encode([prompt] * 2, [sql.format("a"), sql.format("b")])
+    assert reused.weight == 1 and reused.target == apart.target
+
+
 @pytest.mark.parametrize(("released", "words", "pattern"), [(False, 6, "A%"), (True, 2, "%A%")])
 def test_a_saved_parser_keeps_its_words_and_its_grammar(released, words, pattern, tmp_path):
     model = sql_parser()
