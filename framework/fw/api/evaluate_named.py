@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from fw.base.paths import SearchPath
 from fw.config import Lazy, UserError
 from fw.config.construct import by_owner, canonical
 from fw.core import Context, Evaluator
@@ -27,16 +29,19 @@ def named_evaluators(
     configured: Sequence[Lazy[Evaluator]] = (),
     data: str | None = None,
     held_out: str = "val",
+    run: Path | None = None,
 ) -> list[Lazy[Evaluator]]:
     """A name alone takes those of `configured` that have it as their name or label.
 
     `data` is the key that all must score. Otherwise one that names no key scores `held_out`.
+    A stage that one names, as for a saved model, is of `run`.
     """
     chosen: list[Lazy[Evaluator]] = []
+    search = SearchPath(run=run)
     for config in [wanted] if isinstance(wanted, str | Mapping) else wanted:
         own = [e for e in configured if config in (e.config["name"], e.config.get("label"))]
         if not own:
-            new = without_interval(Lazy("evaluator", as_json(config, PLACE), PLACE))
+            new = without_interval(Lazy("evaluator", as_json(config, PLACE), PLACE, search))
             takes_default = "data" in new.call.defaults and "data" not in new.config
             own = [new.replace(data=held_out) if takes_default and held_out != "val" else new]
         chosen += (pointed_at(data, own) or own) if data else own

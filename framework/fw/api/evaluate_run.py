@@ -94,7 +94,7 @@ def evaluate(
         )
     else:
         configured = _configured(stages, search)
-        evaluators = named_evaluators(evaluator, configured, key, held_out)
+        evaluators = named_evaluators(evaluator, configured, key, held_out, run.path)
         reading = _reading_for(named_evaluators(evaluator, configured), run) or reading
     given = {"val": given_dataset(data, chat, reading)} if is_given and data is not None else {}
     for file in code_record.changed_files(folder):

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from fw.config import located, register
+from fw.config import UserError, located, register
 from fw.core import Dataset, Example, Model
 from fw.data.datasets.summary import combine, summarize
 from fw.data.datasets.token_cache import Stored
@@ -16,8 +16,13 @@ from fw.data.datasets.token_cache import Stored
 
 def examples_of(dataset: Dataset, model: Model) -> Sequence[Example]:
     """As a sequence, even if it yields them."""
-    examples = dataset.examples(model)
-    return examples if isinstance(examples, Sized) else list(examples or ())
+    try:
+        examples = dataset.examples(model)
+        return examples if isinstance(examples, Sized) else list(examples or ())
+    except AttributeError as error:
+        if error.obj is model and error.name == "text":
+            raise UserError("the model has no tokenizer to read it with. Give it one.") from error
+        raise
 
 
 def token_bytes(examples: Sequence[Example]) -> Iterator[bytes]:
