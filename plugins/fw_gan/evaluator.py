@@ -18,6 +18,7 @@ from fw_gan.quality import (
     classifier_accuracy,
     full_blocks,
     mean_sentence_bleu,
+    require_blocks,
     spread,
 )
 
@@ -152,12 +153,14 @@ class Samples:
         half = len(fake) // 2
         classes = balanced(self._blocks(known), self._blocks(fake[:half]), MAX_TRAIN_BLOCKS)
         classifier = Classifier(*map(judge.features, classes))
-        accuracies = []
-        for part in self._parts().values():
-            others = [each[part] for each in fake[half:]]
-            classes = balanced(self._blocks(real), self._blocks(others))
-            accuracies.append(classifier.accuracy(*map(judge.features, classes)))
-        return accuracies
+        held_out = spread(self._blocks(real), MAX_TRAIN_BLOCKS)
+        parts = [
+            spread(self._blocks([each[part] for each in fake[half:]]), MAX_TRAIN_BLOCKS)
+            for part in self._parts().values()
+        ]
+        require_blocks(held_out, min(parts, key=len))
+        real_features = judge.features(held_out)
+        return [classifier.accuracy(real_features, judge.features(each)) for each in parts]
 
     def _blocks(self, pieces: Sequence[Tokens]) -> list[Tokens]:
         return [block for tokens in pieces for block in full_blocks(tokens, self.block_length)]

@@ -60,22 +60,29 @@ def full_blocks(tokens: Tokens, length: int) -> list[Tokens]:
 
 
 def spread(items: Sequence[T], size: int) -> list[T]:
-    """At most `size` of them, evenly spaced, and still in order."""
-    size = min(size, len(items))
-    return [items[number * len(items) // size] for number in range(size)]
+    """At most `size` of them, still in order.
+
+    At random, since a stride could take the same place in every sample, and so give them away.
+    """
+    chosen = np.random.default_rng(0).permutation(len(items))[:size]
+    return [items[number] for number in sorted(chosen.tolist())]
 
 
 def balanced(
     real: Sequence[Tokens], fake: Sequence[Tokens], most: int = MAX_TRAIN_BLOCKS + _MAX_TEST_BLOCKS
 ) -> list[list[Tokens]]:
     """Equally many of each."""
+    require_blocks(real, fake)
     size = min(len(real), len(fake), most)
-    if size < 2:
+    return [spread(real, size), spread(fake, size)]
+
+
+def require_blocks(real: Sequence[Tokens], fake: Sequence[Tokens]) -> None:
+    if min(len(real), len(fake)) < 2:
         raise UserError(
             f"the classifier has {len(real)} real and {len(fake)} generated blocks, and needs at "
             "least 2 of each. Lower the evaluator's block_length, or draw more samples."
         )
-    return [spread(real, size), spread(fake, size)]
 
 
 class Classifier:
@@ -90,6 +97,7 @@ class Classifier:
         self._is_real.fit(np.concatenate([real, fake]), np.repeat([1, 0], [len(real), len(fake)]))
 
     def accuracy(self, real: np.ndarray, fake: np.ndarray) -> float:
+        """The mean of the two classes' accuracies, whatever their sizes."""
         predict = self._is_real.predict
         return float(predict(real).mean() + 1 - predict(fake).mean()) / 2
 

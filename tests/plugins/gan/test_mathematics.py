@@ -213,7 +213,10 @@ def test_the_classifier_is_at_chance_for_one_distribution_and_its_classes_are_eq
     real, fake = np.random.default_rng(0).normal(size=(2, 1000, 3))
     assert classifier_accuracy(real, fake) == pytest.approx(0.5, abs=0.07)
     assert classifier_accuracy(real, fake + np.array([2, 0, 0])) == pytest.approx(0.841, abs=0.05)
-    assert balanced(range(8), range(4)) == [[0, 2, 4, 6], [0, 1, 2, 3]]
+    many, few = balanced(range(4000), range(1000))
+    assert few == list(range(1000)) and many == sorted(set(many))
+    # Of samples with four blocks each, it takes blocks from every place.
+    assert np.bincount(np.array(many) % 4) == pytest.approx([250] * 4, abs=40)
 
 
 def test_the_classifier_decides_as_libsvm_does():

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.functional import softplus
 
 import fw
 from fw.core import Runtime
+from fw.data.datasets.concat import examples_of
 from fw.testing.conditions import around
 from fw_gan.quality import (
     Classifier,
@@ -17,6 +19,7 @@ from fw_gan.quality import (
     classifier_accuracy,
     full_blocks,
     mean_sentence_bleu,
+    spread,
 )
 from fw_gan.sampling import Crops, Sampling
 from tests.plugins.gan.test_training import SAMPLING, SMOKE, on_text, smoke
@@ -105,11 +108,11 @@ def test_the_sample_scores_are_those_of_the_saved_samples():
         blocks = [each[at : at + 8] for each in pieces for at in range(0, len(each) - 7, 8)]
         return judge(input_ids=torch.tensor(blocks)).logits.amax(1).double().numpy()
 
-    evenly = [0, 1, 2, 4, 5, 6]
+    kept = spread(range(8), 6)
     expected = {
         "bleu_3": mean_sentence_bleu(drawn[:2], real, [3])[3],
         "self_bleu_3": mean_sentence_bleu(drawn[:2], drawn[2:], [3])[3],
-        "classifier_accuracy": classifier_accuracy(features(real), features(drawn)[evenly]),
+        "classifier_accuracy": classifier_accuracy(features(real), features(drawn)[kept]),
         "pseudo_log_likelihood": pseudo_log_likelihood(drawn[0]),
         "real_pseudo_log_likelihood": pseudo_log_likelihood(real[0]),
     }
@@ -134,7 +137,8 @@ def test_a_separate_judge_scores_the_quarters_of_samples_from_another_runs_first
         data = run.config["data"][key] | {"path": str(SMOKE.parent / "scales")}
         real = [each.target for each in fw.build("dataset", data).examples(model)]
         classes = [[b for each in own for b in full_blocks(each, 2)] for own in (real, fake)]
-        logits = [judge(input_ids=torch.tensor(each)).logits for each in balanced(*classes)]
+        classes = balanced(*classes) if key == "train" else classes
+        logits = [judge(input_ids=torch.tensor(each)).logits for each in classes]
         return [each.amax(1).double().numpy() for each in logits]
 
     classifier = Classifier(*features("train", drawn[:20]))
@@ -143,6 +147,26 @@ def test_a_separate_judge_scores_the_quarters_of_samples_from_another_runs_first
     names = [f"val/classifier_accuracy_{each}_quarter" for each in ("first", "last")]
     assert [run.results["after"][name] for name in names] == expected
     assert expected[0] != expected[1]
+
+
+def test_fw_eval_finds_a_judge_among_the_runs_own_stages():
+    run = smoke(method="likelihood", evaluator=None).train("runs")
+    sizes = {"length": 8, "samples": 1, "other_samples": 1, "classifier_samples": 4}
+    given = {"name": "samples", "block_length": 2, "likelihood_samples": 1} | sizes
+    own, named = (
+        fw.evaluate(
+            run.path, evaluator=given | {"judge": {"name": "saved", "stage": "bert"} | more}
+        )
+        for more in ({}, {"run": str(run.path)})
+    )
+    assert own == named and "val/classifier_accuracy" in own
+
+
+def test_a_judge_without_a_tokenizer_cannot_read_text():
+    model = fw.build("model", {"name": "masked_lm", "vocabulary": 9, "width": 12, "layers": 1})
+    Path("a.txt").write_text("Text.")
+    with pytest.raises(fw.UserError, match="the model has no tokenizer"):
+        examples_of(fw.build("dataset", {"name": "text", "path": "a.txt"}), model)
 
 
 def test_a_crop_is_drawn_as_often_as_its_examples_weight_says():
