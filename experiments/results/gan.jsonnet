@@ -14,6 +14,7 @@ local gate(says, score) = { says: says, score: score, args: { method: 'gate', sp
     In `bert` it also plays [against a pretrained BERT](gan.md) at every fifth step, and in `fresh_bert` against one that is not pretrained. Both train their layers: with those frozen, as published, this small BERT fails the last gate.
     `likelihood` has no discriminator, and `likelihood, cooled` samples that model at a temperature of 0.95 from the top 32.
     The judge is a second BERT, which no generator meets, under a linear SVM that is fitted on the training pieces and 512 samples of 1,024 tokens. It tells blocks of 512 more from those of the test pieces, and its accuracy should fall towards 0.5 at the same test loss.
+    In tuning, the judge's accuracy falls from the start's without a discriminator too: `likelihood` gets 0.584 there.
     The seeds share the starting generator and both BERTs. A machine that lacks those trains them again, to weights that differ if its processor does.
   |||,
   finding: null,
