@@ -39,6 +39,6 @@ local replay_gates(when) = [
   ],
   tuning: { args: { split: 'val', examples: 250 }, score: 'hotel_score:mean', mode: 'max' },
   gates:
-    [each { args: { method: 'adapter_lamol', split: 'val', gate: true } } for each in replay_gates('')]
+    [each { args: { method: 'adapter_lamol', rate: 3e-3, split: 'val', gate: true } } for each in replay_gates('')]
     + [each { arm: 'adapter_lamol' } for each in replay_gates(' at the chosen rate')],
 }
