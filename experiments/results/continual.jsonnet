@@ -17,7 +17,10 @@ local replay_gates(when) = [
     The scores are after the last task: ROUGE on test acts that the training file lacks, and joint-goal accuracy on 100 test dialogues.
     The paper trains GPT-2 on five tasks, for 12 passes over 2,500 to 6,500 examples.
   |||,
-  finding: null,
+  finding: |||
+    In the first seed, the method ends 7.3 points above Adapter+LAMOL, all of it on WOZ (66.0 against 43.8), which it gave two modules of its own; one seed cannot show that this holds.
+    Both still forget about 10 points of the restaurants' 63.9.
+  |||,
   experiment: '../continual/cpu.jsonnet',
   bf16: true,
   seeds: [0, 1, 2],

@@ -17,7 +17,10 @@ local gate(says, score) = { says: says, score: score, args: { method: 'gate', sp
     In tuning, the judge's accuracy falls from the start's without a discriminator too: `likelihood` gets 0.584 there.
     The seeds share the starting generator and both BERTs. A machine that lacks those trains them again, to weights that differ if its processor does.
   |||,
-  finding: null,
+  finding: |||
+    In the first seed, neither discriminator makes long samples harder to tell from real music: the judge gets 0.61 with either and with none, at the same test loss.
+    The judge does see a change in sampling, since the cooled samples give it 0.81.
+  |||,
   experiment: '../gan/cpu.jsonnet',
   start: { method: 'pretrain' },
   seeds: [0, 1, 2],
