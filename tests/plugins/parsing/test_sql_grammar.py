@@ -32,7 +32,7 @@ ASKED = "Which songs' names aren't 100% \"Ode\" `x` ; -- or 007, -5 and 2.5?"
     ("file", "key", "expressible", "matching", "longest"),
     [
         ("dev.json", "question", 1034, 1022, 47),
-        exhaustive("spider_syn/train_spider.json", "SpiderQuestion", 6995, 6979, 65),
+        exhaustive("spider_syn/train_spider.json", "SpiderQuestion", 6995, 6983, 65),
     ],
 )
 def test_gold_queries_come_back_from_their_actions(
