@@ -104,6 +104,8 @@ def test_a_failed_gate_stops_the_runs_after_it(made, subject, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize("study", SHIPPED, ids=lambda study: study.file.stem)
 def test_every_arm_of_a_study_is_a_valid_experiment(study):
+    for plugin in study.plugins:
+        fw.load_plugin(plugin)
     trials = [study.trial(arm.name, {**arm.args, **arm.points()[0]}, 0) for arm in study.arms]
     trials += filter(None, [study.start_trial(), *map(study.gate_trial, study.gates)])
     for trial in {each.digest: each for each in trials}.values():
