@@ -27,11 +27,6 @@ class _Printer:
         self._columns = dict(zip(question.nodes.columns, self.schema.columns, strict=True))
         self._tables = dict(zip(question.nodes.tables, self.schema.tables, strict=True))
         self._aliases = (f"t{n}" for n in count(1) if f"t{n}" not in self.schema.tables)
-        self._text_columns = {
-            self._qualified(column)
-            for column in self.schema.columns
-            if self.schema.types[column] == "text"
-        }
         self._used: list[list[str]] = []
         """For each query that is open, the tables whose columns it has named."""
 
@@ -117,7 +112,8 @@ class _Printer:
         """Beside a column of texts, SQLite would turn the number 1.10 into '1.1'."""
         operand = self._operand()
         is_respelled = is_number(operand) and "." in operand and operand != str(float(operand))
-        return f"'{operand}'" if is_respelled and subject in self._text_columns else operand
+        texts = (self._qualified(c) for c in self.schema.columns if self.schema.types[c] == "text")
+        return f"'{operand}'" if is_respelled and subject in texts else operand
 
     def _pattern(self) -> str:
         operand = self._operand(as_text=True)

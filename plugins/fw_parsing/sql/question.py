@@ -37,15 +37,16 @@ class Splitter:
     """Whether each end of `20-30` is a word, and each character of a script such as Chinese."""
 
     def spans(self, text: str, word: re.Pattern[str] = WORD) -> list[tuple[int, int]]:
-        return self._spans(self._masked(text), word)
+        return self._spans(self._masked(self.spelled(text)), word)
 
     def words(self, text: str, word: re.Pattern[str] = WORD) -> list[str]:
         spelled = self.spelled(text)
-        return [spelled[start:end] for start, end in self.spans(text, word)]
+        return [spelled[start:end] for start, end in self._spans(self._masked(spelled), word)]
 
     def terms(self, text: str) -> list[str]:
         """For each word, what it is looked up as among cells: a part of `555-1234` as the whole."""
-        masked, spelled = self._masked(text), self.spelled(text)
+        spelled = self.spelled(text)
+        masked = self._masked(spelled)
         ranges = _RANGE.finditer(masked) if self.fine else ()
         wholes = {place: each[0] for each in ranges for place in range(*each.span())}
         spans = self._spans(masked, WORD)
@@ -55,9 +56,9 @@ class Splitter:
         """As long as `text`, with numbers in ASCII, and the sign of `-$80` beside its digits."""
         return _SIGN_AND_CURRENCY.sub(r"\1-", text.translate(_IN_NUMBERS)) if self.fine else text
 
-    def _masked(self, text: str) -> str:
+    def _masked(self, spelled: str) -> str:
         """A symbol is a word by itself, and ends a number."""
-        return _UNSPACED.sub("#", self.spelled(text)) if self.fine else text
+        return _UNSPACED.sub("#", spelled) if self.fine else spelled
 
     def _spans(self, masked: str, word: re.Pattern[str]) -> list[tuple[int, int]]:
         parted = _RANGE.sub(r"\1#\2", masked) if self.fine else masked
