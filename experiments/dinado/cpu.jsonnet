@@ -50,7 +50,7 @@ function(args={})
     steer: {
       max_steps: std.ceil(1500 * options.length),
       batch_size: 32,
-      micro_batch_size: null,
+      micro_batch_size: 16,  // Two halves by length have less padding than the whole.
       optimizer: { lr: options.rate },
       [if method != 'positives' then 'param_groups']: [{ name: 'norm', match: ['norm'], lr: 3e-5 }],
       lr_scheduler: { name: 'linear', warmup_steps: 10 },

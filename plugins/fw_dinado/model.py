@@ -98,6 +98,10 @@ class Steered(Model):
         self.training = mode
         return self
 
+    @property
+    def pads(self) -> bool:
+        return self.base.pads
+
     def forward(self, batch: Batch, success: bool = False) -> torch.Tensor:
         """The logits of q. With `success`, two columns: log R(u y), and log E_p R(u v)."""
         if success:

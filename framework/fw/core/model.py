@@ -123,6 +123,11 @@ class Model(torch.nn.Module):
         """Whether it saves work on examples that begin alike and are in one batch."""
         return False
 
+    @property
+    def pads(self) -> bool:
+        """Whether it works on padding, so that a micro-batch should hold examples of like length."""
+        return False
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         # Ignoring it would give wrong gradients under activation checkpointing.

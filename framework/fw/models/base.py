@@ -130,6 +130,10 @@ class HuggingFaceModel(Model):
     def shares_prefixes(self) -> bool:
         return self.packed and self.network_traits.is_causal
 
+    @property
+    def pads(self) -> bool:
+        return not self.packed and self.network_traits.can_pad
+
     def train(self, mode: bool = True) -> Self:
         """Turns dropout on or off."""
         if mode:

@@ -146,6 +146,8 @@ class Feed:
     def _batches(self, whole: Sequence[Example], own: Sequence[int], longest: int) -> list[Batch]:
         """`own` are this rank's rows, and no rank has more than `longest`."""
         size = self.micro_batch_size or longest
+        if len(own) > size and self.model and self.model.pads:
+            own = sorted(own, key=lambda row: -len(whole[row]))
         parts = self._together(whole, list(map(list, micro_batches(own, size))), size)
         return self._with_shares(whole, parts, math.ceil(longest / size))
 
