@@ -125,7 +125,7 @@ class Model(torch.nn.Module):
 
     @property
     def pads(self) -> bool:
-        """Whether it works on padding, so that a micro-batch should hold examples of like length."""
+        """Whether it works on padding, and so gains from micro-batches of like length."""
         return False
 
     def __init_subclass__(cls, **keywords: Any) -> None:

@@ -58,3 +58,10 @@ def test_answers_to_one_prompt_stay_in_one_micro_batch_and_on_one_rank():
     by_rank = [prompts(model, runtime=Runtime(ranks=Ranks(rank, 3))) for rank in range(3)]
     assert sorted(by_rank) == [[[1, 1]], [[2, 2]], [[3, 3]]]
     assert prompts(tiny_model("t5"), micro_batch_size=2) == [[1, 2], [3, 2], [1, 3]]
+
+
+def test_a_model_that_pads_gets_micro_batches_of_like_length():
+    examples = [fw.Example([1], [2] * length) for length in (1, 9, 2, 8, 7)]
+    feed = Feed(examples=(), batch_size=5, micro_batch_size=2, model=tiny_model("t5"))
+    lengths = [[len(each.target) for each in batch.examples] for batch in feed.split(examples)]
+    assert lengths == [[9, 8], [7, 2], [1]]
