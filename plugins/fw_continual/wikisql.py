@@ -48,7 +48,7 @@ class WikiSql(Corpus):
         encoding: str | None = None,
     ) -> None:
         rows = list(islice(read_rows(path, encoding=encoding), limit))
-        if all("table" in row.cells for row in rows):
+        if all(isinstance(_own_table(row), dict) for row in rows):
             headers = list(map(_header, rows))
         else:
             headers = _headers_in(tables or _tables_beside(path), rows, encoding)
@@ -72,9 +72,13 @@ def _headers_in(file: Path, rows: Sequence[Row], encoding: str | None) -> list[S
     return [_header(by_id[row["table_id"]]) for row in rows]
 
 
+def _own_table(row: Row) -> Any:
+    return parsed_cell(row, "table") if "table" in row.cells else None
+
+
 def _header(row: Row) -> Sequence[str]:
     """Of a table, or of a question that has its own."""
-    table = parsed_cell(row, "table") if "table" in row.cells else None
+    table = _own_table(row)
     header = table.get("header") if isinstance(table, dict) else parsed_cell(row, "header")
     if not isinstance(header, list):
         raise UserError(f"{row.origin} needs a list of the columns' names as its table's header.")

@@ -52,6 +52,7 @@ def test_wikisql_and_scitldr_are_read_as_pandas_saves_them(ending):
     assert read("wikisql", as_on_the_hub | {"table": {"header": HEADER}}) == expected
     saved("q.tables", {"id": "1-1", "header": HEADER})
     assert read("wikisql", as_on_the_hub | {"table_id": "1-1"}) == expected
+    assert read("wikisql", as_on_the_hub | {"table_id": "1-1", "table": "Players"}) == expected
     assert read("scitldr", {"source": ["A.", "B."], "target": "C."}) == [("A. B.", "C.")]
 
 
