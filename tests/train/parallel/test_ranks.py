@@ -126,8 +126,8 @@ def test_ranks_share_a_batch_exactly_and_take_as_many_passes(count, size, micro)
     ("count", "parallel", "family"),
     [
         (2, "ddp", "gpt2"),
-        (3, "ddp", "gpt2"),
-        (2, "fsdp", "gpt2"),
+        exhaustive(3, "ddp", "gpt2"),
+        exhaustive(2, "fsdp", "gpt2"),
         (3, "fsdp", "llama"),
         (2, "fsdp", "t5"),
     ],
@@ -229,7 +229,7 @@ def has_records(name):
 
 
 @slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [exhaustive(signal.SIGINT), signal.SIGKILL])
 def test_ranks_end_with_their_launcher(number):
     import filelock
 
