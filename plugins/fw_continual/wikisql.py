@@ -86,8 +86,10 @@ def _header(row: Row) -> Sequence[str]:
 
 
 def _pair(row: Row, header: Sequence[str]) -> Pair:
+    if not (isinstance(question := row["question"], str) and question.strip()):
+        raise UserError(f"{row.origin} needs a text as its question.")
     try:
-        prompt = f"{row['question'].strip()} Columns: {' | '.join(header)}"
+        prompt = f"{question.strip()} Columns: {' | '.join(header)}"
         return Pair(prompt, write_query(parsed_cell(row, "sql"), header))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(

@@ -83,6 +83,8 @@ def test_which_queries_are_right(output, right):
         ({"table_id": "2-2"}, r"q.jsonl:1 is about a table that .*q.tables.jsonl lacks"),
         ({"sql": SQL | {"sel": -1}}, "q.jsonl:1 is no WikiSQL question.* from 0 to 2"),
         ({"sql": SQL | {"conds": [[0, 0, None]]}}, "a condition has no value"),
+        ({"question": " "}, "q.jsonl:1 needs a text as its question"),
+        ({"question": None}, "q.jsonl:1 needs a text as its question"),
         ({"sql": "SELECT a"}, "q.jsonl:1 is no WikiSQL question"),
     ],
 )
