@@ -27,7 +27,7 @@ local after = {
 };
 
 function(args={})
-  local options = { method: 'prefixes', rate: 1e-3, length: 1, split: 'test' } + args;
+  local options = { method: 'prefixes', rate: 3e-3, length: 1, split: 'test' } + args;
   local method = helpers.one_of('method', options.method, ['prefixes', 'positives', 'end', 'unsteered']);
   // Either way there are about 48,000 rows. With `end`, a third of them are human sentences, as published.
   local rows = if method == 'end' then { class_on: 'end', prompts: 8000, samples: 4 } else { class_on: 'prefixes', prompts: 3000, samples: 16 };
