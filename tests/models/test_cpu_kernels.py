@@ -9,6 +9,7 @@ from fw.models.layouts import cpu_kernels
 from tests.support.helpers import (
     LLAMA,
     NO_DROPOUT,
+    T5,
     batch_for,
     gradients,
     load_plain,
@@ -167,10 +168,16 @@ def test_a_model_takes_the_sliced_loss_only_if_its_output_layer_is_a_plain_produ
 
 
 @pytest.mark.skipif(not cpu_kernels.has_fast_bf16(), reason="the processor has no bf16")
-@pytest.mark.parametrize("family", WIDE)
+@pytest.mark.parametrize("family", [*WIDE, "t5"])
 def test_in_bf16_training_and_padded_decoding_stay_near_fp32(family, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_has_bf16_without_amx", lambda: True)
-    model = tiny_model(config=WIDE[family] | {"initializer_range": 0.08})
+    if family == "t5":
+        model = tiny_model("t5", config=T5 | NO_DROPOUT["t5"] | {"feed_forward_proj": "gated-gelu"})
+        for name, weight in model.named_parameters():
+            if "relative_attention_bias" in name:
+                torch.nn.init.normal_(weight)  # so that it matters
+    else:
+        model = tiny_model(config=WIDE[family] | {"initializer_range": 0.08})
     shared = "what both of them begin with, at some length, so that each goes alone"
     batch = fw.Batch(model.text.encode([shared, shared, "d"], [" abc" * 5, " xyz", " mn"]))
     found = []

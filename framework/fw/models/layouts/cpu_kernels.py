@@ -152,7 +152,7 @@ def attention(
 ) -> torch.Tensor:
     """Each [rows, heads, length, size], to [rows, length, heads, size]. Heads may share keys.
 
-    `bias` is None, or is added to scores of [rows, 1, queries, keys].
+    `bias` is None, or is added to scores of [rows, heads, queries, keys].
     """
     rows, heads, length, size = query.shape
     if hasattr(key, ROOM) and hasattr(value, ROOM):  # a product would first copy the part in use

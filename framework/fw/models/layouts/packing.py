@@ -149,13 +149,15 @@ class Packing:
 
 
 def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, options: Any) -> torch.Tensor:
-    if options.get("position_bias") is None and cpu_kernels.prefers_plain_attention(query, key):
+    if cpu_kernels.prefers_plain_attention(query, key):
         if (is_causal := options.get("is_causal")) is None:
             is_causal = getattr(module, "is_causal", True)
         if mask is None and is_causal and query.shape[2] > 1:
             mask = _future(query, key, 0)
         elif mask is not None and mask.dtype == torch.bool:  # finite, as a row may see no key
             mask = torch.where(mask, 0, torch.finfo(torch.bfloat16).min / 2)
+        if (bias := options.get("position_bias")) is not None:
+            mask = bias if mask is None else bias + mask
         return _by_products(query, key, value, mask, options)
     # Among the fused kernels only flash attention shares keys between heads. Without it, as in
     # fp32 or on a T4, torch would take the kernel whose memory is quadratic.

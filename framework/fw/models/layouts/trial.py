@@ -39,11 +39,13 @@ def enable_packing(network: Any, traits: Traits, predicts_next: bool) -> Verdict
     The network gets quicker layers whatever the verdict.
     """
     layers.speed_up(network)
+    original, config = network.config._attn_implementation, network.config.get_text_config()
     if network.config.is_encoder_decoder:
+        if original == "sdpa" and network._can_set_attn_implementation():
+            network.set_attn_implementation(IMPLEMENTATION)  # for its kernels, on padded rows
         return Verdict("it is an encoder-decoder")
     if traits.has_auxiliary_loss:
         return Verdict("it has an auxiliary loss")
-    original, config = network.config._attn_implementation, network.config.get_text_config()
     if original not in ("sdpa", "eager"):
         return Verdict("it has an attention kernel of its own")
     if getattr(config, "attn_temperature_tuning", False):  # too late for a short trial to show
