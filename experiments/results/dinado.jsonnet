@@ -1,4 +1,4 @@
-local steered(name) = { name: name, args: { method: name }, tune: { rate: [3e-4, 1e-3, 3e-3] }, against: 'unsteered' };
+local steered(name) = { name: name, args: { method: name }, tune: { rate: [3e-4, 1e-3, 3e-3, 1e-2] }, against: 'unsteered' };
 
 {
   title: 'DiNADO',
