@@ -88,7 +88,7 @@ class Datasets:
             )
         if lost := summary.unwritable:
             log.info(
-                "data.%s: the model cannot write %d words of the targets, such as %s. %s",
+                "data.%s: the model cannot write %d of the targets' words, such as %s. %s",
                 key,
                 lost.total(),
                 ", ".join(repr(word) for word, _ in lost.most_common(3)),

@@ -133,7 +133,7 @@ def test_a_word_that_cannot_be_written_is_reported(messages):
     report = fw.Experiment.load(SMOKE).check()
     assert "<unknown>" not in report and "cannot write" not in messages.text
     fw.Experiment.load(SMOKE, overrides={"stages.vocabulary.min_count": 1000}).check()
-    assert re.search(r"data.val: the model cannot write \d+ words .* such as '\('", messages.text)
+    assert re.search(r"data.val: the model cannot write \d+ of .* such as '\('", messages.text)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
