@@ -20,7 +20,8 @@ local valid_act(domain) =
 function(args={})
   local method = std.get(args, 'method', 'compositional');
   local has_adapters = method == 'compositional' || std.startsWith(method, 'adapter');
-  local defaults = { seed: 0, rate: if has_adapters || method == 'finetune' then 1e-3 else 1e-4, examples: 1000, first_epochs: null, split: 'test', gate: false };
+  local rate = if method == 'adapter_cl' then 3e-3 else if has_adapters || method == 'finetune' then 1e-3 else 1e-4;
+  local defaults = { seed: 0, rate: rate, examples: 1000, first_epochs: null, split: 'test', gate: false };
   local options = defaults + args;
   local tuning = helpers.one_of('split', options.split, ['val', 'test']) == 'val';
   local held_out = if tuning then 'valid' else 'test';

@@ -18,8 +18,8 @@ local replay_gates(when) = [
     The paper trains GPT-2 on five tasks, for 12 passes over 2,500 to 6,500 examples.
   |||,
   finding: |||
-    In the first seed, the method ends 7.3 points above Adapter+LAMOL, all of it on WOZ (66.0 against 43.8), which it gave two modules of its own; one seed cannot show that this holds.
-    Both still forget about 10 points of the restaurants' 63.9.
+    In the first seed, the method ends 20.5 points above fine-tuning and 7.3 above Adapter+LAMOL, mostly on WOZ, which it gave two modules of its own; one seed cannot show that this holds.
+    It is 6.25 below AdapterCL, which has over twice the parameters: the two learn each task about equally well, but the method then forgets 9.49 points of the earlier ones.
   |||,
   experiment: '../continual/cpu.jsonnet',
   bf16: true,
