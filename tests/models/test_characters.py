@@ -74,6 +74,18 @@ def test_only_a_trainer_adds_them_and_it_must_train_them():
         train(t5_experiment([trainer(trainable=["decoder"])]), "frozen")
 
 
+def test_an_unknown_token_that_the_model_wrote_needs_no_characters():
+    decoder = {"name": "sample", "num_samples": 16, "max_new_tokens": 12}
+    sampling = {"id": "sample", "name": "generate", "data": "train", "decoder": decoder}
+    config = t5_experiment([sampling, trainer(data="sample", max_steps=1, trainable=["decoder"])])
+    run = train(config)
+    assert "<unk>" in (run.path / "stages/sample/outputs.jsonl").read_text()
+    assert added(run.load_model()) == []
+    text = fw.load_model("base").text
+    typed = text.encode(["a"], [text.spellings.escape("a <unk> b")])
+    assert missing_characters(text, typed) == ["<", ">"]
+
+
 def test_a_student_takes_its_teachers_characters():
     train(t5_experiment([trainer(max_steps=1)]), "teacher")
     for teacher, expected in (

@@ -78,8 +78,11 @@ class TextFormat(TextProtocol):
     def unwritable(self, example: Example) -> list[str]:
         if (unknown := self.unknown_token_id) is None or unknown not in example.target:
             return []
-        words = example.target_text.split()
-        return [w for w, ids in zip(words, self.tokenize(words), strict=True) if unknown in ids]
+        # In a model's own output, the unknown token stands for itself, and so its word comes back.
+        kept = set(self.decode([each for each in example.target if each != self.end]).split())
+        words = [each for each in example.target_text.split() if each not in kept]
+        tokens = self.tokenize(words) if words else []
+        return [word for word, ids in zip(words, tokens, strict=True) if unknown in ids]
 
     def unknown_share(self, example: Example) -> float:
         tokens = example.prompt if len(example.prompt) > 1 else example.target
