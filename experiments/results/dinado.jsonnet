@@ -7,7 +7,10 @@ local steered(name) = { name: name, args: { method: name }, tune: { rate: [3e-4,
     `prefixes` puts the label on every prefix of 48,000 plain samples, and the control `positives` learns the accepted ones among them by likelihood. `end` is the published loss, on 32,000 samples and their prompts' human sentences.
     Each takes 1,500 steps of 32. The scores are for 693 development sets, and the rates are chosen on the other 300, in runs of a quarter of the length.
   |||,
-  finding: null,
+  finding: |||
+    In the first seed, `prefixes` raises sampled success by 23.4 points, from 25.0, but beam BLEU falls by 1.6; the published loss keeps BLEU, and adds only 5.56 points at this length.
+    Plain fine-tuning on the accepted samples does better than `prefixes` when sampling (56.2 against 48.4), and worse with beams (81.2 against 86.1).
+  |||,
   experiment: '../dinado/cpu.jsonnet',
   bf16: true,
   seeds: [0, 1, 2],
