@@ -4,15 +4,6 @@ local cogs = import '../lib/cogs.libsonnet';
 local scan = import '../lib/scan.libsonnet';
 local by_method = import 'methods.libsonnet';
 
-local defaults = {
-  task: 'scan',  // or 'cogs'
-  method: 'second_order',  // or 'supervised', 'no_inner_step' or 'first_order'
-  seed: 0,
-  lr: 1e-3,  // Both rates are those chosen for SCAN.
-  inner_lr: 1e-3,
-  split: 'reported',  // or 'tuning', which holds no row that is reported
-};
-
 local tasks = {
   scan: {
     model: { name: 'parser', encoder: 'lstm', decoder: 'lstm', decoder_layers: 1, width: 128, copy: false },
@@ -27,6 +18,7 @@ local tasks = {
         generalisation: { name: 'scan', path: scan.mcd2.test, without: scan.mcd1.test },
       },
     },
+    lr: 1e-3,
     steps: 1000,
     batch_size: 64,
     episodes: 'edit_distance',
@@ -40,11 +32,21 @@ local tasks = {
       reported: both { generalisation+: { skip: 1050 }, test: { name: 'cogs', path: cogs.test } },
       tuning: both { generalisation+: { limit: 1050 }, test: { name: 'cogs', path: cogs.dev } },
     },
+    lr: 3e-3,
     steps: 4000,
     batch_size: 32,
     episodes: { name: 'tree_kernel', kernel: 'pt', normalize: true, top_k: 1000, temperature: 4, uniform: 0.5 },
     evaluators: [{ name: 'cogs', data: key } for key in ['generalisation', 'test']],
   },
+};
+
+local defaults = {
+  task: 'scan',  // or 'cogs'
+  method: 'second_order',  // or 'supervised', 'no_inner_step' or 'first_order'
+  seed: 0,
+  lr: tasks[self.task].lr,
+  inner_lr: 1e-3,  // as chosen for SCAN
+  split: 'reported',  // or 'tuning', which holds no row that is reported
 };
 
 function(args={})
