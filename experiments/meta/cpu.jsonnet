@@ -32,7 +32,7 @@ local tasks = {
       reported: both { generalisation+: { skip: 1050 }, test: { name: 'cogs', path: cogs.test } },
       tuning: both { generalisation+: { limit: 1050 }, test: { name: 'cogs', path: cogs.dev } },
     },
-    lr: 3e-3,
+    lr: 6e-3,
     steps: 4000,
     batch_size: 32,
     episodes: { name: 'tree_kernel', kernel: 'pt', normalize: true, top_k: 1000, temperature: 4, uniform: 0.5 },

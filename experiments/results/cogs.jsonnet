@@ -1,6 +1,6 @@
 local arms = import '../meta/arms.libsonnet';
 
-arms({ task: 'cogs' }, rates=[3e-3, 6e-3], inner_rates=[0.003, 0.01, 0.03]) {
+arms({ task: 'cogs' }, rates=[3e-3, 6e-3, 1.2e-2], inner_rates=[0.003, 0.01, 0.03]) {
   title: 'MAML on COGS',
   about: |||
     A Transformer [parser](parsing.md) that cannot copy trains on COGS for 4,000 steps of 64 examples, at half the published width and on a sixth of the published number of examples.
