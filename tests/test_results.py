@@ -68,7 +68,7 @@ def written(runner):
 def test_a_study_is_tuned_and_goes_on_from_its_score_files_alone(made):
     toy().run(only_first_seed=True)
     assert made == [0, 1, 0, -2, -1, 20]  # a seed's first stage is made once
-    assert "`control` (2), `method` (2)" in written(toy())
+    assert "`control` (2 of 3), `method` (2 of 3)" in written(toy())
     shutil.rmtree("runs")
     made.clear()
     toy().run()
@@ -88,6 +88,13 @@ def test_two_rows_of_the_same_runs_have_one_note_on_tuning(made):
     runner = toy(arms=[*STUDY["arms"], STUDY["arms"][1] | {"name": "again"}])
     runner.run(only_first_seed=True)
     assert "| again" in written(runner) and written(runner).count("- Tuning") == 1
+
+
+def test_a_diagnostic_runs_with_its_own_seeds_alone(made):
+    runner = toy(arms=[{"name": "probe", "args": {"gain": 7}, "seeds": [2]}])
+    runner.run()
+    assert [file.name for file in Path("study").iterdir()] == ["probe-seed2.json"]
+    assert "| probe" in written(runner) and "Seeds not measured" not in written(runner)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ local replay_gates(when) = [
   about: |||
     distilgpt2 learns RNNLG's restaurants, WOZ and RNNLG's hotels in turn, each in four passes over 1,000 examples. The method, `compositional`, makes three more to decide which modules a later task reuses.
     `adapter_lamol` shares all modules and replays, `adapter_cl` shares none, and `finetune` trains the whole network without replay. Each arm takes the best of four rates (`finetune` of five), in runs with 250 examples a task; at the lowest, 0.0003, `compositional` writes no usable replay sample, so `adapter_lamol`, whose first task is the same, does not try it.
+    `real replay` is a diagnostic with one seed: the method, with real examples in place of its own samples.
     The scores are after the last task: ROUGE on test acts that the training file lacks, and joint-goal accuracy on 100 test dialogues.
     The paper trains GPT-2 on five tasks, for 12 passes over 2,500 to 6,500 examples.
   |||,
@@ -39,6 +40,8 @@ local replay_gates(when) = [
     control('finetune', [3e-5, 1e-4, 3e-4, 1e-3, 3e-3]),
     control('adapter_lamol', adapter_rates),
     control('adapter_cl', [3e-4] + adapter_rates),
+    // It tells bad samples from bad sharing. The rate is the one that `compositional` chose.
+    { name: 'real replay', args: { method: 'compositional', replay_from: 'store', rate: 1e-3 }, seeds: [2], against: 'compositional' },
   ],
   tuning: { args: { split: 'val', examples: 250 }, score: 'hotel_score:mean', mode: 'max' },
   gates:

@@ -107,14 +107,14 @@ def _difference(row: Row, other: Row) -> str:
 
 def _notes(study: Study, rows: Sequence[Row]) -> Iterator[str]:
     missing = [
-        f"`{row.arm.name}` ({len(study.seeds) - len(row.records)})"
+        f"`{row.arm.name}` ({wanted - len(row.records)} of {wanted})"
         for row in rows
-        if len(row.records) < len(study.seeds)
+        if len(row.records) < (wanted := len(study.seeds_of(row.arm)))
     ]
     if not any(row.records for row in rows):
         yield f"**Not measured yet.** Each arm is to have {len(study.seeds)} seeds."
     elif missing:
-        yield f"**Seeds not measured yet**, of {len(study.seeds)} for each: {', '.join(missing)}."
+        yield f"**Seeds not measured yet:** {', '.join(missing)}."
     yield from _tuning_notes(study)
     for gate in study.gates:
         if record := study.stored(study.gate_trial(gate)):

@@ -37,6 +37,8 @@ class Arm:
     """The row that its difference is from."""
     scores: Mapping[str, str | None] = attrs.field(factory=dict)
     """Scores in the place of the study's, by their headings."""
+    seeds: Sequence[int] | None = None
+    """For a diagnostic, the only ones of the study's seeds to run."""
 
     def points(self) -> list[Args]:
         return [dict(zip(self.tune, each, strict=True)) for each in product(*self.tune.values())]
@@ -134,6 +136,9 @@ class Study:
     def arm(self, name: str) -> Arm:
         return {arm.name: arm for arm in self.arms}[name]
 
+    def seeds_of(self, arm: Arm) -> Sequence[int]:
+        return arm.seeds or self.seeds
+
     def columns(self, arm: Arm) -> list[str | None]:
         return [arm.scores.get(heading, name) for heading, name in self.scores.items()]
 
@@ -176,8 +181,8 @@ class Study:
         return [each and self.tuning and each["scores"][self.tuning.score] for each in records]
 
     def arm_trial(self, arm: Arm, seed: int) -> Trial | None:
-        """None until the arm has been tuned."""
-        if (point := self.chosen(arm)) is None:
+        """None until the arm has been tuned, and for a seed that it leaves out."""
+        if seed not in self.seeds_of(arm) or (point := self.chosen(arm)) is None:
             return None
         return self.trial(f"{arm.name}-seed{seed}", {**arm.args, **point}, seed)
 
