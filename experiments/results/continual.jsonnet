@@ -19,8 +19,8 @@ local replay_gates(when) = [
     The paper trains GPT-2 on five tasks, for 12 passes over 2,500 to 6,500 examples.
   |||,
   finding: |||
-    In the first seed, the method ends 20.5 points above fine-tuning and 7.3 above Adapter+LAMOL, mostly on WOZ, which it gave two modules of its own; one seed cannot show that this holds.
-    It is 6.25 below AdapterCL, which has over twice the parameters: the two learn each task about equally well, but the method then forgets 9.49 points of the earlier ones.
+    The method ends 22.7 points above fine-tuning and 5.89 above Adapter+LAMOL, with intervals that exclude 0; most of the gain is on WOZ, which it gives two modules of its own in every seed.
+    It is 5.47 below AdapterCL, which has over twice the parameters: the two learn each task about equally well, but the method then forgets 8.43 points of the earlier ones.
   |||,
   experiment: '../continual/cpu.jsonnet',
   bf16: true,
