@@ -20,7 +20,7 @@ local replay_gates(when) = [
   |||,
   finding: |||
     The method ends 22.7 points above fine-tuning and 5.89 above Adapter+LAMOL, with intervals that exclude 0; most of the gain is on WOZ, which it gives two modules of its own in every seed.
-    It is 5.47 below AdapterCL, which has over twice the parameters: the two learn each task about equally well, but the method then forgets 8.43 points of the earlier ones.
+    It is 5.47 below AdapterCL, which has over twice the parameters: the two learn each task about equally well, but the method then forgets 8.43 points of the earlier ones, and real replay saves only a third of that (8.13 to 5.49 in its seed).
   |||,
   experiment: '../continual/cpu.jsonnet',
   bf16: true,

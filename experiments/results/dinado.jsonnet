@@ -6,10 +6,11 @@ local steered(name) = { name: name, args: { method: name }, tune: { rate: [3e-4,
     [DiNADO](dinado.md) steers flan-t5-small, through a LoRA, to use every concept of a CommonGen set (Lin et al., 2020). The published backbone is GPT-2 large.
     `prefixes` puts the label on every prefix of 48,000 plain samples, and the control `positives` learns the accepted ones among them by likelihood. `end` is the published loss, on 32,000 samples and their prompts' human sentences.
     Each takes 1,500 steps of 32. The scores are for 693 development sets, and the rates are chosen on the other 300, in runs of a quarter of the length.
+    That choice is by sampled success alone, at a cost in BLEU: there, `prefixes` has a beam BLEU of 15.9 at the chosen rate, and of 17.0 at 0.001.
   |||,
   finding: |||
-    In the first seed, `prefixes` raises sampled success by 23.4 points, from 25.0, but beam BLEU falls by 1.6; the published loss keeps BLEU, and adds only 5.56 points at this length.
-    Plain fine-tuning on the accepted samples does better than `prefixes` when sampling (56.2 against 48.4), and worse with beams (81.2 against 86.1).
+    Over two seeds, `prefixes` raises sampled success by 24.5 points, but beam BLEU falls by 1.2; in one seed, the published loss keeps BLEU, and adds only 5.56 points at this length.
+    Plain fine-tuning on the accepted samples does better than `prefixes` when sampling (57.5 against 48.8) and loses more BLEU; with beams, each has the higher success in one seed.
   |||,
   experiment: '../dinado/cpu.jsonnet',
   bf16: true,
