@@ -9,8 +9,8 @@ local steered(name) = { name: name, args: { method: name }, tune: { rate: [3e-4,
     That choice is by sampled success alone, at a cost in BLEU: there, `prefixes` has a beam BLEU of 15.9 at the chosen rate, and of 17.0 at 0.001.
   |||,
   finding: |||
-    Over two seeds, `prefixes` raises sampled success by 24.5 points, but beam BLEU falls by 1.2; in one seed, the published loss keeps BLEU, and adds only 5.56 points at this length.
-    Plain fine-tuning on the accepted samples does better than `prefixes` when sampling (57.5 against 48.8) and loses more BLEU; with beams, each has the higher success in one seed.
+    `prefixes` raises sampled success by 24.4 points, but beam BLEU falls by 1.2; the published loss keeps BLEU, and adds only 6.78 points at this length.
+    Plain fine-tuning on the accepted samples beats `prefixes` in every seed when sampling (58.3 against 48.2); with beams the two succeed about equally often, and `prefixes` keeps 1.1 more BLEU.
   |||,
   experiment: '../dinado/cpu.jsonnet',
   bf16: true,
