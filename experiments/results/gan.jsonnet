@@ -15,10 +15,10 @@ local gate(says, score) = { says: says, score: score, args: { method: 'gate', sp
     `likelihood` has no discriminator, and `likelihood, cooled` samples that model at a temperature of 0.95 from the top 32.
     The judge is a second BERT, which no generator meets, under a linear SVM that is fitted on the training pieces and 512 samples of 1,024 tokens. It tells blocks of 512 more from those of the test pieces, and its accuracy should fall towards 0.5 at the same test loss.
     In tuning, the judge's accuracy falls from the start's without a discriminator too: `likelihood` gets 0.584 there.
-    The seeds share the starting generator and both BERTs. A machine that lacks those trains them again, to weights that differ if its processor does; so seed 0 has other ones than seeds 1 and 2.
+    A seed's arms share the starting generator and both BERTs. A machine that lacks those trains them again, to weights that differ if its processor does. Seed 0, the tuning and the gates have one such start; seeds 1 and 2 have another, which the hours below leave out.
   |||,
   finding: |||
-    The pretrained BERT does not make long samples harder to tell from real music: the judge gets 0.598 with it and 0.582 without, at the same test loss, and the interval leaves room for a gain of 0.009 at most.
+    Neither discriminator makes long samples harder to tell from real music: the judge gets 0.598 with the pretrained BERT, 0.603 with the fresh one and 0.582 with none, at the same test loss, and both intervals include 0.
     The judge does see a change in sampling, since the cooled samples give it 0.806.
   |||,
   experiment: '../gan/cpu.jsonnet',
